@@ -1,0 +1,47 @@
+"""Run a notebook cell as distributed PyTorch: `%load_ext spark_torch_magic`.
+
+The names in `__all__` are the whole public interface; every submodule is private.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import Any as _Any
+
+if _TYPE_CHECKING:
+    from .distributors.torch import TorchDistributor as TorchDistributor
+    from .errors import DistributeError as DistributeError
+    from .errors import JobCancelled as JobCancelled
+    from .errors import JobTimeout as JobTimeout
+    from .errors import LaunchError as LaunchError
+    from .errors import RankError as RankError
+    from .job import Job as Job
+
+# Lazy, because ranks and executors import this file too and have only `runtime`.
+_HOMES = {
+    "TorchDistributor": "distributors.torch",
+    "Job": "job",
+    "DistributeError": "errors",
+    "LaunchError": "errors",
+    "RankError": "errors",
+    "JobCancelled": "errors",
+    "JobTimeout": "errors",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> _Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
+
+
+def load_ipython_extension(shell: _Any) -> None:
+    _import_module(f"{__name__}.magic.magics").load(shell)
+
+
+def unload_ipython_extension(shell: _Any) -> None:
+    _import_module(f"{__name__}.magic.magics").unload(shell)

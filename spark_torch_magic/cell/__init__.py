@@ -1,0 +1,1 @@
+"""From a cell, a function or a file to a `Task`."""

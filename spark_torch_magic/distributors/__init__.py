@@ -1,0 +1,1 @@
+"""The classes that replace those of pyspark and spark-tensorflow-distributor."""

@@ -1,0 +1,1 @@
+"""Where ranks run: on this machine or in Spark barrier tasks."""

@@ -1,0 +1,1 @@
+"""All that runs on a node. It travels to executors, so it imports nothing from above."""

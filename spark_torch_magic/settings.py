@@ -1,0 +1,80 @@
+"""What the user chose for a job, checked once for the magic and the classes alike."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+GIB = 1 << 30
+CHOICES = {
+    "display": ("auto", "widgets", "text"),
+    "link": ("auto", "direct", "spark", "none"),
+    "framework": ("torch", "tensorflow"),
+}
+_SECONDS_PER_UNIT = {"": 1, "s": 1, "m": 60, "h": 3600}
+_LEAST_COUNTS = {
+    "num_processes": 1,
+    "restarts": 0,
+    "max_local_ranks": 1,
+    "max_variable_bytes": 1,
+    "max_log_bytes": 1,
+    "keep_checkpoints": 1,
+}
+
+
+def parse_duration(value: str | float) -> float:
+    """Seconds in `90`, `"90s"`, `"10m"` or `"1.5h"`. Raises ValueError for anything else."""
+    seconds = math.nan
+    if isinstance(value, str):
+        if match := re.fullmatch(r"([0-9]+\.?[0-9]*|\.[0-9]+) ?([smh]?)", value.strip().lower()):
+            seconds = float(match[1]) * _SECONDS_PER_UNIT[match[2]]
+    elif isinstance(value, int | float) and not isinstance(value, bool):
+        seconds = float(value)
+    if not 0 <= seconds < math.inf:
+        raise ValueError(f"{value!r} is not a duration. Write it like 90, 90s, 10m or 1.5h.")
+    return seconds
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Times are in seconds. Bad values raise ValueError."""
+
+    num_processes: int | None = None
+    on_spark: bool = False
+    use_gpu: bool | None = None
+    timeout: float | None = None
+    grace: float = 3.0
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    files: tuple[str, ...] = ()
+    backend: str | None = None
+    display: str = "auto"
+    link: str = "auto"
+    framework: str = "torch"
+    cold: bool = False
+    restarts: int = 0
+    checkpoint_dir: str | None = None
+
+    max_local_ranks: int = 256
+    max_variable_bytes: int = 16 * GIB
+    max_log_bytes: int = GIB
+    keep_checkpoints: int = 3
+    startup_timeout: float = 300.0
+    silence_timeout: float = 60.0
+    warm_idle_timeout: float = 3600.0
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+        for name, least in _LEAST_COUNTS.items():
+            value = getattr(self, name)
+            if value is not None and not (hasattr(value, "__index__") and value >= least):
+                raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+        for name in ("timeout", "startup_timeout", "silence_timeout", "warm_idle_timeout"):
+            if (value := getattr(self, name)) is not None and value <= 0:
+                raise ValueError(f"{name} must be longer than 0 s.")
+        for name, value in self.env.items():
+            if not name or "=" in name or "\0" in name + value:
+                raise ValueError("An env name cannot be empty or hold '=', nor can a name or value hold NUL.")
