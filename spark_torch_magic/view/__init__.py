@@ -1,0 +1,62 @@
+"""Shows a job: a live panel or rank-prefixed text, then a record that survives in the saved notebook.
+
+    RankLog -> Feed (Terminal) -> TextView, or PanelView (Panel, Card) -> record
+
+Views read the job's state and call `cancel` and `stacks`, nothing else.
+"""
+
+from __future__ import annotations
+
+from . import background, clicks
+from .frontend import Frontend
+from .protocols import View, Watched
+from .record import PinnedView
+from .text import TextView
+from .watcher import Watcher
+
+__all__ = ["uninstall", "watch", "watch_in_background"]
+
+
+def watch(job: Watched, mode: str) -> bool:
+    """Show the job until it ends, and return whether the user interrupted. Never raises the job's error.
+
+    The first interrupt cancels the job; a later one kills it without grace.
+    """
+    watcher = None
+    interrupts = obeyed = 0
+    while True:
+        # The outer handler takes an interrupt that lands in the inner one.
+        try:
+            while True:
+                try:
+                    if obeyed < interrupts:
+                        job.cancel()
+                        if interrupts > 1:
+                            job._kill()
+                        obeyed = interrupts
+                    watcher = watcher or Watcher(job, _view(job, mode, blocking=True), in_this_cell=True)
+                    watcher.start()
+                    watcher.join(meanwhile=clicks.pump)
+                    return interrupts > 0
+                except KeyboardInterrupt:
+                    interrupts += 1
+        except KeyboardInterrupt:
+            interrupts += 1
+
+
+def watch_in_background(job: Watched, mode: str) -> None:
+    """Return at once; a thread keeps the view up to date and ends with the job."""
+    background.start(Watcher(job, _view(job, mode, blocking=False), in_this_cell=False))
+
+
+def uninstall() -> None:
+    """Take our hooks out of the kernel and the shell. Running views carry on."""
+    clicks.uninstall()
+    background.uninstall()
+
+
+def _view(job: Watched, mode: str, *, blocking: bool) -> View:
+    frontend = Frontend.current()
+    if not blocking and frontend.in_kernel:
+        return PinnedView(job._state, frontend)
+    return TextView(job._state, frontend, may_redraw=blocking)

@@ -1,0 +1,36 @@
+"""Who is looking: a browser, a headless runner, or a terminal."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+def current_shell() -> Any:
+    ipython = sys.modules.get("IPython")
+    return ipython.get_ipython() if ipython else None
+
+
+@dataclass(frozen=True)
+class Frontend:
+    shell: Any = None
+
+    in_kernel: bool = False
+    in_browser: bool = False
+
+    @classmethod
+    def current(cls) -> Frontend:
+        shell = current_shell()
+        kernel = getattr(shell, "kernel", None)
+        # Front ends with a person behind them accept input(); papermill, nbconvert and nbval do not.
+        return cls(shell, kernel is not None, bool(getattr(kernel, "_allow_stdin", False)))
+
+    def display(self, data: Mapping[str, Any], display_id: str | None = None) -> None:
+        transient = {"display_id": display_id} if display_id else {}
+        self.shell.display_pub.publish(data=dict(data), metadata={}, transient=transient)
+
+    def update(self, data: Mapping[str, Any], display_id: str) -> None:
+        transient = {"display_id": display_id}
+        self.shell.display_pub.publish(data=dict(data), metadata={}, transient=transient, update=True)

@@ -1,0 +1,37 @@
+"""What the view layer needs of a job, and what the watcher needs of a view."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from ..state import JobState
+
+
+class Watched(Protocol):
+    @property
+    def _state(self) -> JobState: ...
+
+    def cancel(self) -> object: ...
+
+    def _kill(self) -> object: ...
+
+    def wait(self, timeout: float | None = None) -> object: ...
+
+    def stacks(self) -> Mapping[int, str]: ...
+
+
+class View(Protocol):
+    """Ticked and finished on one thread."""
+
+    @property
+    def pause(self) -> float:
+        """Seconds until the next tick."""
+
+    def tick(self) -> None: ...
+
+    def finish(self) -> None:
+        """Leave the final record. The job is done."""
+
+    def repeat(self) -> None:
+        """Send the final record again, if the front end may have dropped it."""

@@ -1,0 +1,190 @@
+"""Rank-prefixed lines, for terminals, pipes and headless notebooks."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+import time
+
+from ..state import JobState, Shown
+from . import chart, words
+from .feed import Feed, Feeds, text_of
+from .frontend import Frontend
+from .line import Line
+
+# What one rank may print. Jobs of more than FULL_SHARES ranks divide that many shares between them.
+BURST_BYTES = 256 * 1024
+BYTES_PER_SECOND = 16 * 1024
+FULL_SHARES = 2
+LEAST_READ = 2048
+# The same for figures and other rich displays, for the whole job.
+DISPLAY_BURST_BYTES = 16 << 20
+DISPLAY_BYTES_PER_SECOND = 64 * 1024
+
+# Where a line cannot be redrawn, an unfinished one is printed after these many seconds.
+FIRST_GLIMPSE = 0.15
+FIRST_GLIMPSE_OF_BAR = 2.0
+LEAST_GAP, MOST_GAP = 10.0, 300.0
+
+
+class _Allowance:
+    """A token bucket."""
+
+    def __init__(self, burst: float, per_second: float) -> None:
+        self.left = self._burst = burst
+        self._per_second = per_second
+        self._at = time.monotonic()
+
+    def refill(self) -> None:
+        now = time.monotonic()
+        self.left = min(self._burst, self.left + (now - self._at) * self._per_second)
+        self._at = now
+
+
+class _Glimpses:
+    """Decides when a rank's unfinished lines are worth printing: soon, then ever more rarely."""
+
+    def __init__(self) -> None:
+        self._began: float | None = None
+        self._printed: list[str] = []
+        self._printed_at = 0.0
+
+    def restart(self) -> None:
+        self._began, self._printed = None, []
+
+    def due(self, lines: list[Line]) -> bool:
+        now, texts = time.monotonic(), [line.text for line in lines]
+        if not lines:
+            self.restart()
+            return False
+        if self._began is None:
+            self._began = now
+        if self._printed:
+            gap = min(MOST_GAP, max(LEAST_GAP, self._printed_at - self._began))
+            due_at = self._printed_at + gap
+        else:
+            due_at = self._began + (FIRST_GLIMPSE_OF_BAR if lines[0].redrawn else FIRST_GLIMPSE)
+        if now < due_at or texts == self._printed:
+            return False
+        self._printed, self._printed_at = texts, now
+        return True
+
+
+class TextView:
+    pause = 0.1
+
+    def __init__(self, state: JobState, frontend: Frontend, *, may_redraw: bool) -> None:
+        self._state = state
+        self._frontend = frontend
+        self._on_terminal = not frontend.in_kernel and bool(sys.stdout and sys.stdout.isatty())
+        self._coloured = frontend.in_kernel or self._on_terminal
+        self._redraws = may_redraw and (self._on_terminal or frontend.in_browser)
+        self._feeds = Feeds()
+        self._allowances: dict[int, _Allowance] = {}
+        self._glimpses: dict[int, _Glimpses] = {}
+        self._display_allowance = _Allowance(DISPLAY_BURST_BYTES, DISPLAY_BYTES_PER_SECOND)
+        self._notices_said = 0
+        self._stall_said = ""
+        self._phases_said = {"starting", "running"}
+        self._waiting: list[str] = []
+        self._footer: list[str] = []
+
+    def tick(self) -> None:
+        state = self._state
+        if state.phase not in self._phases_said and state.phase.startswith("waiting"):
+            self._phases_said.add(state.phase)
+            self._waiting.append(f"[job] {state.phase}")
+        self._collect(final=False)
+        if (stall := state.stall) != self._stall_said:
+            self._stall_said = stall
+            self._waiting += [f"[job] {stall}"] if stall else []
+        self._flush(self._unsettled() if self._redraws else [])
+
+    def finish(self) -> None:
+        self._collect(final=True)
+        if self._frontend.in_kernel and (bundle := chart.bundle(self._state.metrics)):
+            self._flush([])
+            self._frontend.display(bundle)
+        else:
+            self._waiting += [f"[job] {line}" for line in chart.summary(self._state.metrics)]
+        self._waiting.append(words.outcome(self._state))
+        self._flush([])
+
+    def repeat(self) -> None:
+        pass
+
+    def _collect(self, *, final: bool) -> None:
+        notices = self._state.notices[self._notices_said :]
+        self._notices_said += len(notices)
+        self._waiting += [f"[job] {notice}" for notice in notices]
+        for rank in self._state.ranks:
+            self._collect_rank(self._feeds.of(rank), final)
+
+    def _collect_rank(self, feed: Feed, final: bool) -> None:
+        number = feed.rank.rank
+        share = min(1.0, FULL_SHARES / len(self._state.ranks))
+        if number not in self._allowances:
+            self._allowances[number] = _Allowance(BURST_BYTES * share, BYTES_PER_SECOND * share)
+            self._glimpses[number] = _Glimpses()
+        allowance, glimpses = self._allowances[number], self._glimpses[number]
+        allowance.refill()
+        # In a flood, save up for a second's worth: one remark for each skip should not be a flood itself.
+        worthwhile = max(LEAST_READ, int(BYTES_PER_SECOND * share))
+        if not final and allowance.left < min(feed.backlog + 1, worthwhile):
+            return
+        items = feed.advance(max(int(allowance.left), worthwhile), final=final)
+        for item in items:
+            for line in self._pass_on(number, item) if isinstance(item, Shown) else (item,):
+                self._waiting.append(self._prefixed(number, line))
+                allowance.left -= len(self._waiting[-1])
+        allowance.left = max(allowance.left, -worthwhile)
+        unsettled = feed.unsettled()
+        # Lines that scroll past above a bar do not make it a new bar.
+        if items and not (unsettled and unsettled[0].redrawn):
+            glimpses.restart()
+        if not self._redraws and glimpses.due(unsettled):
+            self._waiting += [f"{self._prefixed(number, line)} [...]" for line in unsettled if line.plain()]
+
+    def _pass_on(self, number: int, shown: Shown) -> list[Line]:
+        """Display it if there is a kernel; otherwise return its text."""
+        size = sum(map(len, shown.data.values()))
+        self._display_allowance.refill()
+        if not self._frontend.in_kernel or size > self._display_allowance.left:
+            return text_of(shown)
+        self._display_allowance.left -= size
+        self._waiting.append(f"[rank {number}]")
+        self._flush([])
+        self._frontend.display(shown.data)
+        return []
+
+    def _prefixed(self, number: int, line: Line) -> str:
+        return f"[rank {number}] {line.ansi() if self._coloured and line.styles else line.plain()}"
+
+    def _unsettled(self) -> list[str]:
+        lines = [
+            f"[rank {rank.rank}] {line.plain().expandtabs()}"
+            for rank in self._state.ranks
+            for line in self._feeds.of(rank).unsettled()
+            if line.plain()
+        ]
+        if self._on_terminal:
+            columns, rows = shutil.get_terminal_size()
+            return [line[: columns - 1] for line in lines[: max(1, rows // 2)]]
+        # A notebook's stream knows \r but not cursor-up, so there the bars share one line.
+        return ["  ".join(lines)[:240]] if lines else []
+
+    def _flush(self, footer: list[str]) -> None:
+        """Print the waiting lines, and redraw the unfinished ones below them."""
+        if not self._waiting and footer == self._footer:
+            return
+        erase = ""
+        if self._footer and self._on_terminal:
+            erase = "\r" + "\x1b[A" * (len(self._footer) - 1) + "\x1b[J"
+        elif self._footer:
+            erase = "\r" + " " * len(self._footer[0]) + "\r"
+        text = erase + "".join(f"{line}\n" for line in self._waiting) + "\n".join(footer)
+        self._waiting, self._footer = [], footer
+        if sys.stdout is not None:
+            encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+            sys.stdout.write(text.encode(encoding, "replace").decode(encoding))
+            sys.stdout.flush()

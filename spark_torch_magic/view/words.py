@@ -1,0 +1,80 @@
+"""Numbers and states in words, the same in every view."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+
+from ..state import JobState, RankState
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(size_bytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size_bytes < 1000:
+            return f"{size_bytes:.{1 if size_bytes < 10 and unit != 'B' else 0}f} {unit}"
+        size_bytes /= 1024
+    return f"{size_bytes:.1f} TiB"
+
+
+def duration(seconds: float, *, tenths: bool = False) -> str:
+    minutes, whole_seconds = divmod(int(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60}h {minutes % 60:02}m"
+    if minutes:
+        return f"{minutes}m {whole_seconds:02}s"
+    return f"{seconds:.1f}s" if tenths else f"{whole_seconds}s"
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """Such as `0-3, 7`."""
+    runs: list[list[int]] = []
+    for number in sorted(numbers):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+
+
+def parse_ranges(text: str, limit: int) -> list[int]:
+    """The numbers below `limit` that a text such as `0-3, 7` names, in its order."""
+    numbers: dict[int, None] = {}
+    for first, last in re.findall(r"([0-9]{1,9})(?:\s*[-\u2013]\s*([0-9]{1,9}))?", text[:1000]):
+        low, high = sorted((int(first), int(last or first)))
+        numbers.update(dict.fromkeys(range(low, min(high + 1, limit))))
+    return list(numbers)
+
+
+def outcome(state: JobState) -> str:
+    """The final status line."""
+    line = (
+        f"{state.title} {state.status} after {duration(state.elapsed, tenths=True)} "
+        f"({count(len(state.ranks), 'rank')}, {state.place})"
+    )
+    return f"{line}: {state.failure}" if state.failure else line
+
+
+def usage(rank: RankState) -> list[str]:
+    facts = [f"{name}: {count(rows, 'row')}" for name, rows in rank.rows.items()]
+    if rank.cpu_percent is not None:
+        facts.append(f"CPU {rank.cpu_percent:.0f}%")
+    if rank.memory_bytes is not None:
+        facts.append(f"RAM {size(rank.memory_bytes)}")
+    if rank.gpu_memory_bytes is not None:
+        facts.append(f"GPU {size(rank.gpu_memory_bytes)}")
+    return facts
+
+
+def grouped_stacks(stacks: Mapping[int, str]) -> list[tuple[str, str]]:
+    """Each distinct stack under the ranks that share it. The rarest is first: it is the usual culprit."""
+    groups: dict[str, list[int]] = {}
+    for rank, stack in sorted(stacks.items()):
+        groups.setdefault(stack.rstrip(), []).append(rank)
+    return [
+        (f"rank{'s' if len(ranks) > 1 else ''} {ranges(ranks)}", stack)
+        for stack, ranks in sorted(groups.items(), key=lambda group: len(group[1]))
+    ]
