@@ -1,6 +1,6 @@
 """Shows a job: a live panel or rank-prefixed text, then a record that survives in the saved notebook.
 
-    RankLog -> Feed (Terminal) -> TextView, or PanelView (Panel, Card) -> record
+    RankLog -> Feed (Terminal) -> TextView, or LiveView (Panel, Card) -> record
 
 Views read the job's state and call `cancel` and `stacks`, nothing else.
 """
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from . import background, clicks
 from .frontend import Frontend
+from .live import LiveView
 from .protocols import View, Watched
 from .record import PinnedView
 from .text import TextView
@@ -57,6 +58,8 @@ def uninstall() -> None:
 
 def _view(job: Watched, mode: str, *, blocking: bool) -> View:
     frontend = Frontend.current()
+    if frontend.in_kernel and (mode == "widgets" or (mode == "auto" and frontend.in_browser)):
+        return LiveView(job, frontend, blocking=blocking)
     if not blocking and frontend.in_kernel:
         return PinnedView(job._state, frontend)
     return TextView(job._state, frontend, may_redraw=blocking)

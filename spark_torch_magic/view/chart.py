@@ -30,7 +30,8 @@ def html(metrics: Metrics, *, saved: bool) -> str:
         value, detail = _latest(curve)
         figures.append(
             f'<div class="stm-chart" style="display:inline-block;vertical-align:top;width:{WIDTH}px">'
-            f'<div>{escape(curve.name)} <b>{value}</b> <span style="{MUTED}">{detail}</span></div>{picture}</div>'
+            f'<div>{escape(curve.name)} <b>{value}</b> <span style="{MUTED}">{detail}</span></div>'
+            f"{picture}</div>"
         )
     if (more := metrics.name_count - MAX_CHARTS) > 0:
         figures.append(f'<div style="{MUTED}">{words.count(more, "more metric")} in job.metrics</div>')
@@ -60,7 +61,8 @@ def svg(curve: Curve) -> str:
     parts += _marks(curve, x)
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{HEIGHT}" role="img" '
-        f'viewBox="0 0 {WIDTH} {HEIGHT}" font-family="sans-serif" font-size="10" fill="{GREY}">'
+        f'viewBox="0 0 {WIDTH} {HEIGHT}" font-family="sans-serif" font-size="10" fill="{GREY}" '
+        'stroke-linejoin="round">'
         f"{''.join(parts)}</svg>"
     )
 
@@ -77,13 +79,11 @@ def _line(curve: Curve, x: Scale) -> list[str]:
         outline = [(span.step, span.high) for span in spans] + [(span.step, span.low) for span in spans[::-1]]
         points = " ".join(f"{x(step):.1f},{y(value):.1f}" for step, value in outline)
         # Stroked too, or a spike narrower than a pixel would not show.
-        parts.append(
-            f'<polygon points="{points}" fill="{BLUE}" stroke="{BLUE}" stroke-linejoin="round" opacity=".3"/>'
-        )
+        parts.append(f'<polygon points="{points}" fill="{BLUE}" stroke="{BLUE}" opacity=".3"/>')
     points = " ".join(f"{x(span.step):.1f},{y(span.mean):.1f}" for span in spans)
     return [
         *parts,
-        f'<polyline points="{points}" fill="none" stroke="{BLUE}" stroke-width="1.5" stroke-linejoin="round"/>',
+        f'<polyline points="{points}" fill="none" stroke="{BLUE}" stroke-width="1.5"/>',
         f'<circle cx="{x(spans[-1].step):.1f}" cy="{y(spans[-1].mean):.1f}" r="2.5" fill="{BLUE}"/>',
     ]
 

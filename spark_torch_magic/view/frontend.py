@@ -16,7 +16,6 @@ def current_shell() -> Any:
 @dataclass(frozen=True)
 class Frontend:
     shell: Any = None
-
     in_kernel: bool = False
     in_browser: bool = False
 

@@ -108,17 +108,16 @@ def card_head(rank: RankState) -> str:
     )
 
 
-def text(lines: Iterable[Line]) -> str:
-    """The inside of a `pre`."""
+def pre(lines_of_html: Iterable[str]) -> str:
     # A browser drops a newline that comes straight after <pre>, so give it one to drop.
-    return "\n" + "".join(f"{line.html()}\n" for line in lines)
+    return "\n".join(["<pre>", *lines_of_html, "</pre>"])
 
 
 def display(shown: Shown, most_bytes: int = MAX_DISPLAY_BYTES) -> str:
     """A figure or other rich display; its text if it is too large. HTML that a rank displays stays HTML."""
     kind = next((kind for kind in RICH_TYPES if len(shown.data.get(kind, "")) in range(1, most_bytes)), None)
     if kind is None:
-        body = f"<pre>{text([*text_of(shown)[:5], Line.remark('[too large to show here]')])}</pre>"
+        body = pre(map(Line.html, [*text_of(shown)[:5], Line.remark("[too large to show here]")]))
     elif kind == "text/html":
         body = shown.data[kind]
     else:

@@ -92,14 +92,14 @@ def _card(rank: RankState, tail: list[Line], gallery: str, culprit: bool) -> str
     if tail:
         # Reversed, so that it opens scrolled to its end.
         style = "display:flex;flex-direction:column-reverse;max-height:284px;overflow:auto;padding:6px 8px"
-        body = (
-            f'<div class="stm-scroll stm-log" style="{style}"><div><pre>{markup.text(tail)}</pre></div></div>'
-        )
+        text = markup.pre(map(Line.html, tail))
+        body = f'<div class="stm-scroll stm-log" style="{style}"><div>{text}</div></div>'
     if gallery:
         body += f'<div class="stm-scroll stm-gallery"><div class="stm-flow">{gallery}</div></div>'
     return (
         f'<div class="stm-card{" stm-culprit" if culprit else ""}" '
-        f'style="margin-top:8px;border:1px solid {RED if culprit else BORDER}">{markup.card_head(rank)}{body}</div>'
+        f'style="margin-top:8px;border:1px solid {RED if culprit else BORDER}">'
+        f"{markup.card_head(rank)}{body}</div>"
     )
 
 

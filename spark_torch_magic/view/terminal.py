@@ -14,7 +14,8 @@ MAX_REACH = 50  # How far above the last line the cursor can go.
 _CSI = r"\[(?P<parameters>[0-?]{0,64})[ -/]{0,4}"
 _STRING = r"[\]P_^][^\x07\x1b\n]{0,2000}"
 _CONTROL = re.compile(
-    rf"\x1b(?:{_CSI}(?P<command>[@-~])|{_STRING}(?:\x07|\x1b\\)|[ -/]{{0,4}}[0-~])|[\x00-\x08\x0b-\x1f\x7f-\x9f]"
+    rf"\x1b(?:{_CSI}(?P<command>[@-~])|{_STRING}(?:\x07|\x1b\\)|[ -/]{{0,4}}[0-~])"
+    r"|[\x00-\x08\x0b-\x1f\x7f-\x9f]"
 )
 _UNFINISHED = re.compile(rf"\x1b(?:{_CSI}|{_STRING}\x1b?|[ -/]{{0,4}})\Z")
 

@@ -23,7 +23,8 @@ _RULES = f"""
 .stm.stm {{display:block; box-sizing:border-box; width:100%; margin:0; padding:8px 10px 10px;
   border:1px solid {BORDER}; border-radius:8px; color:var(--jp-ui-font-color1,inherit);
   font:13px/1.5 var(--jp-ui-font-family,system-ui,sans-serif); overflow:visible}}
-.stm.stm .widget-html, .stm.stm .widget-html>.widget-html-content {{display:contents; font:inherit; color:inherit}}
+.stm.stm .widget-html, .stm.stm .widget-html>.widget-html-content {{display:contents; font:inherit;
+  color:inherit}}
 .stm.stm .widget-box {{margin:0}}
 .stm.stm pre {{margin:0; padding:0; border:0; background:none; color:inherit; overflow:visible; flex:none;
   font:12px/17px var(--jp-code-font-family,monospace); white-space:pre-wrap; overflow-wrap:anywhere;
@@ -33,6 +34,7 @@ _RULES = f"""
 .stm .stm-top {{display:flex; align-items:center; gap:6px; min-height:28px; overflow:visible}}
 .stm .stm-title {{flex:1; min-width:0}}
 .stm .stm-top .jupyter-button {{flex:none; width:auto; margin:0; padding:0 14px; border-radius:4px}}
+.stm .stm-top .stm-chooser {{flex:none; width:210px; margin:0}}
 .stm .stm-note {{white-space:pre-wrap; overflow-wrap:anywhere; border-radius:0 4px 4px 0}}
 .stm .stm-stacks {{max-height:340px; overflow:auto}}
 .stm .stm-charts {{margin-top:6px}}
@@ -41,8 +43,8 @@ _RULES = f"""
 .stm .stm-grid {{display:flex; flex-wrap:wrap; gap:3px; margin:6px 0}}
 .stm .stm-grid>span {{width:28px; border-radius:3px; font-size:11px; line-height:20px; text-align:center}}
 .stm .stm-grid>.stm-chosen {{box-shadow:inset 0 0 0 1.5px currentColor; font-weight:bold}}
-.stm.stm .stm-cards {{display:grid; grid-template-columns:repeat(auto-fit,minmax(min(100%,max(380px,34%)),1fr));
-  column-gap:8px; overflow:visible}}
+.stm.stm .stm-cards {{display:grid; column-gap:8px; overflow:visible;
+  grid-template-columns:repeat(auto-fit,minmax(min(100%,max(380px,34%)),1fr))}}
 .stm.stm .stm-card {{display:block; min-width:0; margin:8px 0 0; border:1px solid {BORDER}; border-radius:6px;
   overflow:hidden}}
 .stm.stm .stm-card.stm-culprit {{order:-1; border-color:{RED}}}

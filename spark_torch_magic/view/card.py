@@ -1,0 +1,115 @@
+"""One rank's card in the live panel."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from . import markup
+from .feed import Feed, is_rich
+from .kit import Kit
+from .line import Line
+
+READ_BYTES = 16 * 1024
+LOG_SLOTS = 24
+GALLERY_SLOTS = 8
+# A chunk is sent again whole as it grows, so it is closed early.
+CHUNK_LINES = 25
+CHUNK_CHARACTERS = 4000
+MOST_CHARACTERS_A_TICK = 32_000
+LAST = 2**31 - 1
+
+
+class Ring:
+    """Scrollback in a few reused HTML widgets.
+
+    Only the newest is ever rewritten, so the browser keeps the scroll position and the selection. The
+    style sheet makes each one's content a flex item, so its place travels in the same message as its text.
+    """
+
+    def __init__(self, kit: Kit, name: str, size: int, last: Any = None) -> None:
+        self._kit = kit
+        self._size = size
+        self._slots: list[Any] = []
+        self._last = (last,) if last else ()
+        self._turn = 0
+        self._flow = kit.make("Box", "stm-flow", children=self._last)
+        # A reversed column stays scrolled to its end until the user scrolls up.
+        self.widget = kit.make("Box", "stm-scroll", name, children=(self._flow,))
+
+    @property
+    def widgets(self) -> list[Any]:
+        return [self.widget, self._flow, *self._slots, *self._last]
+
+    def write(self, html: str, *, replace_newest: bool = False) -> None:
+        self._turn += not replace_newest
+        value = f'<div style="order:{self._turn}">{html}</div>'
+        index = (self._turn - 1) % self._size
+        if index < len(self._slots):
+            self._kit.set(self._slots[index], value=value)
+        else:
+            self._slots.append(self._kit.make("HTML", value=value))
+            self._kit.set(self._flow, children=(*self._slots, *self._last))
+
+
+class Card:
+    def __init__(self, kit: Kit, feed: Feed) -> None:
+        self.feed = feed
+        self._kit = kit
+        self._head = kit.make("HTML", value=markup.card_head(feed.rank))
+        self._unsettled = kit.make("HTML")
+        self._log = Ring(kit, "stm-log", LOG_SLOTS, self._unsettled)
+        self._gallery: Ring | None = None
+        self._chunk: list[str] = []
+        self._lines_drawn = 0
+        self._last_display = 0
+        self.widget = kit.make("Box", "stm-card", children=(self._head, self._log.widget))
+
+    def draw(self, *, culprit: bool) -> None:
+        self._draw_lines()
+        self._draw_a_display()
+        self._kit.set(self._head, value=markup.card_head(self.feed.rank))
+        self._kit.set(self.widget, _dom_classes=("stm-card", "stm-culprit") if culprit else ("stm-card",))
+
+    def close(self) -> None:
+        gallery = self._gallery.widgets if self._gallery else []
+        self._kit.discard([self.widget, self._head, *self._log.widgets, *gallery])
+
+    def _draw_lines(self) -> None:
+        feed = self.feed
+        feed.advance(READ_BYTES)
+        if count := feed.line_count - self._lines_drawn:
+            self._lines_drawn = feed.line_count
+            fresh = _newest(list(feed.recent)[-count:], count)
+            if len(self._chunk) >= CHUNK_LINES or sum(map(len, self._chunk)) >= CHUNK_CHARACTERS:
+                self._chunk = []
+            grows = bool(self._chunk)
+            self._chunk += fresh
+            self._log.write(markup.pre(self._chunk), replace_newest=grows)
+        unsettled = feed.unsettled()
+        html = f'<div style="order:{LAST}">{markup.pre(_newest(unsettled, len(unsettled)))}</div>'
+        self._kit.set(self._unsettled, value=html if unsettled else "")
+
+    def _draw_a_display(self) -> None:
+        """One a tick, however fast they come."""
+        waiting = [one for one in self.feed.rank.displays if one.number > self._last_display and is_rich(one)]
+        if not waiting:
+            return
+        shown = waiting[-GALLERY_SLOTS:][0]
+        self._last_display = shown.number
+        if self._gallery is None:
+            self._gallery = Ring(self._kit, "stm-gallery", GALLERY_SLOTS)
+            self._kit.set(self.widget, children=(*self.widget.children, self._gallery.widget))
+        self._gallery.write(markup.display(shown))
+
+
+def _newest(lines: list[Line], count: int) -> list[str]:
+    """As HTML, the last of `lines` that fit in one message, with a remark if that is fewer than `count`."""
+    kept, room = [], MOST_CHARACTERS_A_TICK
+    for line in reversed(lines):
+        if room <= 0:
+            break
+        kept.append(line.html())
+        room -= len(kept[-1])
+    if len(kept) < count:
+        kept.append(Line.remark("[lines skipped here: see job.logs()]").html())
+    return kept[::-1]

@@ -1,0 +1,62 @@
+"""Makes, updates and closes a panel's widgets, and counts the messages that this costs."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+import ipywidgets
+
+from . import clicks
+
+# The server drops messages beyond its rate limit, whoever sent them. What is left of 100 is for the
+# drawing in progress and for the header.
+MESSAGES_PER_SECOND = 75
+
+
+class Kit:
+    def __init__(self) -> None:
+        self._widgets: dict[str, Any] = {}
+        self._sent: deque[float] = deque(maxlen=MESSAGES_PER_SECOND)
+        # Left to itself, every widget would open a layout and a style of its own.
+        self._layout = self._own(ipywidgets.Layout())
+        self._styles: dict[str, Any] = {}
+
+    @property
+    def has_room(self) -> bool:
+        """Whether fewer than MESSAGES_PER_SECOND were sent in the last second."""
+        return len(self._sent) < MESSAGES_PER_SECOND or time.monotonic() - self._sent[0] > 1
+
+    def make(self, kind: str, *classes: str, **traits: Any) -> Any:
+        widget_class = getattr(ipywidgets, kind)
+        if hasattr(widget_class, "style"):
+            if kind not in self._styles:
+                self._styles[kind] = self._own(widget_class.style.klass())
+            traits["style"] = self._styles[kind]
+        return self._own(widget_class(layout=self._layout, _dom_classes=classes, **traits))
+
+    def set(self, widget: Any, **traits: Any) -> None:
+        """One message, or none if nothing differs."""
+        changes = {name: value for name, value in traits.items() if getattr(widget, name) != value}
+        if changes:
+            self._sent.append(time.monotonic())
+            with widget.hold_sync():
+                for name, value in changes.items():
+                    setattr(widget, name, value)
+
+    def discard(self, widgets: Iterable[Any]) -> None:
+        for widget in widgets:
+            self._sent.append(time.monotonic())
+            clicks.listeners.pop(widget.model_id, None)
+            del self._widgets[widget.model_id]
+            widget.close()
+
+    def close(self) -> None:
+        self.discard([widget for widget in reversed(self._widgets.values()) if widget.comm is not None])
+
+    def _own(self, widget: Any) -> Any:
+        self._sent.append(time.monotonic())
+        self._widgets[widget.model_id] = widget
+        return widget
