@@ -10,10 +10,10 @@ from .kit import Kit
 from .line import Line
 
 READ_BYTES = 16 * 1024
-LOG_SLOTS = 24
+LOG_SLOTS = 16
 GALLERY_SLOTS = 8
 # A chunk is sent again whole as it grows, so it is closed early.
-CHUNK_LINES = 25
+CHUNK_LINES = 32
 CHUNK_CHARACTERS = 4000
 MOST_CHARACTERS_A_TICK = 32_000
 LAST = 2**31 - 1

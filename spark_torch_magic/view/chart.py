@@ -30,7 +30,8 @@ def html(metrics: Metrics, *, saved: bool) -> str:
         value, detail = _latest(curve)
         figures.append(
             f'<div class="stm-chart" style="display:inline-block;vertical-align:top;width:{WIDTH}px">'
-            f'<div>{escape(curve.name)} <b>{value}</b> <span style="{MUTED}">{detail}</span></div>'
+            f"<div>{escape(curve.name)} <b>{value}</b> "
+            f'<span style="font-size:11px;{MUTED}">{detail}</span></div>'
             f"{picture}</div>"
         )
     if (more := metrics.name_count - MAX_CHARTS) > 0:

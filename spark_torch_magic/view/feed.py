@@ -20,7 +20,7 @@ def is_rich(shown: Shown) -> bool:
 
 
 def text_of(shown: Shown) -> list[Line]:
-    text = shown.data.get("text/plain", "")
+    text = shown.data.get("text/markdown") or shown.data.get("text/plain", "")
     terminal = Terminal()
     terminal.feed(text[:MAX_DISPLAY_TEXT].encode(errors="replace"))
     lines = terminal.take_all()

@@ -57,7 +57,8 @@ _RULES = f"""
 .stm.stm .stm-gallery {{max-height:460px}}
 .stm .stm-shown {{flex:none; overflow-x:auto}}
 .stm.stm .stm-shown>img {{display:block; max-width:100%; max-height:400px; margin:0; background:#fff}}
-.stm .stm-shown td, .stm .stm-shown th {{padding:2px 8px; text-align:right}}
+.stm .stm-shown td, .stm .stm-shown th {{padding:2px 8px; border:0; text-align:right}}
+.stm .stm-shown thead {{border-bottom:1px solid {BORDER}}}
 .stm .stm-shown table {{border:0; border-collapse:collapse; margin:0}}
 """
 STYLE_SHEET = f"<style>{' '.join(_RULES.split())}</style>"

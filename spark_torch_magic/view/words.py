@@ -60,7 +60,7 @@ def outcome(state: JobState) -> str:
 
 def usage(rank: RankState) -> list[str]:
     facts = [f"{name}: {count(rows, 'row')}" for name, rows in rank.rows.items()]
-    if rank.cpu_percent is not None:
+    if rank.cpu_percent is not None and rank.phase in ("starting", "running"):
         facts.append(f"CPU {rank.cpu_percent:.0f}%")
     if rank.memory_bytes is not None:
         facts.append(f"RAM {size(rank.memory_bytes)}")
