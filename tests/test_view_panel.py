@@ -178,7 +178,7 @@ def test_an_idle_panel_sends_only_its_clock(show):
     screen.messages.clear()
     for _ in range(50):
         screen.tick()
-    assert 4 <= len(screen.messages) <= 6
+    assert len(screen.messages) in (7, 8)  # One for each second.
 
 
 def test_the_record_has_status_notices_tails_figures_and_the_chart():

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 # A job that ends sooner costs no widgets, nor the import of ipywidgets.
 PANEL_DELAY = 0.2
-TICK = 0.1
+TICK = 0.15
 TICK_PER_CARD = 0.025
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 
