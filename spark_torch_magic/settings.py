@@ -64,6 +64,11 @@ class Settings:
     silence_timeout: float = 60.0
     warm_idle_timeout: float = 3600.0
 
+    @property
+    def warm_for(self) -> float | None:
+        """How long an unused warm process lives, or None if this job starts cold."""
+        return None if self.cold or self.framework != "torch" else self.warm_idle_timeout
+
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
             if (value := getattr(self, name)) not in choices:

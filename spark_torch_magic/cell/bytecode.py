@@ -39,9 +39,7 @@ def imported_modules(code: CodeType) -> set[str]:
 @functools.lru_cache(maxsize=4096)
 def references(code: CodeType) -> References:
     # Cached because dis is slow, and each rerun asks about the same functions.
-    steps = [
-        step for step in dis.get_instructions(code) if step.opname not in _PADDING or step.is_jump_target
-    ]
+    steps = [step for step in dis.get_instructions(code) if step.opname not in _PADDING or step.is_jump_target]
     reads, writes = _globals_used(steps, is_module=code.co_name == "<module>")
     imports = _imports([step for step in steps if step.opname not in _PADDING])
     for constant in code.co_consts:

@@ -38,9 +38,7 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         if "not allowed with" in message:
-            message = (
-                message.replace(": not allowed with argument", " conflicts with") + ". Keep one of them."
-            )
+            message = message.replace(": not allowed with argument", " conflicts with") + ". Keep one of them."
         raise LaunchError(message.removeprefix("argument ").replace("/--num_processes", ""))
 
     def option(self, flags: str, metavar: str, text: str, **details: Any) -> None:
@@ -120,9 +118,7 @@ def parser() -> Parser:
     )
     table.option("--out", "a,b", "Bind rank 0's values in the notebook, on success only.", **names)
     table.option("--gather", "a,b", "The same, each as a list in rank order.", **names)
-    table.option(
-        "--in", "a,b", "Also send names that reading the code cannot reveal.", dest="inputs", **names
-    )
+    table.option("--in", "a,b", "Also send names that reading the code cannot reveal.", dest="inputs", **names)
     table.option("--job", "NAME", "Bind the Job to NAME before launch.", type=_name)
     table.switch("--background", "Return at once. Names are bound by the time job.wait() returns.")
     table.option("--timeout", "T", "Cancel after T: 90, 90s, 10m or 1.5h.", type=_timeout)
@@ -138,15 +134,11 @@ def parser() -> Parser:
     table.option("--backend", "B", "Default: nccl on GPUs, else gloo. With none, no process group is made.")
     table.choice("display", "Default: widgets in a browser, else text with rank prefixes.")
     table.switch("--dry-run", "Show the plan, the names to be sent and the script. Launch nothing.")
-    table.option(
-        "--save-script", "DIR", "Also write train.py and its payload to DIR, for torchrun.", type=path
-    )
+    table.option("--save-script", "DIR", "Also write train.py and its payload to DIR, for torchrun.", type=path)
     table.choice("link", "The route for live output from executors. Default: auto.")
     table.choice("framework", "Default: torch.")
     table.switch("--cold", "Start fresh interpreters instead of warm ones.")
-    table.option(
-        "--data", "df1,df2", "On each rank these Spark DataFrames become that rank's Shard.", **names
-    )
+    table.option("--data", "df1,df2", "On each rank these Spark DataFrames become that rank's Shard.", **names)
     table.option(
         "--restarts",
         "N",

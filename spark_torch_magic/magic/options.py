@@ -152,9 +152,7 @@ class _Reader:
     def _take(self, action: argparse.Action | None, *, secret: bool) -> str:
         self._word = self.words.popleft()
         if self._word.has_curly_quote:
-            raise LaunchError(
-                "The options hold a curly quote, as pasted text often does. Retype it as \" or '."
-            )
+            raise LaunchError("The options hold a curly quote, as pasted text often does. Retype it as \" or '.")
         as_names = action is not None and action.type is name_list
         return expand(self._word, self._namespace, secret=secret, as_names=as_names)
 

@@ -103,16 +103,14 @@ def _closing_brace(line: str, opening: int) -> int:
             continue
         return position
     raise LaunchError(
-        f"The {{ at character {opening + 1} of the options does not start a {{Python expression}}. "
-        + _LITERAL_HINT
+        f"The {{ at character {opening + 1} of the options does not start a {{Python expression}}. " + _LITERAL_HINT
     )
 
 
 def expand(word: Word, namespace: Mapping[str, Any], *, secret: bool = False, as_names: bool = False) -> str:
     """The word's text. `secret` keeps it out of errors; `as_names` joins a list's items with commas."""
     return "".join(
-        part if isinstance(part, str) else _evaluate(part.source, namespace, secret, as_names)
-        for part in word.parts
+        part if isinstance(part, str) else _evaluate(part.source, namespace, secret, as_names) for part in word.parts
     )
 
 

@@ -1,0 +1,163 @@
+"""One launch of a job's ranks: folds their events into the job's state."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import queue
+import time
+from collections.abc import Callable
+
+from . import diagnosis
+from .placement.base import Gang
+from .runtime import messages as m
+from .settings import Settings
+from .state import JobState, Status
+
+_TICK = 0.1
+# How long the notebook waits for the other ranks to end before it shows a failure anyway.
+_FAILURE_PATIENCE = 1.2
+
+
+class Attempt:
+    def __init__(self, gang: Gang, state: JobState, settings: Settings) -> None:
+        self.gang = gang
+        self.faults: list[diagnosis.Fault] = []
+        self.returned: dict[int, m.Returned] = {}
+        self.started = False
+        self.ended = False
+        self.heard_at = time.monotonic()
+        self._state = state
+        self._settings = settings
+        self._stopping = False
+        self._failed_at: float | None = None
+        self._waiting_since = time.monotonic()
+        self._master = ""
+        self._stack_requests = itertools.count()
+        self._stack_replies: dict[int, queue.SimpleQueue[dict[int, str]]] = {}
+
+    @property
+    def failure_is_overdue(self) -> bool:
+        return self._failed_at is not None and time.monotonic() - self._failed_at > _FAILURE_PATIENCE
+
+    def step(self, on_request: Callable[[m.SaveCheckpoint | m.LoadCheckpoint], None]) -> None:
+        """Fold the next event, if one comes within a tick."""
+        try:
+            event = self.gang.events.get(timeout=_TICK)
+        except queue.Empty:
+            event = None
+        if isinstance(event, m.SaveCheckpoint | m.LoadCheckpoint):
+            on_request(event)
+        elif event is not None:
+            self._fold(event)
+        self._check_start_up()
+
+    def stop(self, grace: float) -> None:
+        self._stopping = True
+        self.gang.send(m.Stop(grace))
+
+    def dump_stacks(self, patience: float) -> dict[int, str]:
+        """For any thread but the job's own, which has to fold the replies."""
+        request, dumps = next(self._stack_requests), dict[int, str]()
+        self._stack_replies[request] = replies = queue.SimpleQueue[dict[int, str]]()
+        self.gang.send(m.DumpStacks(request))
+        deadline = time.monotonic() + patience
+        while not self.ended and time.monotonic() < deadline:
+            if all(rank.rank in dumps for rank in self._state.ranks if rank.phase == "running"):
+                break
+            with contextlib.suppress(queue.Empty):
+                dumps.update(replies.get(timeout=_TICK))
+        del self._stack_replies[request]
+        return dumps
+
+    def _fold(self, event: m.Event) -> None:
+        state, ranks = self._state, self._state.ranks
+        match event:
+            case m.Output(rank, data):
+                ranks[rank].log.append(data)
+                self._heard()
+            case m.Display(rank, data):
+                ranks[rank].show(data)
+                self._heard()
+            case m.Metric(rank, points):
+                state.metrics.add(rank, points)
+                self._heard()
+            case m.Usage(rank, cpu, memory, gpu_memory):
+                ranks[rank].cpu_percent, ranks[rank].memory_bytes = cpu, memory
+                ranks[rank].gpu_memory_bytes = gpu_memory
+            case m.Placed(rank, host, device, master):
+                ranks[rank].host, ranks[rank].device, self._master = host, device, master
+                self._waiting_since = time.monotonic()
+                self._set_phase("starting")
+            case m.Loaded(rank, rows):
+                ranks[rank].rows = rows
+            case m.Started(rank):
+                self.started, ranks[rank].phase = True, "running"
+                self._heard()
+                if not state.done:
+                    state.status = Status.RUNNING
+                self._set_phase("running")
+            case m.Returned(rank):
+                self.returned[rank], ranks[rank].phase = event, "finished"
+            case m.Raised(after_stop=False) | m.Lost():
+                self._fail(event)
+            case m.Exited():
+                self._on_exit(event)
+            case m.Stacks(request, dumps):
+                if replies := self._stack_replies.get(request):
+                    replies.put(dumps)
+            case m.Notice(text):
+                state.notify(text)
+            case m.Progress(phase, route, spark_ui):
+                state.route, state.spark_ui = route or state.route, spark_ui or state.spark_ui
+                if phase and not self.started:
+                    self._set_phase(phase)
+            case m.Ended():
+                self.ended = True
+
+    def _heard(self) -> None:
+        self.heard_at, self._state.stall = time.monotonic(), ""
+
+    def _set_phase(self, phase: str) -> None:
+        if not self._stopping and not self._state.done:
+            self._state.phase = phase
+
+    def _on_exit(self, event: m.Exited) -> None:
+        rank = self._state.ranks[event.rank]
+        has_raised = any(isinstance(fault, m.Raised) and fault.rank == event.rank for fault in self.faults)
+        if event.after_stop or has_raised:
+            if rank.phase in ("starting", "running"):
+                rank.phase = "stopped"
+        elif event.code:
+            self._fail(event)
+        else:
+            # After os._exit(0) there is no `Returned`, and so no values.
+            rank.phase = "finished"
+
+    def _fail(self, fault: diagnosis.Fault) -> None:
+        self.faults.append(fault)
+        self._failed_at = self._failed_at or time.monotonic()
+        state, cause = self._state, diagnosis.root_cause(self.faults)
+        if state.done:
+            return
+        for each in self.faults:
+            if not isinstance(each, m.Lost):
+                is_victim = isinstance(each, m.Raised) and each.lost_peer and each is not cause
+                state.ranks[each.rank].phase = "stopped" if is_victim else "failed"
+        state.failed_rank = None if isinstance(cause, m.Lost) else cause.rank
+        self._set_phase("stopping")
+        # Agents stop their own ranks, after giving the cause of a lost peer time to show.
+        if not self._stopping and not (isinstance(fault, m.Raised) and fault.lost_peer):
+            self.stop(self._settings.grace)
+
+    def _check_start_up(self) -> None:
+        limit, phase = self._settings.startup_timeout, self._state.phase
+        if phase.startswith("loading"):  # The user's query takes as long as it takes.
+            self._waiting_since = time.monotonic()
+        # Where there is no live route, nothing is heard of ranks that are running well.
+        if self._stopping or self.started or phase.startswith("running"):
+            return
+        if time.monotonic() - self._waiting_since > limit:
+            detail = f"its ranks did not meet at {self._master}" if self._master else f"it was still {phase}"
+            remedy = "To wait longer, raise TorchDistribute.startup_timeout."
+            self._fail(m.Lost(f"The job did not start within {limit:g} s: {detail}. {remedy}", "launch"))

@@ -1,0 +1,162 @@
+"""Pickles the notebook's values that a job needs, following its functions to the globals that they read."""
+
+from __future__ import annotations
+
+import builtins
+import sys
+import types
+from collections import deque
+from collections.abc import Collection
+from typing import IO, Any
+
+from ..errors import LaunchError
+from ..runtime import blame, imports, payload
+from ..runtime.prologue import MANIFEST, Manifest
+from . import names
+from .notebook import Notebook, excerpt
+
+_SPARK_CLASSES = {"SparkSession", "SparkContext", "DataFrame", "RDD"}
+# Sent inside the function that reads them, since unpickling may call it: `__setstate__`, `__hash__`.
+_SMALL = (types.ModuleType, types.FunctionType, type, int, float, type(None))
+_LONGEST_SMALL_TEXT = 1000
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if size < 1024:
+            return f"{size:.0f} {unit}" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.1f} GiB"
+
+
+class Capture(payload.Writer):
+    """`provided` are names that each rank sets itself."""
+
+    def __init__(self, file: IO[bytes] | None, notebook: Notebook, provided: Collection[str], limit: int) -> None:
+        super().__init__(file, payload.Context(notebook.namespace))
+        self.sizes: dict[str, int] = {}
+        self.hidden: list[str] = []  # Provided names that would otherwise have been sent.
+        self.modules: set[str] = set()
+        self.codes: list[types.CodeType] = []
+        self.manifest = Manifest()
+        self._notebook = notebook
+        self._provided = provided
+        self._limit = limit
+        self._pending: deque[str] = deque()
+        self._rebound: Collection[str] = ()
+        self._sent_modules: list[types.ModuleType] = []
+
+    def add_name(self, name: str, rebound: Collection[str] = ()) -> None:
+        """`rebound` are names that the cell has assigned by the time that it first uses this one."""
+        self._rebound = rebound
+        if self._is_needed(name):
+            self._pending.append(name)
+        self._add_pending()
+
+    def add_value(self, name: str, value: object, shown_as: str) -> None:
+        self._add_or_refuse(name, value, shown_as)
+        self._add_pending()
+
+    def _is_needed(self, name: str) -> bool:
+        if name in self._rebound or not self._notebook.has(name):
+            return False
+        if name in self._provided and name not in self.hidden:
+            self.hidden.append(name)
+        return name not in self._provided
+
+    def _add_pending(self) -> None:
+        while self._pending:
+            if (name := self._pending.popleft()) not in self.sizes:
+                self.sizes[name] = self._add_or_refuse(name, self._notebook.namespace[name], name)
+
+    def _add_or_refuse(self, name: str, value: object, shown_as: str) -> int:
+        try:
+            return self.add(name, value, self._limit)
+        except payload.TooLarge:
+            raise LaunchError(
+                f"`{shown_as}` is over the limit of {format_size(self._limit)} for one variable. Load it from a "
+                "file on the ranks, or raise TorchDistribute.max_variable_bytes."
+            ) from None
+        except payload.Unsendable as error:
+            problem = blame.explain(shown_as, value, error)
+            raise LaunchError(f"Cannot send `{shown_as}` to the ranks: {problem}. {_remedy(error, shown_as)}") from None
+
+    def reducer_override(self, item: Any) -> Any:
+        kind = type(item)
+        if kind.__name__ in _SPARK_CLASSES and kind.__module__.startswith("pyspark."):
+            raise payload.Unsendable(item, "it only works on the Spark driver")
+        if issubclass(kind, types.ModuleType):
+            self.modules.add(item.__name__)
+            self._sent_modules.append(item)
+        if not payload.is_definition(item):
+            return super().reducer_override(item)
+        if (item.__module__, item.__name__) == ("IPython.core.display_functions", "display"):
+            return getattr, (builtins, "display")  # Executors may have no IPython.
+        reduced = super().reducer_override(item)
+        if reduced is NotImplemented:
+            self.modules.add(item.__module__)
+        elif kind is types.FunctionType:
+            self._note_function(item, globals_sent=reduced[2][1]["__globals__"])
+        else:
+            self.manifest.originals.append(item)
+        return reduced
+
+    def _note_function(self, function: types.FunctionType, globals_sent: dict[str, Any]) -> None:
+        self.codes.append(function.__code__)
+        # A closure's cells are state that training may change, so such a function comes back by value.
+        if function.__closure__ is None or self._is_bound_by_name(function):
+            self.manifest.originals.append(function)
+        if function.__globals__ is self._notebook.namespace:
+            globals_sent.clear()
+            for name in filter(self._is_needed, sorted(names.global_reads(function.__code__))):
+                self._pending.append(name)
+                value = function.__globals__[name]
+                if isinstance(value, _SMALL) or (type(value) is str and len(value) < _LONGEST_SMALL_TEXT):
+                    globals_sent[name] = value
+
+    def _is_bound_by_name(self, definition: Any) -> bool:
+        first, *rest = definition.__qualname__.split(".")
+        found = self._notebook.namespace.get(first)
+        for part in rest:
+            found = getattr(found, part, None)
+        return found is definition and definition.__module__ == "__main__"
+
+    def close(self, cell: types.CodeType | None) -> None:
+        manifest, notebook = self.manifest, self._notebook
+        first_lines: dict[str, list[int]] = {}
+        for code in self.codes:
+            first_lines.setdefault(code.co_filename, []).append(code.co_firstlineno)
+        for filename, lines in first_lines.items():
+            if not imports.is_installed(filename) and (text := excerpt(filename, lines)):
+                manifest.sources[filename] = (text, notebook.label(filename))
+        for original in manifest.originals:
+            name = original.__qualname__ if self._is_bound_by_name(original) else ""
+            manifest.qualified_names.append(name)
+            if isinstance(original, type) and name.isidentifier() and (text := notebook.class_source(original)):
+                manifest.class_sources[name] = text
+        codes = [*self.codes, *filter(None, [cell])]
+        manifest.submodules = _submodules_used(self._sent_modules, codes)
+        self.modules.update(manifest.submodules, *map(names.imported_modules, codes))
+        self._add_or_refuse(MANIFEST, manifest, "the notebook's classes")
+        self.finish()
+
+
+def _submodules_used(modules: list[types.ModuleType], codes: list[types.CodeType]) -> list[str]:
+    """After `import xml.etree.ElementTree` the name is just `xml`, but ranks must import all of it."""
+    codes, attributes = list(codes), set[str]()
+    for code in codes:
+        attributes.update(code.co_names)
+        codes.extend(constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    found = list(dict.fromkeys(module.__name__ for module in modules))
+    roots = len(found)
+    for parent in found:
+        for attribute in sorted(attributes):
+            if imports.file_of(sys.modules.get(name := f"{parent}.{attribute}")) and name not in found:
+                found.append(name)
+    return found[roots:]
+
+
+def _remedy(error: payload.Unsendable, name: str) -> str:
+    if not type(error.culprit).__module__.startswith("pyspark."):
+        return "Create it in the code that the ranks run, or remove it from what that code uses."
+    return "Do the Spark work in an ordinary cell, and use its plain result here."

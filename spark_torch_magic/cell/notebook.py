@@ -1,0 +1,88 @@
+"""The caller's namespace, and the text of the code that was typed into it."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import sys
+import types
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ..runtime.script import FUTURE_FLAGS
+
+# IPython puts these in every namespace. They belong to the kernel, not to the user.
+_SHELL_NAMES = frozenset({"open", "exit", "quit", "get_ipython", "In", "Out"})
+
+
+def current_shell() -> Any:
+    ipython = sys.modules.get("IPython")
+    return ipython.get_ipython() if ipython else None
+
+
+class Notebook:
+    """With no shell, it stands for a plain program's `__main__`."""
+
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self.namespace: dict[str, Any] = shell.user_global_ns if shell else vars(sys.modules["__main__"])
+
+    def has(self, name: str) -> bool:
+        if name not in self.namespace or (name.startswith("__") and name.endswith("__") and name != "__version__"):
+            return False
+        hidden = self._shell.user_ns_hidden if self._shell else {}
+        return not (name in _SHELL_NAMES and hidden.get(name) is self.namespace[name])
+
+    def label(self, filename: str) -> str:
+        """ "Cell In[3]" for a cell's file name, and empty for any other."""
+        name = self._shell.compile.format_code_name(filename) if self._shell else None
+        return " ".join(name) if name else ""
+
+    def running_cell(self) -> str:
+        label, frame = "", sys._getframe()
+        while frame.f_back is not None:
+            frame = frame.f_back
+            label = self.label(frame.f_code.co_filename) or label
+        return label or "Cell In[ ]"
+
+    def future_imports(self) -> list[str]:
+        flags = self._shell.compile.flags if self._shell else 0
+        return [name for name, flag in FUTURE_FLAGS.items() if flags & flag]
+
+    def class_source(self, cls: type) -> str:
+        methods = (value for value in vars(cls).values() if isinstance(value, types.FunctionType))
+        texts = ["".join(linecache.getlines(method.__code__.co_filename)) for method in methods]
+        history = self._shell.history_manager.input_hist_parsed if self._shell else []
+        for text in (*texts, *reversed(history)):
+            if f"class {cls.__name__}" in text:
+                for node, lines in reversed(list(_statements(text))):
+                    if isinstance(node, ast.ClassDef) and node.name == cls.__name__:
+                        return "\n".join(text.split("\n")[lines.start - 1 : lines.stop - 1])
+        return ""
+
+
+def excerpt(filename: str, wanted: Iterable[int]) -> str:
+    """A file with all but the statements around these lines blanked: the rest of a cell may hold secrets."""
+    text, kept = "".join(linecache.getlines(filename)), set[int]()
+    for _, lines in _statements(text):
+        if any(line in lines for line in wanted):
+            kept.update(lines)
+    return "\n".join(line if number in kept else "" for number, line in enumerate(text.split("\n"), 1)).rstrip()
+
+
+def _statements(text: str) -> Iterator[tuple[ast.stmt, range]]:
+    for node in _parse(text):
+        first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+        yield node, range(first, (node.end_lineno or first) + 1)
+
+
+@functools.lru_cache(maxsize=64)
+def _parse(text: str) -> list[ast.stmt]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            return ast.parse(text).body
+        except (SyntaxError, ValueError):
+            return []

@@ -1,0 +1,58 @@
+"""`--save-script`: a folder that plain torchrun runs.
+
+It holds its own copy of the runtime, so it depends on no installed version of this package.
+"""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from ..errors import LaunchError
+from ..job import Work
+from ..placement import bundle
+from ..placement.local import search_path
+from ..runtime.prologue import PAYLOAD_FILE
+from .generate import FIRST_LINE, SUPPORT_FOLDER
+
+_PARTS = (SUPPORT_FOLDER, PAYLOAD_FILE, "train.py")
+
+
+def save_script(work: Work, destination: str) -> Path:
+    folder = Path(destination).absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        _refuse_to_overwrite(folder)
+        # Written aside first, so that a full disk leaves an earlier save whole.
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as name:
+            staging = Path(name)
+            for relative, source in {
+                **bundle.own_modules(work.task, search_path()),
+                **bundle.runtime(),
+            }.items():
+                target = staging / SUPPORT_FOLDER / relative
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, target)
+            with (staging / PAYLOAD_FILE).open("wb") as file:
+                work.payload.seek(0)
+                shutil.copyfileobj(work.payload, file)
+            (staging / "train.py").write_text(work.task.script, encoding="utf-8")
+            if (folder / SUPPORT_FOLDER).exists():
+                (folder / SUPPORT_FOLDER).rename(staging / "old")
+            for part in _PARTS:
+                (staging / part).replace(folder / part)
+    except OSError as error:
+        raise LaunchError(f"Cannot save the script in {folder}: {error.strerror}. Choose another folder.") from None
+    return folder
+
+
+def _refuse_to_overwrite(folder: Path) -> None:
+    script = folder / "train.py"
+    if script.is_file() and script.read_bytes().startswith(FIRST_LINE.encode()):
+        return
+    for part in _PARTS:
+        if (folder / part).exists():
+            raise LaunchError(
+                f"{folder / part} exists and is not from --save-script. Move it, or choose another folder."
+            )

@@ -1,0 +1,198 @@
+"""Builds a job's `Work` from a cell, a function or a file."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import difflib
+import functools
+import os
+import sys
+import tempfile
+import tokenize
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+from ..errors import LaunchError
+from ..job import Work
+from ..runtime import imports
+from ..runtime.layout import Plan
+from ..runtime.messages import Task
+from ..runtime.payload import Context
+from ..runtime.prologue import RANK_NAMES
+from ..runtime.script import CALL_NAME, RESULT_NAME
+from . import generate, names
+from .capture import Capture
+from .notebook import Notebook
+from .syntax import parse_cell
+
+_NEVER_PICKLABLE_CALLS = {"threading.Lock", "threading.RLock", "socket.socket"}
+
+
+@dataclass(frozen=True)
+class Prepared:
+    work: Work
+    sizes: dict[str, int] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Names:
+    out: tuple[str, ...] = ()
+    gather: tuple[str, ...] = ()
+    inputs: tuple[str, ...] = ()
+
+
+@contextlib.contextmanager
+def _payload_file() -> Iterator[IO[bytes]]:
+    """It has no name, so it is gone however the kernel ends. Closed here only if something goes wrong."""
+    with contextlib.ExitStack() as on_failure:
+        try:
+            file = on_failure.enter_context(tempfile.TemporaryFile())
+            yield file
+            file.flush()
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                on_failure.close()
+            raise LaunchError(
+                f"Could not write the job's variables to {tempfile.gettempdir()}: {error.strerror}. Free some "
+                "space there, or start the kernel with another TMPDIR."
+            ) from None
+        on_failure.pop_all()
+
+
+def from_cell(body: str, notebook: Notebook, wanted: Names, plan: Plan, limit: int, measure_only: bool) -> Prepared:
+    title = notebook.running_cell()
+    # The magic's line keeps its place, so that lines have the editor's numbers. Its options may be secret.
+    source = "# %%torch_distribute\n" + body.replace("\r\n", "\n").replace("\r", "\n")
+    tree = parse_cell(source, title)
+    usage = names.analyse(tree)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        code = compile(source, title, "exec", dont_inherit=True)
+    for name in wanted.inputs:
+        if not notebook.has(name):
+            raise LaunchError(f"--in {name}: the notebook has no such name.{_suggest(name, notebook.namespace)}")
+
+    with _payload_file() as file:
+        capture = Capture(None if measure_only else file, notebook, RANK_NAMES, limit)
+        for name in wanted.inputs:
+            capture.add_name(name)
+        for name, rebound in usage.reads.items():
+            capture.add_name(name, rebound)
+        for name in (*wanted.out, *wanted.gather):
+            if name not in usage.binds and name not in RANK_NAMES:
+                capture.add_name(name)  # The cell may change it in place, through another name.
+        capture.close(code)
+        _check_wanted_back((*wanted.out, *wanted.gather), usage, capture, tree)
+
+    script = generate.cell_script(source, tree, title, list(capture.sizes), plan, notebook.future_imports())
+    task = Task("cell", title, script, out=wanted.out, gather=wanted.gather, **_module_fields(capture.modules))
+    notices = [
+        f"`{name}` is each rank's own here, and hides the notebook's `{name}` ({notebook.namespace[name]!r:.40}). "
+        "Rename yours to use it."
+        for name in capture.hidden
+        if _differs_on_ranks(name, notebook.namespace[name], plan)
+    ]
+    return Prepared(_work(task, file, capture, {title: (source, title)}), capture.sizes, notices)
+
+
+def from_function(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    notebook: Notebook,
+    limit: int,
+    every_rank: bool,
+) -> Prepared:
+    name = getattr(function, "__name__", type(function).__name__)
+    with _payload_file() as file:
+        capture = Capture(file, notebook, (), limit)
+        # One by one first, so that a refusal names the argument. The memo keeps them from going twice.
+        for shown_as, value in {
+            name: function,
+            **{f"args[{i}]": arg for i, arg in enumerate(args)},
+            **kwargs,
+        }.items():
+            capture.add_value(CALL_NAME, value, shown_as)
+        capture.add_value(CALL_NAME, functools.partial(function, *args, **kwargs), name)
+        capture.close(None)
+    wanted: dict[str, Any] = {"gather" if every_rank else "out": (RESULT_NAME,)}
+    task = Task("function", f"{name}()", generate.function_script(name), **wanted, **_module_fields(capture.modules))
+    return Prepared(_work(task, file, capture, {}), capture.sizes)
+
+
+def from_file(path: str, args: Sequence[str], wanted: Names) -> Prepared:
+    path = os.path.abspath(os.path.expanduser(path))
+    try:
+        with tokenize.open(path) as file:
+            source = file.read()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            code = compile(source, path, "exec", dont_inherit=True)
+    except OSError as error:
+        raise LaunchError(f"Cannot read the script {path}: {error.strerror}. Give the path of a Python file.") from None
+    except SyntaxError as error:
+        place = f"{path}, line {error.lineno}" if error.lineno else path
+        raise LaunchError(
+            f"{place}: {type(error).__name__}: {error.msg}\n    {(error.text or '').strip():.200}"
+        ) from None
+    except ValueError as error:
+        raise LaunchError(f"{path} is not Python source ({error}). Save it as UTF-8.") from None
+    fields = _module_fields(names.imported_modules(code))
+    task = Task("file", os.path.basename(path), source, path, tuple(args), wanted.out, wanted.gather, **fields)
+    with _payload_file() as nothing:
+        return Prepared(Work(task, nothing))
+
+
+def _work(task: Task, file: IO[bytes], capture: Capture, own: dict[str, tuple[str, str]]) -> Work:
+    sources = {**capture.manifest.sources, **own}
+    labels = {filename: label for filename, (_, label) in sources.items() if label}
+    texts = {filename: text for filename, (text, _) in sources.items()}
+    return Work(task, file, Context(originals=capture.manifest.originals), labels, texts)
+
+
+def _module_fields(modules: set[str]) -> dict[str, Any]:
+    packages = sorted({name.partition(".")[0] for name in modules if name} - {"__main__"})
+    files = {name: imports.file_of(sys.modules.get(name)) for name in packages}
+    own = {name: os.path.abspath(file) for name, file in files.items() if file and not imports.is_installed(file)}
+    return {"modules": tuple(packages), "module_files": own}
+
+
+def _suggest(name: str, known: Any) -> str:
+    close = difflib.get_close_matches(name, [each for each in known if isinstance(each, str)], 1)
+    return f" Did you mean `{close[0]}`?" if close else ""
+
+
+def _check_wanted_back(wanted: Sequence[str], usage: names.Usage, capture: Capture, tree: ast.Module) -> None:
+    if not wanted:
+        return
+    known = {*usage.binds, *capture.sizes, *RANK_NAMES}.union(*map(names.global_writes, capture.codes))
+    for name in wanted:
+        if name not in known and not usage.open_ended:
+            raise LaunchError(f"`{name}` is wanted back, but the cell never sets it.{_suggest(name, known)}")
+        stores = [node for node in ast.walk(tree) if isinstance(node, ast.Name) and node.id == name]
+        last = max((node.lineno for node in stores if isinstance(node.ctx, ast.Store)), default=0)
+        for node in tree.body:
+            is_last_store = isinstance(node, ast.Assign) and node.lineno == last and node.targets[0] in stores
+            if is_last_store and isinstance(node, ast.Assign) and _cannot_be_pickled(node.value):
+                raise LaunchError(
+                    f"`{name}` is wanted back, but line {last} makes it `{ast.unparse(node.value):.60}`, which "
+                    "cannot leave its rank. Ask for plain data instead, such as a list."
+                )
+
+
+def _cannot_be_pickled(value: ast.expr) -> bool:
+    is_call = isinstance(value, ast.Call) and ast.unparse(value.func) in _NEVER_PICKLABLE_CALLS
+    return is_call or isinstance(value, ast.GeneratorExp)
+
+
+def _differs_on_ranks(name: str, value: object, plan: Plan) -> bool:
+    if name == "device":
+        # A plain "cuda" means the current device, which is the rank's.
+        return str(value) != ("cuda" if plan.gpus_per_node else "cpu")
+    count = {"rank": plan.world_size, "local_rank": plan.ranks_per_node}.get(name)
+    on_ranks = {plan.world_size} if count is None else set(range(count))
+    return not isinstance(value, int) or on_ranks != {value}

@@ -1,0 +1,156 @@
+"""Turns what the ranks did into one message: the root cause of a failure, or where they wait."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import re
+import signal
+from collections.abc import Iterable, Mapping, Sequence
+
+from .errors import DistributeError, JobCancelled, LaunchError, RankError
+from .runtime import frames, payload
+from .runtime.messages import Exited, Lost, Raised
+from .state import RankState
+
+Fault = Raised | Exited | Lost
+_LAST_LINES = 10
+_RED, _GREEN, _PLAIN = "\x1b[31m", "\x1b[32m", "\x1b[0m"
+_SIGNAL_HINTS = {
+    "SIGKILL": "That is most often the system running out of memory: try smaller batches or fewer ranks.",
+    "SIGSEGV": "That is a crash in native code.",
+    "SIGBUS": "That often means that shared memory (/dev/shm) or the disk is full.",
+}
+
+
+def root_cause(faults: Sequence[Fault]) -> Fault:
+    """The first fault that does more than report another rank's absence."""
+    return next((fault for fault in faults if not (isinstance(fault, Raised) and fault.lost_peer)), faults[0])
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Like "rank 1", "ranks 0 and 2" or "ranks 0 to 5, 7 and 9"."""
+    numbers = sorted(ranks)
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    parts = [part for run in runs for part in ([f"{run[0]} to {run[-1]}"] if len(run) > 3 else map(str, run))]
+    listed = parts[0] if len(parts) == 1 else f"{', '.join(parts[:-1])} and {parts[-1]}"
+    return f"rank{'s' * (len(numbers) > 1)} {listed}"
+
+
+def summarise_stacks(dumps: Mapping[int, str], ranks: Sequence[RankState], labels: Mapping[str, str]) -> str:
+    groups: dict[str, list[int]] = {}
+    for rank, dump in sorted(dumps.items()):
+        groups.setdefault(frames.locate(frames.parse_dump(dump), labels), []).append(rank)
+    sentences = []
+    for where, members in groups.items():
+        many = len(members) > 1
+        verb = ("wait" if many else "waits") if where.startswith("in ") else ("are" if many else "is")
+        sentences.append(f"{name_ranks(members)} {verb} {where or 'outside your code'}")
+    if finished := [rank.rank for rank in ranks if rank.phase == "finished"]:
+        sentences.append(f"{name_ranks(finished)} finished")
+    return "; ".join(sentences)
+
+
+def format_stack(dump: str, labels: Mapping[str, str], texts: Mapping[str, str]) -> str:
+    lines = []
+    for frame in frames.parse_dump(dump):
+        lines.append(frame.heading(labels))
+        if frame.filename in texts:
+            source = "".join(texts[frame.filename].split("\n")[frame.line - 1 : frame.line])
+        else:
+            source = linecache.getline(frame.filename, frame.line)
+        if source.strip():
+            lines.append(f"    {source.strip()}")
+    return "\n".join(lines) or "outside your code: starting or exiting"
+
+
+def explain(
+    fault: Fault,
+    ranks: Sequence[RankState],
+    started: bool,
+    context: payload.Context,
+    labels: Mapping[str, str],
+) -> DistributeError:
+    """`started` says whether any of the user's code ran."""
+    if isinstance(fault, Lost):
+        if fault.kind == "cancelled":
+            return JobCancelled(fault.reason)
+        return (DistributeError if started else LaunchError)(fault.reason)
+    rank = ranks[fault.rank]
+    who = f"rank {rank.rank} on {rank.host}"
+    if isinstance(fault, Exited):
+        return RankError(_explain_exit(fault, rank, who, labels), rank.rank, rank.host, fault.code)
+
+    cause = None
+    with contextlib.suppress(Exception):  # Many exceptions cannot be rebuilt from their arguments.
+        cause = payload.loads(fault.pickled, context)
+    error: DistributeError
+    if isinstance(cause, SystemExit) and isinstance(cause.code, int):
+        error = RankError(_explain_exit(Exited(rank.rank, cause.code, False), rank, who, labels, fault.where))
+        error.rank, error.host, error.exit_code = rank.rank, rank.host, cause.code
+    elif not started:
+        detail = fault.traceback if fault.where else fault.summary
+        error = LaunchError(f"{who} could not start: {detail}{_missing_module_hint(cause, rank.host)}")
+    else:
+        heading = _explain_lost_peer(fault, ranks) or f"{who} raised"
+        hint = _missing_module_hint(cause, rank.host)
+        first_line = fault.summary.partition("\n")[0]
+        message = f"{heading} {first_line}\n\n{fault.traceback}{hint}"
+        error = RankError(message, rank.rank, rank.host, 1)
+        error._rendered = [f"{_RED}RankError{_PLAIN}: {heading}", "", _colour(fault), *filter(None, [hint])]
+    error.__cause__ = cause if isinstance(cause, BaseException) else None
+    return error
+
+
+def _explain_lost_peer(fault: Raised, ranks: Sequence[RankState]) -> str:
+    finished = [rank.rank for rank in ranks if rank.phase == "finished"]
+    if not (fault.lost_peer and finished):
+        return ""
+    return (
+        f"{name_ranks(finished)} finished while rank {fault.rank} was waiting {fault.where}. Every rank must "
+        f"make the same collective calls, so give each the same number of steps. Rank {fault.rank} raised"
+    )
+
+
+def _explain_exit(fault: Exited, rank: RankState, who: str, labels: Mapping[str, str], where: str = "") -> str:
+    where = where or frames.locate(frames.parse_dump(fault.crash_dump), labels)
+    if fault.code > 0:
+        message = f"{who} exited with code {fault.code} {where}".rstrip() + "."
+    else:
+        name = next((each.name for each in signal.Signals if each == -fault.code), f"signal {-fault.code}")
+        # An older dump, from a look at the stacks, says nothing about the death.
+        where = f" {where}" if where and "Fatal Python error" in fault.crash_dump else ""
+        message = f"{who} was killed by {name}{where}. {_SIGNAL_HINTS.get(name, '')}".rstrip()
+    if lines := rank.log.last_lines(_LAST_LINES):
+        message += "\nIts last lines:\n" + "\n".join(f"    {line}" for line in lines)
+    return message
+
+
+def _missing_module_hint(cause: object, host: str) -> str:
+    if not isinstance(cause, ModuleNotFoundError) or not cause.name:
+        return ""
+    package = cause.name.partition(".")[0]
+    from importlib import metadata
+
+    for distribution in metadata.packages_distributions().get(package, ()) if cause.name == package else ():
+        version = metadata.version(distribution)
+        return f"\nThe notebook has {distribution} {version}, and the Python on {host} has none. Install it there."
+    return ""
+
+
+def _colour(fault: Raised) -> str:
+    """The colours of IPython's own tracebacks."""
+    text = re.sub(
+        r"^(Cell In\[\d*\], line \d+|File .*:\d+| *---> \d+)",
+        rf"{_GREEN}\1{_PLAIN}",
+        fault.traceback,
+        flags=re.M,
+    )
+    head, summary, tail = text.rpartition(fault.summary)
+    name, colon, message = summary.partition(":")
+    return f"{head}{_RED}{name}{_PLAIN}{colon}{message}{tail}"

@@ -1,0 +1,79 @@
+"""What the drop-in classes share: the magic's options as keywords, and running a function or a file."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from .. import launch, view
+from ..cell import work
+from ..cell.notebook import Notebook, current_shell
+from ..job import Job
+from ..placement.base import Placement
+from ..settings import Settings, parse_duration
+
+Trainable = Callable[..., Any] | str | os.PathLike[str]
+_OPTIONS = {field.name for field in dataclasses.fields(Settings)} - {"num_processes", "on_spark", "use_gpu"}
+_DURATIONS = ("timeout", "grace", "startup_timeout", "silence_timeout", "warm_idle_timeout")
+
+
+def read_options(class_name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Keywords as `Settings` takes them."""
+    for name in options.keys() - _OPTIONS:
+        close = difflib.get_close_matches(name, _OPTIONS, 1)
+        hint = f"Did you mean {close[0]!r}?" if close else f"Its options are {', '.join(sorted(_OPTIONS))}."
+        raise TypeError(f"{class_name} got an unexpected keyword argument {name!r}. {hint}")
+    values = {name: value for name, value in options.items() if value is not None}
+    values.update({name: parse_duration(values[name]) for name in _DURATIONS if name in values})
+    if "env" in values:
+        values["env"] = _read_env(values["env"])
+    if "files" in values:
+        files = [values["files"]] if isinstance(values["files"], str | os.PathLike) else values["files"]
+        values["files"] = tuple(map(os.fspath, files))
+    if "checkpoint_dir" in values:
+        values["checkpoint_dir"] = os.fspath(values["checkpoint_dir"])
+    return values
+
+
+def _read_env(env: Mapping[str, object] | Iterable[str] | str) -> dict[str, str]:
+    """A mapping, or words like those of `--env`."""
+    if isinstance(env, Mapping):
+        return {name: str(value) for name, value in env.items()}
+    values = {}
+    for word in [env] if isinstance(env, str) else env:
+        name, has_value, value = word.partition("=")
+        if not has_value and name not in os.environ:
+            raise ValueError(f"env forwards {name}, which is not set here. Set it, or write {name}=VALUE.")
+        values[name] = value if has_value else os.environ[name]
+    return values
+
+
+def start(
+    trainable: Trainable,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    placement: Placement,
+    settings: Settings,
+    *,
+    every_rank: bool,
+) -> Job:
+    if isinstance(trainable, str | os.PathLike):
+        if kwargs:
+            raise ValueError("A file takes no keyword arguments. Pass its command line as positional arguments.")
+        prepared = work.from_file(os.fspath(trainable), [str(arg) for arg in args], work.Names())
+    elif callable(trainable):
+        notebook = Notebook(current_shell())
+        prepared = work.from_function(trainable, args, kwargs, notebook, settings.max_variable_bytes, every_rank)
+    else:
+        raise TypeError(f"Expected a function or the path of a Python file, not a {type(trainable).__name__}.")
+    return launch.start(prepared, placement, settings)
+
+
+def finish(job: Job, settings: Settings) -> Any:
+    if view.watch(job, settings.display):
+        # Not JobCancelled, which an `except Exception` in the caller's loop would swallow.
+        raise KeyboardInterrupt
+    return job.result()

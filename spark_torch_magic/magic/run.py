@@ -1,0 +1,67 @@
+"""One use of `%%torch_distribute` or `%torch_distribute`, from parsed options to bound names."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .. import launch, view
+from ..cell import work
+from ..cell.capture import format_size
+from ..cell.notebook import Notebook
+from ..cell.save import save_script
+from ..errors import LaunchError
+from ..job import Job
+from ..placement.base import Placement
+from ..placement.plan import describe
+from ..settings import Settings
+from .options import Options
+
+
+def run(shell: Any, options: Options, settings: Settings, cell: str | None) -> None:
+    if cell is None and options.save_script:
+        raise LaunchError("--save-script is for cells: a script that is run by its path is saved already.")
+    placement = launch.place(settings)
+    wanted = work.Names(options.out, options.gather, options.inputs)
+    if cell is None:
+        prepared = work.from_file(options.script or "", options.script_args, wanted)
+    else:
+        measure_only = options.dry_run and not options.save_script
+        prepared = work.from_cell(
+            cell, Notebook(shell), wanted, placement.plan, settings.max_variable_bytes, measure_only
+        )
+    if options.save_script:
+        folder = save_script(prepared.work, options.save_script)
+        prepared.notices.append(f"Saved as {folder / 'train.py'}.")
+    if options.dry_run:
+        prepared.work.payload.close()
+        print(_dry_run_report(prepared, placement, settings))
+        return
+
+    def bind_job(job: Job) -> None:
+        if options.job:
+            shell.user_ns[options.job] = job
+
+    def bind_results(values: list[dict[str, Any]]) -> None:
+        bound = {name: values[0][name] for name in options.out}
+        bound |= {name: [each[name] for each in values] for name in options.gather}
+        shell.user_ns.update(bound)
+
+    job = launch.start(prepared, placement, settings, bind_job, bind_results)
+    if options.background:
+        view.watch_in_background(job, settings.display)
+    else:
+        view.watch(job, settings.display)
+        job.result()
+
+
+def _dry_run_report(prepared: work.Prepared, placement: Placement, settings: Settings) -> str:
+    task, width = prepared.work.task, max(map(len, prepared.sizes), default=0)
+    lines = [f"Plan: {describe(placement.plan)}", *placement.notices, *prepared.notices]
+    if settings.env:
+        lines.append(f"Environment: {', '.join(settings.env)}")
+    if task.kind == "cell":
+        lines.append("To send:" if prepared.sizes else "To send: nothing")
+        lines += [f"  {name:<{width}}  {format_size(size):>10}" for name, size in prepared.sizes.items()]
+    if wanted := [*task.out, *task.gather]:
+        lines.append(f"To bring back: {', '.join(wanted)}")
+    return "\n".join([*lines, "", f"{task.path or 'train.py'}:", task.script.rstrip()])

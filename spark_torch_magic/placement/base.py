@@ -1,0 +1,67 @@
+"""What a job needs of the place where its ranks run."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import shutil
+import tempfile
+import threading
+from abc import ABC, abstractmethod
+from typing import IO, Protocol
+
+from ..errors import DistributeError
+from ..runtime.layout import Plan
+from ..runtime.messages import Command, Ended, Event, Lost, Task
+
+_MOST_QUEUED_EVENTS = 64
+
+
+class Gang(ABC):
+    """The live ranks of one attempt. `events` ends with `Ended`, whatever happens."""
+
+    def __init__(self) -> None:
+        # Bounded, so that a flood of output slows its ranks rather than filling the kernel.
+        self.events: queue.Queue[Event | None] = queue.Queue(_MOST_QUEUED_EVENTS)
+        # Private to the user. Files that messages name are in here.
+        self.folder = tempfile.mkdtemp(prefix="spark_torch_magic-")
+        self._thread = threading.Thread(target=self._run_to_end, name="gang", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def wake(self) -> None:
+        with contextlib.suppress(queue.Full):
+            self.events.put_nowait(None)
+
+    def _run_to_end(self) -> None:
+        try:
+            self._run()
+        except (DistributeError, OSError) as error:
+            self.events.put(Lost(str(error), "launch"))
+        except Exception as error:
+            self.events.put(Lost(f"{type(error).__name__}: {error}"))
+        finally:
+            self.events.put(Ended())
+
+    @abstractmethod
+    def _run(self) -> None:
+        """Launch the ranks, and pass on their events until they are gone."""
+
+    @abstractmethod
+    def send(self, command: Command) -> None:
+        """From any thread, at any time. A `Stop` before the launch prevents it."""
+
+    def close(self) -> None:
+        """Called after `Ended`, once the results are read."""
+        self._thread.join()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+class Placement(Protocol):
+    plan: Plan
+    name: str
+    notices: list[str]
+
+    def open(self, task: Task, payload: IO[bytes], attempt: int) -> Gang:
+        """A gang that has not started yet."""

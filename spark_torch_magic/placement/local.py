@@ -1,0 +1,137 @@
+"""Ranks on the kernel's own machine."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import os
+import re
+import secrets
+import socket
+import sys
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO
+
+from ..runtime import devices, launcher, layout
+from ..runtime.messages import Command, Ended, Imported, Launch, Lost, Placed, Stop, Task
+from ..settings import Settings
+from .base import Gang
+from .plan import plan_local
+
+_LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
+
+
+def visible_gpus() -> list[str]:
+    variable = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if variable is None and _torch_is_a_cpu_build():
+        return []
+    return devices.visible_gpus(variable, devices.machine_gpus())
+
+
+def _torch_is_a_cpu_build() -> bool:
+    """Read from its version file, since importing torch into the kernel takes seconds."""
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        return False
+    with contextlib.suppress(OSError):
+        version = Path(spec.origin).with_name("version.py").read_text()
+        return bool(re.search(r"^cuda\b.*= None$", version, re.MULTILINE))
+    return False
+
+
+def search_path() -> tuple[str, ...]:
+    """The kernel's sys.path, as it will read from any other folder."""
+    return tuple(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
+
+
+class LocalPlacement:
+    name = "local"
+
+    def __init__(self, settings: Settings, gpus: Sequence[str] | None = None) -> None:
+        if gpus is None and (chosen := settings.env.get("CUDA_VISIBLE_DEVICES")) is not None:
+            gpus = devices.visible_gpus(chosen, devices.machine_gpus())
+        if gpus is None:
+            gpus = [] if settings.use_gpu is False else visible_gpus()
+        self.settings = settings
+        self.plan = plan_local(settings, gpus)
+        self.notices: list[str] = []
+        # Taken now: the notebook may change these while a background job waits or restarts.
+        self.cwd = os.getcwd()
+        self.sys_path = search_path()
+        threads = devices.usable_cores() // self.plan.world_size
+        self.env = layout.node_environment(os.environ, settings.env, self.plan.gpus, threads, _LOOPBACK_INTERFACE)
+
+    def warm_up(self) -> None:
+        launcher.warm_up(self.env, self.settings.env, self.settings.warm_idle_timeout)
+
+    def open(self, task: Task, payload: IO[bytes], attempt: int) -> Gang:
+        return _LocalGang(self, task, payload, attempt)
+
+
+class _LocalGang(Gang):
+    def __init__(self, placement: LocalPlacement, task: Task, payload: IO[bytes], attempt: int) -> None:
+        super().__init__()
+        self._placement = placement
+        self._task = task
+        self._payload = payload
+        self._attempt = attempt
+        self._lock = threading.Lock()
+        self._agent: launcher.AgentLine | None = None
+        self._stopped = False
+        self._imported: tuple[str, ...] = ()
+
+    def _run(self) -> None:
+        placement, settings = self._placement, self._placement.settings
+        agent = launcher.open_agent(placement.env, settings.env, settings.warm_for, lambda: self._stopped)
+        if agent is None:
+            return
+        with self._lock, socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
+            self._agent = agent
+            if self._stopped:
+                return
+            master = listener.getsockname()
+            launch = self._describe_launch(agent, master)
+            agent.launch(launch, [self._payload.fileno(), listener.fileno()])
+        for spec in launch.ranks:
+            self.events.put(Placed(spec.rank, socket.gethostname(), spec.device, f"{master[0]}:{master[1]}"))
+        try:
+            while not isinstance(event := agent.connection.recv(), Ended):
+                if isinstance(event, Imported):
+                    self._imported = event.modules
+                else:
+                    self.events.put(event)
+        except (EOFError, OSError):
+            reason = f"The agent on {socket.gethostname()} was killed, and its ranks with it."
+            self.events.put(Lost(f"{reason} {agent.last_words()}".strip()))
+
+    def _describe_launch(self, agent: launcher.AgentLine, master: tuple[str, int]) -> Launch:
+        placement, plan, task = self._placement, self._placement.plan, self._task
+        beside_script = (os.path.dirname(os.path.realpath(task.path)),) if task.path else ()
+        return Launch(
+            task=task,
+            ranks=layout.rank_specs(plan, 0, plan.gpus, master, secrets.token_hex(8), self._attempt),
+            folder=self.folder,
+            cwd=placement.cwd,
+            sys_path=beside_script + placement.sys_path,
+            env=placement.env,
+            grace=placement.settings.grace,
+            cold=agent.needs_fresh_ranks(task.script),
+        )
+
+    def send(self, command: Command) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            launched = self._agent is not None
+            self._stopped = self._stopped or (isinstance(command, Stop) and not launched)
+            if self._agent is not None and not self._stopped:
+                self._agent.connection.send(command)
+
+    def close(self) -> None:
+        self._thread.join()
+        with self._lock:
+            agent, self._agent = self._agent, None
+        if agent is not None:
+            agent.close()
+            agent.teach(self._imported)
+        super().close()

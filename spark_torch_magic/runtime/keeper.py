@@ -1,0 +1,48 @@
+"""The agent's parent. It does nothing but clean up, so that even a SIGKILLed agent leaves nothing."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+from multiprocessing.connection import Connection
+
+from . import agent, processes, wire
+from .messages import Launch, Ready
+
+
+def run(owner: Connection, ready: Ready) -> None:
+    """Serve one job for `owner`: the kernel, or the stub in a Spark task."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    processes.take_name("keeper")
+    processes.adopt_orphans()
+    folder_reader, folder_writer = os.pipe()
+
+    def serve() -> None:
+        processes.take_name("agent")
+        os.close(folder_reader)
+        try:
+            owner.send(ready)
+            launch: Launch = owner.recv()
+            with open(folder_writer, "wb") as pipe:
+                pipe.write(os.fsencode(launch.folder))
+            descriptors = wire.receive_descriptors(owner)
+        except (EOFError, OSError):
+            return
+        agent.Agent(owner, launch, descriptors).run()
+
+    pid = processes.fork(serve)
+    os.close(folder_writer)
+    with open(folder_reader, "rb") as pipe:
+        folder = pipe.read()
+    os.waitpid(pid, 0)
+    processes.end_descendants()
+    if folder:
+        shutil.rmtree(folder, ignore_errors=True)
+    # Only now does the owner see the connection close, so a closed one means that all is gone.
+    owner.close()
+
+
+def main(descriptor: str) -> None:
+    run(Connection(int(descriptor)), Ready({}))
+    os._exit(0)

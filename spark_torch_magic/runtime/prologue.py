@@ -1,0 +1,97 @@
+"""What a generated script calls before the user's code. It works under plain torchrun too."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.machinery
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import display, exiting, groups, payload, sources, workers
+
+PAYLOAD_FILE = "train_payload.bin"
+RANK_NAMES = ("rank", "local_rank", "world_size", "device")
+# The payload's last entry. No variable can have this name.
+MANIFEST = "<manifest>"
+
+
+@dataclass
+class Manifest:
+    """What a rank needs to know about the variables that it was sent."""
+
+    # Notebook classes and functions that travelled by value. They go back by their index here.
+    originals: list[Any] = field(default_factory=list)
+    qualified_names: list[str] = field(default_factory=list)
+    submodules: list[str] = field(default_factory=list)
+    sources: dict[str, tuple[str, str]] = field(default_factory=dict)  # File name to text and label.
+    class_sources: dict[str, str] = field(default_factory=dict)
+
+
+manifest = Manifest()
+_payload_descriptor: int | None = None
+_device: str | None = None
+
+
+def assign(payload_descriptor: int, device: str) -> None:
+    """Called on our own ranks. Under torchrun, the payload is a file beside the script."""
+    global _payload_descriptor, _device
+    _payload_descriptor, _device = payload_descriptor, device
+
+
+def restore_variables(namespace: dict[str, Any], device: str = "cpu") -> None:
+    global manifest
+    descriptor = _payload_descriptor
+    if descriptor is None:
+        descriptor = os.open(os.path.join(os.path.dirname(namespace["__file__"]), PAYLOAD_FILE), os.O_RDONLY)
+        display.install()
+    context = payload.Context(namespace, device=_device or device)
+    for name, value in payload.load_mapped(descriptor, context):
+        if name == MANIFEST:
+            manifest = value
+        else:
+            namespace[name] = value
+    os.close(descriptor)
+
+    for name in manifest.submodules:
+        importlib.import_module(name)
+    for original, name in zip(manifest.originals, manifest.qualified_names, strict=True):
+        if name:
+            # `torch.save` and `pickle` find a class by its name in `__main__`.
+            original.__qualname__ = name
+            if name.isidentifier():
+                namespace.setdefault(name, original)
+    for filename, (text, label) in manifest.sources.items():
+        sources.register(filename, text, label)
+    sources.register_classes(manifest.class_sources)
+    # With this, multiprocessing does not run the script again in the workers that it spawns.
+    namespace["__spec__"] = importlib.machinery.ModuleSpec("__main__", None)
+    workers.install(namespace)
+
+
+def enter_cell(namespace: dict[str, Any], *, gpu: bool, backend: str) -> None:
+    """Bind the notebook's variables and the rank's own names, and make the process group."""
+    import torch
+
+    rank, local_rank = int(os.environ.get("RANK", 0)), int(os.environ.get("LOCAL_RANK", 0))
+    world_size = int(os.environ.get("WORLD_SIZE", 1))
+    device = torch.device(_device or (f"cuda:{local_rank}" if gpu else "cpu"))
+    if gpu and torch.cuda.is_available():
+        torch.cuda.set_device(device)
+    elif backend == "nccl":
+        raise RuntimeError(
+            f"nccl needs a GPU, but torch {torch.__version__} finds none here (CUDA_VISIBLE_DEVICES is "
+            f"{os.environ.get('CUDA_VISIBLE_DEVICES')!r}). Pass --cpu, or install a CUDA build of torch."
+        )
+    namespace.update(rank=rank, local_rank=local_rank, world_size=world_size, device=device)
+    restore_variables(namespace, str(device))
+    if _payload_descriptor is None:
+        groups.install()
+    if backend != "none":
+        groups.make_default(backend)
+
+
+def leave_cell() -> None:
+    """Under plain torchrun: a gloo thread that wants the GIL while the interpreter shuts down aborts it."""
+    exiting.join_threads()
+    exiting.leave(0)

@@ -1,0 +1,78 @@
+"""Writes the values that the notebook asked for, in a form that it can use."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import sys
+from typing import Any
+
+from . import blame, models, payload, prologue
+from .messages import Notice, Returned, Task
+from .uplink import Uplink
+
+
+class _ResultWriter(payload.Writer):
+    def reducer_override(self, item: Any) -> Any:
+        if (inner := models.unwrap(item)) is not item:
+            return _itself, (inner,)
+        return super().reducer_override(item)
+
+
+def _itself(value: Any) -> Any:
+    return value
+
+
+def collect(task: Task, namespace: dict[str, Any], line: Uplink) -> Returned:
+    wanted = [*(task.out if line.rank == 0 else ()), *task.gather]
+    values = {name: namespace[name] for name in wanted if name in namespace}
+    problems = {name: _never_set(name, namespace) for name in wanted if name not in namespace}
+    if line.rank == 0 and task.kind == "cell" and (name := _forgotten_model(namespace, values)):
+        line.send(Notice(f"`{name}` was trained on the ranks only. Add `--out {name}` to bring it back."))
+    file = f"result-{line.rank}.bin"
+    while values:
+        name, problem = _write(os.path.join(line.folder, file), values)
+        if not problem:
+            return Returned(line.rank, file, problems)
+        # One bad value must not cost the others.
+        problems[name] = problem
+        del values[name]
+    return Returned(line.rank, "", problems)
+
+
+def _write(path: str, values: dict[str, Any]) -> tuple[str, str]:
+    with open(path, "wb") as file:
+        writer = _ResultWriter(file, payload.Context(originals=prologue.manifest.originals))
+        for name, value in values.items():
+            try:
+                writer.add(name, value)
+            except payload.Unsendable as error:
+                return name, blame.explain("result" if name.startswith("__") else name, value, error)
+        writer.finish()
+    return "", ""
+
+
+def _never_set(name: str, namespace: dict[str, Any]) -> str:
+    close = difflib.get_close_matches(name, [known for known in namespace if isinstance(known, str)], 1)
+    return f"`{name}` was never set" + (f" (did you mean `{close[0]}`?)" if close else "")
+
+
+def _forgotten_model(namespace: dict[str, Any], returned: dict[str, Any]) -> str | None:
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return None
+
+    def holds_weights(value: Any) -> bool:
+        parts = value.values() if isinstance(value, dict) else [value]
+        kinds = (torch.nn.Module, torch.Tensor) if isinstance(value, dict) else torch.nn.Module
+        return any(issubclass(type(part), kinds) for part in parts)
+
+    if any(map(holds_weights, returned.values())):
+        return None
+    optimizers = [value for value in namespace.values() if issubclass(type(value), torch.optim.Optimizer)]
+    optimized = {id(p) for each in optimizers for group in each.param_groups for p in group["params"]}
+    for name, value in namespace.items():
+        is_model = issubclass(type(value), torch.nn.Module)
+        if is_model and any(id(p) in optimized or p.grad is not None for p in value.parameters()):
+            return name
+    return None

@@ -1,0 +1,65 @@
+"""Connections between our own processes on one machine. They have no address, so nobody can dial them."""
+
+from __future__ import annotations
+
+import os
+import socket
+import weakref
+from multiprocessing.connection import Connection
+from typing import Any
+
+_private: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def keep_from_forks(end: Any) -> None:
+    """Close `end` in forked children. A DataLoader worker that held it would hide our death from the peer."""
+    _private.add(end)
+
+
+def _close_in_child() -> None:
+    for end in list(_private):
+        end.close()
+    _private.clear()
+
+
+os.register_at_fork(after_in_child=_close_in_child)
+
+
+def pair() -> tuple[Connection, Connection]:
+    """Our end, and the end to give away."""
+    ours, theirs = socket.socketpair()
+    # `socket.setdefaulttimeout` in a notebook would make them non-blocking.
+    ours.setblocking(True)
+    theirs.setblocking(True)
+    connection = Connection(ours.detach())
+    keep_from_forks(connection)
+    return connection, Connection(theirs.detach())
+
+
+def as_socket(connection: Connection) -> socket.socket:
+    """A second descriptor for the same connection, for the calls that only sockets have."""
+    duplicate = socket.socket(fileno=os.dup(connection.fileno()))
+    duplicate.setblocking(True)
+    return duplicate
+
+
+def send_descriptors(connection: Connection, descriptors: list[int]) -> None:
+    with as_socket(connection) as channel:
+        socket.send_fds(channel, [b"."], descriptors)
+
+
+def receive_descriptors(connection: Connection) -> list[int]:
+    with as_socket(connection) as channel:
+        marker, descriptors, _, _ = socket.recv_fds(channel, 1, 2)
+    if not marker:
+        raise EOFError
+    return descriptors
+
+
+def hang_up(connection: Connection) -> None:
+    """Wake whoever is blocked on `connection`, here and at the other end. Closing it would not."""
+    try:
+        with as_socket(connection) as channel:
+            channel.shutdown(socket.SHUT_RDWR)
+    except OSError:
+        pass

@@ -1,0 +1,60 @@
+import pytest
+from kernels import Kernel
+from places import open_place
+
+# Spaces and accents, as in many users' home folders.
+FOLDER_NAME = "café notebooks"
+PLACES = [
+    "local",
+    pytest.param("cold", marks=pytest.mark.slow),
+]
+
+
+def _folder(factory):
+    folder = factory.mktemp("place") / FOLDER_NAME
+    folder.mkdir()
+    return folder
+
+
+@pytest.fixture(scope="session")
+def _local(tmp_path_factory):
+    with open_place("local", _folder(tmp_path_factory)) as place:
+        yield place
+
+
+@pytest.fixture(scope="session", params=PLACES)
+def _any_place(request, tmp_path_factory):
+    if request.param == "local":
+        yield request.getfixturevalue("_local")
+    else:
+        with open_place(request.param, _folder(tmp_path_factory)) as place:
+            yield place
+
+
+def _use(place):
+    place.reset()
+    yield place
+    place.assert_idle()
+
+
+@pytest.fixture
+def place(_any_place):
+    """Each place in turn, with a clean namespace. Afterwards no process of a job may be left."""
+    yield from _use(_any_place)
+
+
+@pytest.fixture
+def local(_local):
+    yield from _use(_local)
+
+
+@pytest.fixture
+def kernel(local):
+    return local.kernel
+
+
+@pytest.fixture
+def fresh_kernel(tmp_path):
+    """For tests that kill or reconfigure it. The extension is not loaded yet."""
+    with Kernel(tmp_path, load=False) as kernel:
+        yield kernel

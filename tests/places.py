@@ -1,0 +1,61 @@
+"""Kernels that are set up for each place, so that the same cell runs there unchanged."""
+
+import contextlib
+import textwrap
+from dataclasses import dataclass
+
+from kernels import Kernel
+from support import wait_until
+
+NOTEBOOK = """
+import os, signal, subprocess, sys, time
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+from spark_torch_magic import *
+HERE = os.getcwd()
+
+def check_in(name, *pids):
+    with open(f"{HERE}/{name}.part", "w") as file:
+        file.write(" ".join(map(str, (os.getpid(), *pids))))
+    os.rename(f"{HERE}/{name}.part", f"{HERE}/{name}.pids")
+
+def resist(name):
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    daemon = subprocess.run("setsid sleep 600 >/dev/null 2>&1 & echo $!", shell=True, capture_output=True)
+    check_in(name, subprocess.Popen(["sleep", "600"], start_new_session=True).pid, int(daemon.stdout))
+    time.sleep(600)
+"""
+
+
+@dataclass
+class Place:
+    name: str
+    kernel: Kernel
+    is_live: bool = True
+    # How long processes may outlast a cancelled cell. Local ones are gone when it ends.
+    slack: float = 0
+    executor_marker: str | None = None
+
+    def reset(self):
+        for file in self.kernel.folder.glob("*.pids"):
+            file.unlink()
+        self.kernel.run("%reset_selective -f ^(?!spark$)[A-Za-z](?!n$|ut$)\n" + textwrap.dedent(NOTEBOOK))
+
+    def pids(self, *names):
+        """Waits until these have checked in."""
+        files = [self.kernel.folder / f"{name}.pids" for name in names]
+        wait_until(lambda: all(file.exists() for file in files), 120, f"check-ins of {names}")
+        return [int(word) for file in files for word in file.read_text().split()]
+
+    def assert_idle(self):
+        self.kernel.assert_no_job_is_left(20, self.executor_marker)
+
+
+@contextlib.contextmanager
+def open_place(name, folder):
+    with Kernel(folder) as kernel:
+        if name == "cold":
+            kernel.run("%config TorchDistribute.cold = True")
+        yield Place(name, kernel)

@@ -1,0 +1,72 @@
+"""Planning, on made-up devices."""
+
+import os
+from unittest import mock
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from spark_torch_magic import LaunchError
+from spark_torch_magic.placement.plan import plan_local
+from spark_torch_magic.runtime import devices, layout
+from spark_torch_magic.settings import Settings
+
+FOUR = ("GPU-a", "GPU-b", "GPU-c", "GPU-d")
+
+
+@pytest.mark.parametrize(
+    ("variable", "expected"),
+    [
+        (None, ["0", "1", "2", "3"]),
+        ("", []),
+        ("-1", []),
+        ("2,3", ["2", "3"]),
+        ("0, ,2", ["0"]),
+        ("0,,2", ["0"]),
+        ("1,7,2", ["1"]),
+        ("1,1", []),
+        ("GPU-b,GPU-a", ["GPU-b", "GPU-a"]),
+        ("MIG-x,MIG-y", ["MIG-x", "MIG-y"]),
+    ],
+)
+def test_visible_devices(variable, expected):
+    assert devices.visible_gpus(variable, FOUR) == expected
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.lists(st.sampled_from(["0", "1", "2", " 3", "01", "-1", "", " ", "x", "4gpu", "+5"]), max_size=5))
+def test_indices_are_read_as_torch_reads_them(entries):
+    import torch
+
+    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=",".join(entries)):
+        assert devices.parse_visible(",".join(entries)) == [str(i) for i in torch.cuda._parse_visible_devices()]
+
+
+def test_the_default_is_a_rank_for_each_gpu_or_else_two():
+    assert (plan := plan_local(Settings(), ["2", "3", "5"])).world_size == 3
+    assert (plan.backend, plan.gpus) == ("nccl", ("2", "3", "5"))
+    for plan in (plan_local(Settings(), []), plan_local(Settings(use_gpu=False), ["0"])):
+        assert (plan.world_size, plan.backend, plan.gpus) == (2, "gloo", ())
+
+
+@pytest.mark.parametrize(
+    ("chosen", "gpus", "words"),
+    [
+        ({"num_processes": 3}, ["0", "1"], "3 ranks need 3 GPUs, but this machine shows 2"),
+        ({"use_gpu": True}, [], "shows none"),
+        ({"backend": "nccl"}, [], "needs GPUs"),
+    ],
+)
+def test_refusals(chosen, gpus, words):
+    with pytest.raises(LaunchError, match=words):
+        plan_local(Settings(**chosen), gpus)
+
+
+def test_each_rank_gets_its_own_mig_instance():
+    plan = plan_local(Settings(), ["MIG-x", "MIG-y"])
+    specs = layout.rank_specs(plan, 0, plan.gpus, ("127.0.0.1", 1), "run", 0)
+    assert [(spec.device, spec.env["CUDA_VISIBLE_DEVICES"]) for spec in specs] == [
+        ("cuda:0", "MIG-x"),
+        ("cuda:0", "MIG-y"),
+    ]
