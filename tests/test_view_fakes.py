@@ -47,9 +47,7 @@ class FakeJob:
         return self.state.status
 
     def stacks(self):
-        return {
-            rank.rank: "in <backward>" if rank.rank == 1 else "in all_reduce" for rank in self.state.ranks
-        }
+        return {rank.rank: "in <backward>" if rank.rank == 1 else "in all_reduce" for rank in self.state.ranks}
 
 
 def until(condition, timeout=20):

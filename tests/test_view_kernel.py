@@ -53,18 +53,14 @@ class Browser:
 
         self.until(lambda message: ours(message) and message["content"].get("execution_state") == "idle")
         kinds = ("stream", "display_data", "update_display_data")
-        return [
-            message["content"] for message in self.heard if ours(message) and message["msg_type"] in kinds
-        ]
+        return [message["content"] for message in self.heard if ours(message) and message["msg_type"] in kinds]
 
     def printed(self, request):
         return "".join(output.get("text", "") for output in self.finish(request))
 
     def send(self, description, data):
         (comm_id,) = (key for key, state in self.widgets.items() if state.get("description") == description)
-        self.client.shell_channel.send(
-            self.client.session.msg("comm_msg", {"comm_id": comm_id, "data": data})
-        )
+        self.client.shell_channel.send(self.client.session.msg("comm_msg", {"comm_id": comm_id, "data": data}))
 
     def click(self, description):
         self.send(description, {"method": "custom", "content": {"event": "click"}})
@@ -82,9 +78,7 @@ def running(request, tmp_path_factory):
     manager, client = start_new_kernel(env=environment, cwd=home)
     try:
         browser = Browser(manager, client)
-        version = browser.printed(
-            browser.start(f"{SET_UP}import ipykernel; print(ipykernel.version_info[0])")
-        )
+        version = browser.printed(browser.start(f"{SET_UP}import ipykernel; print(ipykernel.version_info[0])"))
         assert version == f"{request.param}\n"
         yield manager, client
     finally:
@@ -150,9 +144,7 @@ def test_a_background_panel_is_live_and_ends_as_a_record_in_its_own_cell(browser
     code = f"job = FakeJob(); view.watch_in_background(job, 'auto'); {hooked} or view.uninstall()"
     place = browser.finish(browser.start(code))[0]["transient"]
     browser.start("job.say(0, 'from a later cell')")
-    browser.until(
-        lambda _: all(text in str(browser.heard) for text in (WIDGET_VIEW, "from a later cell\\n<"))
-    )
+    browser.until(lambda _: all(text in str(browser.heard) for text in (WIDGET_VIEW, "from a later cell\\n<")))
     browser.click("Cancel")
     saved = browser.until(lambda message: "cancelled after" in str(message["content"]))
     assert (saved["msg_type"], saved["content"]["transient"]) == ("update_display_data", place)
@@ -161,9 +153,7 @@ def test_a_background_panel_is_live_and_ends_as_a_record_in_its_own_cell(browser
 
 def test_a_headless_run_gets_text(browser):
     code = "job = FakeJob(); job.say(1, 'hello'); job.end(); view.watch(job, 'auto');"
-    assert browser.printed(browser.start(code, allow_stdin=False)).startswith(
-        "[rank 1] hello\nCell In[5] succ"
-    )
+    assert browser.printed(browser.start(code, allow_stdin=False)).startswith("[rank 1] hello\nCell In[5] succ")
 
 
 def test_uninstall_gives_the_kernel_its_callback_back(browser):

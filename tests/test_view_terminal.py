@@ -28,10 +28,7 @@ PIECES = [
         "\x1b[?25l",
         ";",
     ),
-    *(
-        f"\x1b[{code}"
-        for code in ("A", "3A", "B", "F", "E", "9C", "D", "G", "K", "1K", "2K", "J", "m", "1;31m")
-    ),
+    *(f"\x1b[{code}" for code in ("A", "3A", "B", "F", "E", "9C", "D", "G", "K", "1K", "2K", "J", "m", "1;31m")),
     *(
         "\x1b[38;5;208m",
         "\x1b[48;2;1;2;3m",
@@ -44,9 +41,9 @@ PIECES = [
         '"',
     ),
 ]
-output = st.lists(
-    st.sampled_from([piece.encode() for piece in PIECES]) | st.binary(max_size=3), max_size=40
-).map(b"".join)
+output = st.lists(st.sampled_from([piece.encode() for piece in PIECES]) | st.binary(max_size=3), max_size=40).map(
+    b"".join
+)
 
 
 def screen(*chunks):

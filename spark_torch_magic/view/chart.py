@@ -100,9 +100,7 @@ def _marks(curve: Curve, x: Scale) -> list[str]:
     for kind, step in sorted(firsts.items(), key=lambda first: first[1]):
         position = max(x(step), position + 22)
         label = _NOT_FINITE[kind]
-        parts.append(
-            f'<text x="{position:.1f}" y="{TOP - 3}" text-anchor="middle" fill="{RED}">{label}</text>'
-        )
+        parts.append(f'<text x="{position:.1f}" y="{TOP - 3}" text-anchor="middle" fill="{RED}">{label}</text>')
     return parts
 
 

@@ -56,9 +56,7 @@ class Line:
 
     def html(self) -> str:
         runs = (
-            escape(text, False)
-            if style == PLAIN
-            else f'<span style="{as_css(style)}">{escape(text, False)}</span>'
+            escape(text, False) if style == PLAIN else f'<span style="{as_css(style)}">{escape(text, False)}</span>'
             for style, text in self._runs()
         )
         return "".join(runs) + self._cut()

@@ -65,9 +65,7 @@ def notes(state: JobState) -> str:
 
 
 def note(text: str, colour: str) -> str:
-    style = (
-        f"margin-top:6px;padding:3px 8px;border-left:3px solid {colour};background-color:{_tint(colour, 0.1)}"
-    )
+    style = f"margin-top:6px;padding:3px 8px;border-left:3px solid {colour};background-color:{_tint(colour, 0.1)}"
     return f'<div class="stm-note" style="{style}">{escape(text[:MAX_NOTE_CHARACTERS])}</div>'
 
 
@@ -91,9 +89,7 @@ def grid(state: JobState, chosen: Collection[int]) -> str:
         tip = escape(" ".join(filter(None, (f"rank {rank.rank}", rank.phase, rank.host, rank.device))))
         tint = _tint(STATE_COLOURS[rank.phase], 0.75 if rank.phase == "failed" else 0.25)
         classes = ' class="stm-chosen"' if rank.rank in chosen else ""
-        cells.append(
-            f'<span{classes} title="{tip}" style="padding:0 2px;background-color:{tint}">{rank.rank}</span>'
-        )
+        cells.append(f'<span{classes} title="{tip}" style="padding:0 2px;background-color:{tint}">{rank.rank}</span>')
     return f'<div class="stm-grid">{" ".join(cells)}</div>'
 
 

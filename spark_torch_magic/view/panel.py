@@ -48,9 +48,7 @@ class Panel:
             self._cancel_button = self._button(self._cancel, "Cancel", button_style="danger", icon="stop")
             self._lay_controls()
         parts = (self._top, self._notes, self._stacks, self._chart, self._grid, self._shelf)
-        self.widget = kit.make(
-            "Box", *markup.ROOT_CLASSES, children=(kit.make("HTML", value=STYLE_SHEET), *parts)
-        )
+        self.widget = kit.make("Box", *markup.ROOT_CLASSES, children=(kit.make("HTML", value=STYLE_SHEET), *parts))
 
     def draw(self) -> None:
         while not self._actions.empty():
@@ -82,17 +80,13 @@ class Panel:
         for number, card in list(self._cards.items()):
             if feeds.get(number) is not card.feed and self._kit.has_room:
                 del self._cards[number]
-                self._kit.set(
-                    self._shelf, children=tuple(w for w in self._shelf.children if w is not card.widget)
-                )
+                self._kit.set(self._shelf, children=tuple(w for w in self._shelf.children if w is not card.widget))
                 card.close()
         for number, feed in feeds.items():
             if number not in self._cards and self._kit.has_room:
                 self._cards[number] = Card(self._kit, feed)
         if self._cards.keys() <= feeds.keys():
-            self._kit.set(
-                self._shelf, children=tuple(self._cards[n].widget for n in numbers if n in self._cards)
-            )
+            self._kit.set(self._shelf, children=tuple(self._cards[n].widget for n in numbers if n in self._cards))
 
     def _draw_cards(self) -> None:
         """In turn, so that a shortage of messages starves none."""

@@ -104,9 +104,7 @@ def _card(rank: RankState, tail: list[Line], gallery: str, culprit: bool) -> str
 
 
 def _plain(state: JobState, tails: dict[int, list[Line]]) -> str:
-    lines = [
-        f"[job] {notice[: markup.MAX_NOTE_CHARACTERS]}" for notice in state.notices[-markup.MAX_NOTICES :]
-    ]
+    lines = [f"[job] {notice[: markup.MAX_NOTE_CHARACTERS]}" for notice in state.notices[-markup.MAX_NOTICES :]]
     for rank in state.ranks:
         figures = [line for shown in rank.displays if is_rich(shown) for line in text_of(shown)[:1]]
         tail = tails[rank.rank][-PLAIN_TAIL_LINES:] + [Line(line.text[:80]) for line in figures[-3:]]

@@ -29,6 +29,7 @@ _RULES = f"""
 .stm.stm pre {{margin:0; padding:0; border:0; background:none; color:inherit; overflow:visible; flex:none;
   font:12px/17px var(--jp-code-font-family,monospace); white-space:pre-wrap; overflow-wrap:anywhere;
   word-break:normal}}
+.stm.stm-record {{margin-bottom:6px}}
 .stm.stm a {{color:{BLUE}}}
 .stm.stm summary {{cursor:pointer; margin-top:6px}}
 .stm .stm-top {{display:flex; align-items:center; gap:6px; min-height:28px; overflow:visible}}
