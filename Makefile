@@ -2,10 +2,13 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
+ASIDE := $(BIN)/python -m pip install --quiet --upgrade --no-deps --target
 export PATH := $(BIN):$(PATH)
 export IPYKERNEL6_PATH := $(CURDIR)/.venv/ipykernel6
+export PYSPARK_CLIENT_PATH := $(CURDIR)/.venv/pyspark-client
 
-.PHONY: demo lab test quick lint notebooks soak
+.PHONY: demo lab test quick lint notebooks soak test-spark35
+.SECONDARY:
 
 demo: .venv/demo.stamp
 	python scripts/show_notebook.py example_notebooks/01_quickstart.ipynb
@@ -19,18 +22,22 @@ test: lint notebooks
 quick: lint
 	pytest -m "not (slow or spark or browser)"
 
-lint: .venv/test.stamp
+lint: .venv/peers.stamp
 	ruff check .
 	ruff format --check .
 	mypy
 	lint-imports
 
-notebooks: .venv/test.stamp
+notebooks: .venv/peers.stamp
 	pytest --nbval --nbval-current-env --nbval-sanitize-with example_notebooks/sanitize.cfg \
 		$(wildcard example_notebooks/0[1-5]*.ipynb)
 
-soak: .venv/test.stamp
+soak: .venv/peers.stamp
 	pytest tests/soak.py
+
+test-spark35: .venv/peers.stamp
+	$(ASIDE) .venv/pyspark35 pyspark==3.5.7 py4j==0.10.9.7 "pandas<3" pytz setuptools
+	PYTHONPATH=$(CURDIR)/.venv/pyspark35 pytest -m "spark and not connect and not namespaces"
 
 .venv/pip.stamp:
 	$(PYTHON) -m venv .venv
@@ -39,5 +46,10 @@ soak: .venv/test.stamp
 
 .venv/%.stamp: .venv/pip.stamp pyproject.toml constraints.txt
 	$(BIN)/python $(INSTALL) --editable . --group $*
-	$(if $(filter test,$*),$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(IPYKERNEL6_PATH) ipykernel==6.31.0 nest-asyncio==1.6.0)
+	touch $@
+
+# Packages that clash with those in .venv, so tests put them in front where they need them.
+.venv/peers.stamp: .venv/test.stamp
+	$(ASIDE) $(IPYKERNEL6_PATH) ipykernel==6.31.0 nest-asyncio==1.6.0
+	$(ASIDE) $(PYSPARK_CLIENT_PATH) pyspark-client==4.3.0
 	touch $@

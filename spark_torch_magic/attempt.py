@@ -112,6 +112,8 @@ class Attempt:
                 state.route, state.spark_ui = route or state.route, spark_ui or state.spark_ui
                 if phase and not self.started:
                     self._set_phase(phase)
+                    if state.phase == "running":
+                        state.status = Status.RUNNING
             case m.Ended():
                 self.ended = True
 

@@ -14,6 +14,8 @@ from .cell.work import Prepared
 from .job import Job
 from .placement.base import Placement
 from .placement.local import LocalPlacement
+from .placement.spark import session
+from .placement.spark.placement import SparkPlacement
 from .settings import Settings
 
 _JOBS_LISTED = 100
@@ -40,7 +42,7 @@ _running: dict[int, Job] = {}
 
 
 def place(settings: Settings) -> Placement:
-    return LocalPlacement(settings)
+    return SparkPlacement(settings, session.active()) if settings.on_spark else LocalPlacement(settings)
 
 
 def start(

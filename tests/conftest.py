@@ -1,12 +1,15 @@
 import pytest
 from kernels import Kernel
-from places import open_place
+from places import MASTERS, open_place
+from sparks import ConnectServer
 
 # Spaces and accents, as in many users' home folders.
 FOLDER_NAME = "café notebooks"
 PLACES = [
     "local",
     pytest.param("cold", marks=pytest.mark.slow),
+    *(pytest.param(name, marks=pytest.mark.spark) for name in MASTERS),
+    *(pytest.param(f"connect-{link}", marks=[pytest.mark.spark, pytest.mark.connect]) for link in ("direct", "spark", "none")),
 ]
 
 
@@ -22,12 +25,19 @@ def _local(tmp_path_factory):
         yield place
 
 
+@pytest.fixture(scope="session")
+def connect_server(tmp_path_factory):
+    with ConnectServer(tmp_path_factory.mktemp("connect")) as server:
+        yield server
+
+
 @pytest.fixture(scope="session", params=PLACES)
 def _any_place(request, tmp_path_factory):
     if request.param == "local":
         yield request.getfixturevalue("_local")
     else:
-        with open_place(request.param, _folder(tmp_path_factory)) as place:
+        server = request.getfixturevalue("connect_server") if request.param.startswith("connect-") else None
+        with open_place(request.param, _folder(tmp_path_factory), server) as place:
             yield place
 
 

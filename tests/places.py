@@ -5,8 +5,11 @@ import textwrap
 from dataclasses import dataclass
 
 from kernels import Kernel
+from sparks import classic_kernel, connect_kernel
 from support import wait_until
 
+MASTERS = {"spark-local": "local[2]", "spark-cluster": "local-cluster[2,1,1024]"}
+SPARK_SLACK = 15
 NOTEBOOK = """
 import os, signal, subprocess, sys, time
 import torch
@@ -54,8 +57,16 @@ class Place:
 
 
 @contextlib.contextmanager
-def open_place(name, folder):
-    with Kernel(folder) as kernel:
-        if name == "cold":
-            kernel.run("%config TorchDistribute.cold = True")
-        yield Place(name, kernel)
+def open_place(name, folder, connect_server=None):
+    if name.startswith("connect-"):
+        link = name.removeprefix("connect-")
+        with connect_kernel(folder, connect_server.url) as kernel:
+            kernel.run(f"%config TorchDistribute.link = {link!r}")
+            yield Place(name, kernel, link != "none", SPARK_SLACK, connect_server.marker)
+    elif name in MASTERS:
+        with classic_kernel(folder, MASTERS[name]) as kernel:
+            yield Place(name, kernel, slack=SPARK_SLACK)
+    else:
+        with Kernel(folder) as kernel:
+            kernel.run(f"%config TorchDistribute.cold = {name == 'cold'}")
+            yield Place(name, kernel)

@@ -12,6 +12,7 @@ from typing import IO, Any
 from ..errors import LaunchError
 from ..runtime import blame, imports, payload
 from ..runtime.prologue import MANIFEST, Manifest
+from ..sizes import format_size
 from . import names
 from .notebook import Notebook, excerpt
 
@@ -19,14 +20,6 @@ _SPARK_CLASSES = {"SparkSession", "SparkContext", "DataFrame", "RDD"}
 # Sent inside the function that reads them, since unpickling may call it: `__setstate__`, `__hash__`.
 _SMALL = (types.ModuleType, types.FunctionType, type, int, float, type(None))
 _LONGEST_SMALL_TEXT = 1000
-
-
-def format_size(size: float) -> str:
-    for unit in ("B", "KiB", "MiB"):
-        if size < 1024:
-            return f"{size:.0f} {unit}" if unit == "B" else f"{size:.1f} {unit}"
-        size /= 1024
-    return f"{size:.1f} GiB"
 
 
 class Capture(payload.Writer):

@@ -124,8 +124,17 @@ def from_function(
     return Prepared(_work(task, file, capture, {}), capture.sizes)
 
 
-def from_file(path: str, args: Sequence[str], wanted: Names) -> Prepared:
+def from_file(path: str, args: Sequence[str], wanted: Names, plan: Plan) -> Prepared:
+    may_be_on_executors = plan.on_spark and os.path.isabs(path)
     path = os.path.abspath(os.path.expanduser(path))
+    source, modules = ("", set()) if may_be_on_executors and not os.path.exists(path) else _read_script(path)
+    fields = _module_fields(modules)
+    task = Task("file", os.path.basename(path), source, path, tuple(args), wanted.out, wanted.gather, **fields)
+    with _payload_file() as nothing:
+        return Prepared(Work(task, nothing))
+
+
+def _read_script(path: str) -> tuple[str, set[str]]:
     try:
         with tokenize.open(path) as file:
             source = file.read()
@@ -141,10 +150,7 @@ def from_file(path: str, args: Sequence[str], wanted: Names) -> Prepared:
         ) from None
     except ValueError as error:
         raise LaunchError(f"{path} is not Python source ({error}). Save it as UTF-8.") from None
-    fields = _module_fields(names.imported_modules(code))
-    task = Task("file", os.path.basename(path), source, path, tuple(args), wanted.out, wanted.gather, **fields)
-    with _payload_file() as nothing:
-        return Prepared(Work(task, nothing))
+    return source, names.imported_modules(code)
 
 
 def _work(task: Task, file: IO[bytes], capture: Capture, own: dict[str, tuple[str, str]]) -> Work:

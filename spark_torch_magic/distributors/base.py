@@ -11,8 +11,12 @@ from typing import Any
 from .. import launch, view
 from ..cell import work
 from ..cell.notebook import Notebook, current_shell
+from ..errors import LaunchError
 from ..job import Job
+from ..placement import local
 from ..placement.base import Placement
+from ..placement.spark.session import Session
+from ..runtime.cluster import gpus
 from ..settings import Settings, parse_duration
 
 Trainable = Callable[..., Any] | str | os.PathLike[str]
@@ -51,6 +55,18 @@ def _read_env(env: Mapping[str, object] | Iterable[str] | str) -> dict[str, str]
     return values
 
 
+def local_gpus(session: Session | None, settings: Settings, resource: str) -> list[str]:
+    """The GPUs that Spark gave a classic driver, or else all that this machine shows."""
+    addresses = session.driver_gpus(resource) if session is not None and not session.is_remote else []
+    if not addresses:
+        return local.visible_gpus(settings)
+    variable = os.environ.get("CUDA_VISIBLE_DEVICES")
+    try:
+        return list(gpus.translate(addresses, variable, addresses))
+    except ValueError as error:
+        raise LaunchError(f"Spark gave its driver {error}") from None
+
+
 def start(
     trainable: Trainable,
     args: Sequence[Any],
@@ -63,7 +79,7 @@ def start(
     if isinstance(trainable, str | os.PathLike):
         if kwargs:
             raise ValueError("A file takes no keyword arguments. Pass its command line as positional arguments.")
-        prepared = work.from_file(os.fspath(trainable), [str(arg) for arg in args], work.Names())
+        prepared = work.from_file(os.fspath(trainable), [str(arg) for arg in args], work.Names(), placement.plan)
     elif callable(trainable):
         notebook = Notebook(current_shell())
         prepared = work.from_function(trainable, args, kwargs, notebook, settings.max_variable_bytes, every_rank)

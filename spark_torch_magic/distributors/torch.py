@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
+import logging
 from typing import Any
 
-from .. import launch, view
+from .. import view
 from ..job import Job
+from ..placement import local
+from ..placement.base import Placement
+from ..placement.plan import plan_spark
+from ..placement.spark import session as sessions
+from ..placement.spark.placement import TORCH_SSL_OVERRIDE, SparkPlacement, describe_cluster
 from ..settings import Settings
 from . import base
 
@@ -16,28 +23,52 @@ class TorchDistributor:
     `options` are those of the magic, as keywords: `timeout`, `grace`, `env`, `display` and so on.
     """
 
+    _ssl_override = TORCH_SSL_OVERRIDE
+
     def __init__(
-        self,
-        num_processes: int = 1,
-        local_mode: bool = True,
-        use_gpu: bool = True,
-        spark: Any = None,
-        **options: Any,
+        self, num_processes: int = 1, local_mode: bool = True, use_gpu: bool = True, spark: Any = None, **options: Any
     ) -> None:
-        self.num_processes = num_processes
+        chosen = base.read_options(type(self).__name__, options)
+        self._settings = Settings(num_processes, on_spark=not local_mode, use_gpu=bool(use_gpu), **chosen)
         self.local_mode = local_mode
         self.use_gpu = use_gpu
         self.spark = spark
-        chosen = base.read_options(type(self).__name__, options)
-        self._settings = Settings(num_processes, on_spark=not local_mode, use_gpu=use_gpu, **chosen)
+        self._gpus: list[str] | None = None
+        # As in pyspark, a GPU set-up that cannot work is refused here, not at the first run.
+        if use_gpu and local_mode:
+            self._fit_to_local_gpus()
+        elif use_gpu and (session := self._session()) is not None:
+            plan_spark(self._settings, describe_cluster(session, self._settings, "gpu"))
+        self.num_processes = self._settings.num_processes
 
     def run(self, train_object: base.Trainable, *args: Any, **kwargs: Any) -> Any:
         """Show the ranks' output, and return rank 0's value, which is None for a file."""
-        job = base.start(train_object, args, kwargs, launch.place(self._settings), self._settings, every_rank=False)
-        return base.finish(job, self._settings)
+        return base.finish(self._start(train_object, args, kwargs, every_rank=False), self._settings)
 
     def submit(self, train_object: base.Trainable, *args: Any, **kwargs: Any) -> Job:
         """Like `run`, but returns the job at once."""
-        job = base.start(train_object, args, kwargs, launch.place(self._settings), self._settings, every_rank=True)
+        job = self._start(train_object, args, kwargs, every_rank=True)
         view.watch_in_background(job, self._settings.display)
         return job
+
+    def _start(self, trainable: base.Trainable, args: tuple[Any, ...], kwargs: dict[str, Any], every_rank: bool) -> Job:
+        return base.start(trainable, args, kwargs, self._place(), self._settings, every_rank=every_rank)
+
+    def _session(self) -> sessions.Session | None:
+        return sessions.active() if self.spark is None else sessions.wrap(self.spark)
+
+    def _place(self) -> Placement:
+        if self.local_mode:
+            return local.LocalPlacement(self._settings, self._gpus)
+        return SparkPlacement(self._settings, self._session(), self._ssl_override)
+
+    def _fit_to_local_gpus(self) -> None:
+        self._gpus = base.local_gpus(self._session(), self._settings, "gpu")
+        if 0 < len(self._gpus) < (self._settings.num_processes or 0):
+            logging.getLogger(type(self).__name__).warning(
+                "num_processes is %d, but there are only %d GPUs here, so it was lowered to that.",
+                self._settings.num_processes,
+                len(self._gpus),
+            )
+            self._settings = dataclasses.replace(self._settings, num_processes=len(self._gpus))
+        self._place()

@@ -6,7 +6,6 @@ from typing import Any
 
 from .. import launch, view
 from ..cell import work
-from ..cell.capture import format_size
 from ..cell.notebook import Notebook
 from ..cell.save import save_script
 from ..errors import LaunchError
@@ -14,6 +13,7 @@ from ..job import Job
 from ..placement.base import Placement
 from ..placement.plan import describe
 from ..settings import Settings
+from ..sizes import format_size
 from .options import Options
 
 
@@ -23,7 +23,7 @@ def run(shell: Any, options: Options, settings: Settings, cell: str | None) -> N
     placement = launch.place(settings)
     wanted = work.Names(options.out, options.gather, options.inputs)
     if cell is None:
-        prepared = work.from_file(options.script or "", options.script_args, wanted)
+        prepared = work.from_file(options.script or "", options.script_args, wanted, placement.plan)
     else:
         measure_only = options.dry_run and not options.save_script
         prepared = work.from_cell(
@@ -50,8 +50,10 @@ def run(shell: Any, options: Options, settings: Settings, cell: str | None) -> N
     if options.background:
         view.watch_in_background(job, settings.display)
     else:
-        view.watch(job, settings.display)
+        interrupted = view.watch(job, settings.display)
         job.result()
+        if interrupted:
+            raise KeyboardInterrupt  # Too late to cancel the job, but Run All must stop.
 
 
 def _dry_run_report(prepared: work.Prepared, placement: Placement, settings: Settings) -> str:

@@ -25,10 +25,18 @@ class Gang(ABC):
         self.events: queue.Queue[Event | None] = queue.Queue(_MOST_QUEUED_EVENTS)
         # Private to the user. Files that messages name are in here.
         self.folder = tempfile.mkdtemp(prefix="spark_torch_magic-")
+        self._closed = False
         self._thread = threading.Thread(target=self._run_to_end, name="gang", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
+
+    def emit(self, event: Event) -> None:
+        """From any thread. Gives up once the gang is closed, when nobody reads events any more."""
+        while not self._closed:
+            with contextlib.suppress(queue.Full):
+                self.events.put(event, timeout=0.1)
+                return
 
     def wake(self) -> None:
         with contextlib.suppress(queue.Full):
@@ -54,6 +62,7 @@ class Gang(ABC):
 
     def close(self) -> None:
         """Called after `Ended`, once the results are read."""
+        self._closed = True
         self._thread.join()
         shutil.rmtree(self.folder, ignore_errors=True)
 

@@ -15,17 +15,16 @@ from pathlib import Path
 from typing import IO
 
 from ..runtime import devices, launcher, layout
+from ..runtime.cluster.network import LOOPBACK_INTERFACE
 from ..runtime.messages import Command, Ended, Imported, Launch, Lost, Placed, Stop, Task
 from ..settings import Settings
 from .base import Gang
 from .plan import plan_local
 
-_LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 
-
-def visible_gpus() -> list[str]:
-    variable = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if variable is None and _torch_is_a_cpu_build():
+def visible_gpus(settings: Settings) -> list[str]:
+    variable = settings.env.get("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
+    if settings.use_gpu is False or (variable is None and settings.framework == "torch" and _torch_is_a_cpu_build()):
         return []
     return devices.visible_gpus(variable, devices.machine_gpus())
 
@@ -50,18 +49,14 @@ class LocalPlacement:
     name = "local"
 
     def __init__(self, settings: Settings, gpus: Sequence[str] | None = None) -> None:
-        if gpus is None and (chosen := settings.env.get("CUDA_VISIBLE_DEVICES")) is not None:
-            gpus = devices.visible_gpus(chosen, devices.machine_gpus())
-        if gpus is None:
-            gpus = [] if settings.use_gpu is False else visible_gpus()
         self.settings = settings
-        self.plan = plan_local(settings, gpus)
+        self.plan = plan_local(settings, visible_gpus(settings) if gpus is None else gpus)
         self.notices: list[str] = []
         # Taken now: the notebook may change these while a background job waits or restarts.
         self.cwd = os.getcwd()
         self.sys_path = search_path()
         threads = devices.usable_cores() // self.plan.world_size
-        self.env = layout.node_environment(os.environ, settings.env, self.plan.gpus, threads, _LOOPBACK_INTERFACE)
+        self.env = layout.node_environment(os.environ, settings.env, self.plan.gpus, threads, LOOPBACK_INTERFACE)
 
     def warm_up(self) -> None:
         launcher.warm_up(self.env, self.settings.env, self.settings.warm_idle_timeout)
@@ -87,6 +82,7 @@ class _LocalGang(Gang):
         agent = launcher.open_agent(placement.env, settings.env, settings.warm_for, lambda: self._stopped)
         if agent is None:
             return
+        agent.claim(self.folder)
         with self._lock, socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
             self._agent = agent
             if self._stopped:
@@ -95,23 +91,24 @@ class _LocalGang(Gang):
             launch = self._describe_launch(agent, master)
             agent.launch(launch, [self._payload.fileno(), listener.fileno()])
         for spec in launch.ranks:
-            self.events.put(Placed(spec.rank, socket.gethostname(), spec.device, f"{master[0]}:{master[1]}"))
+            self.emit(Placed(spec.rank, socket.gethostname(), spec.device, f"{master[0]}:{master[1]}"))
         try:
             while not isinstance(event := agent.connection.recv(), Ended):
                 if isinstance(event, Imported):
                     self._imported = event.modules
                 else:
-                    self.events.put(event)
+                    self.emit(event)
         except (EOFError, OSError):
             reason = f"The agent on {socket.gethostname()} was killed, and its ranks with it."
-            self.events.put(Lost(f"{reason} {agent.last_words()}".strip()))
+            self.emit(Lost(f"{reason} {agent.last_words()}".strip()))
 
     def _describe_launch(self, agent: launcher.AgentLine, master: tuple[str, int]) -> Launch:
         placement, plan, task = self._placement, self._placement.plan, self._task
         beside_script = (os.path.dirname(os.path.realpath(task.path)),) if task.path else ()
+        cluster = [(master[0], port) for port in layout.free_ports(plan, master[0])]
         return Launch(
             task=task,
-            ranks=layout.rank_specs(plan, 0, plan.gpus, master, secrets.token_hex(8), self._attempt),
+            ranks=layout.rank_specs(plan, 0, plan.gpus, master, secrets.token_hex(8), self._attempt, cluster),
             folder=self.folder,
             cwd=placement.cwd,
             sys_path=beside_script + placement.sys_path,

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from ..errors import LaunchError
 from ..runtime.layout import Plan
@@ -52,6 +54,55 @@ def plan_local(settings: Settings, visible_gpus: Sequence[str]) -> Plan:
         gpus=gpus,
         framework=settings.framework,
         restarts=settings.restarts,
+    )
+
+
+@dataclass(frozen=True)
+class Cluster:
+    on_one_machine: bool  # A `local[N]` master.
+    task_gpu_amount: str = ""
+    driver_gpus: tuple[str, ...] | None = None  # None if they cannot be seen from here.
+    slots: int | None = None
+
+
+def plan_spark(settings: Settings, cluster: Cluster, gpu_resource: str = "gpu") -> Plan:
+    key = f"spark.task.resource.{gpu_resource}.amount"
+    try:
+        amount = float(cluster.task_gpu_amount or 0)
+    except ValueError:
+        raise LaunchError(f"{key} must be a number, not {cluster.task_gpu_amount!r}.") from None
+    per_task, gpus = max(1, int(amount)), tuple[str, ...]()
+    if cluster.on_one_machine:
+        known = cluster.driver_gpus
+        if known is None:  # If the user insists, each task counts along the GPUs that it finds.
+            known = tuple(map(str, range(settings.num_processes or 1))) if settings.use_gpu else ()
+        count, gpus = _ranks_on_one_machine(settings, known, "the Spark driver")
+        on_gpu = bool(gpus)
+    else:
+        on_gpu = amount > 0 if settings.use_gpu is None else settings.use_gpu
+        if on_gpu and amount <= 0:
+            raise LaunchError(f"GPUs were asked for, but {key} is unset. Set it, or pass --cpu (use_gpu=False).")
+        every_gpu = max(1, int((cluster.slots or DEFAULT_CPU_RANKS) * amount))
+        count = settings.num_processes or (every_gpu if on_gpu else DEFAULT_CPU_RANKS)
+    per_task = per_task if on_gpu else 1
+    if count % per_task and settings.framework == "torch":
+        raise LaunchError(
+            f"The number of ranks ({count}) must be a multiple of {key} ({per_task}), since each task runs one "
+            f"rank on each of its GPUs. Use {count - count % per_task + per_task} ranks, or change that setting."
+        )
+    # A TensorFlow worker is one process for all its task's GPUs, so those need not divide evenly.
+    nodes = math.ceil(count / per_task)
+    shares = tuple(count // nodes + (node < count % nodes) for node in range(nodes))
+    return Plan(
+        on_spark=True,
+        nodes=nodes,
+        ranks_per_node=per_task if settings.framework == "torch" else 1,
+        gpus_per_node=shares if on_gpu else (),
+        backend=_backend(settings, on_gpu),
+        gpus=gpus,
+        framework=settings.framework,
+        restarts=settings.restarts,
+        gpu_resource=gpu_resource,
     )
 
 

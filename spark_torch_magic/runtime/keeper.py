@@ -23,9 +23,9 @@ def run(owner: Connection, ready: Ready) -> None:
         os.close(folder_reader)
         try:
             owner.send(ready)
-            launch: Launch = owner.recv()
             with open(folder_writer, "wb") as pipe:
-                pipe.write(os.fsencode(launch.folder))
+                pipe.write(os.fsencode(owner.recv()))
+            launch: Launch = owner.recv()
             descriptors = wire.receive_descriptors(owner)
         except (EOFError, OSError):
             return

@@ -98,6 +98,10 @@ class AgentLine:
         assigned = set(_ASSIGNED_VARIABLE.findall(script)) - {"CUDA_VISIBLE_DEVICES"}
         return any(name in self._parent.ready.env_read or name.startswith(("OMP_", "MKL_")) for name in assigned)
 
+    def claim(self, folder: str) -> None:
+        """The first message: from now on the keeper removes this folder, however the job ends."""
+        self.connection.send(folder)
+
     def launch(self, launch: Launch, descriptors: list[int]) -> None:
         self.connection.send(launch)
         wire.send_descriptors(self.connection, descriptors)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
+import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -37,6 +40,7 @@ class Plan:
     gpus: tuple[str, ...] = ()
     framework: str = "torch"
     restarts: int = 0
+    gpu_resource: str = "gpu"
 
     @property
     def world_size(self) -> int:
@@ -73,8 +77,24 @@ def node_environment(
     return env
 
 
+def free_ports(plan: Plan, address: str) -> tuple[int, ...]:
+    """One for each of a node's TensorFlow workers, which bind their own and cannot take over a socket."""
+    if plan.framework != "tensorflow":
+        return ()
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with contextlib.ExitStack() as stack:
+        probes = [stack.enter_context(socket.create_server((address, 0), family=family)) for _ in plan.ranks_of(0)]
+        return tuple(probe.getsockname()[1] for probe in probes)
+
+
 def rank_specs(
-    plan: Plan, node: int, gpus: Sequence[str], master: tuple[str, int], run_id: str, attempt: int
+    plan: Plan,
+    node: int,
+    gpus: Sequence[str],
+    master: tuple[str, int],
+    run_id: str,
+    attempt: int,
+    cluster: Sequence[tuple[str, int]] = (),
 ) -> tuple[RankSpec, ...]:
     specs = []
     for local_rank, rank in enumerate(plan.ranks_of(node)):
@@ -100,5 +120,8 @@ def rank_specs(
         if gpus and gpus[local_rank].startswith("MIG-"):
             # CUDA gives a process only one MIG instance, however many are listed.
             env["CUDA_VISIBLE_DEVICES"], device = gpus[local_rank], "cuda:0"
+        if cluster:
+            workers = [f"[{host}]:{port}" if ":" in host else f"{host}:{port}" for host, port in cluster]
+            env["TF_CONFIG"] = json.dumps({"cluster": {"worker": workers}, "task": {"type": "worker", "index": rank}})
         specs.append(RankSpec(rank, device, {name: str(value) for name, value in env.items()}))
     return tuple(specs)

@@ -198,7 +198,7 @@ class Lost:
     """The job cannot go on, through no fault of a rank."""
 
     reason: str
-    kind: Literal["launch", "failure", "cancelled"] = "failure"
+    kind: Literal["launch", "failure", "cancelled", "vanished"] = "failure"
 
 
 @dataclass(frozen=True)

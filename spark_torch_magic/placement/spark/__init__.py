@@ -1,0 +1,1 @@
+"""Ranks in Spark barrier tasks. Only `session` knows classic Spark from Spark Connect."""

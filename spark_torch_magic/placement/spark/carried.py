@@ -1,0 +1,112 @@
+"""The functions that Spark carries to executors and to its driver, which do not have this package.
+
+Each is defined inside another function, so that pyspark pickles it by value, and uses no global of ours.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import io
+import zipfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .. import bundle
+
+
+@functools.cache
+def runtime_zip() -> bytes:
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, file in bundle.runtime().items():
+            archive.writestr(zipfile.ZipInfo(name), file.read_bytes(), zipfile.ZIP_DEFLATED)
+    return data.getvalue()
+
+
+def task_function(orders: bytes) -> Callable[[Iterator[Any]], Iterator[Any]]:
+    runtime = runtime_zip()
+    name = f"runtime-{hashlib.sha256(runtime).hexdigest()[:16]}.zip"
+
+    def torch_distribute(batches):  # type: ignore[no-untyped-def]
+        import importlib
+        import os
+        import sys
+        import tempfile
+
+        # A reused worker keeps the runtime, and with it the warm process.
+        package = "spark_torch_magic"
+        home = getattr(sys.modules.get(package), "__file__", "")
+        if name not in home or not os.path.exists(home.partition(name)[0] + name):
+            scratch = os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0]
+            folder = tempfile.mkdtemp(prefix="stm-runtime-", dir=scratch if os.path.isdir(scratch) else None)
+            path = os.path.abspath(os.path.join(folder, name))
+            with open(path, "wb") as file:
+                file.write(runtime)
+            for module in [module for module in sys.modules if module.partition(".")[0] == package]:
+                del sys.modules[module]
+            sys.path.insert(0, path)
+            try:
+                importlib.import_module(package)
+            finally:
+                sys.path.remove(path)
+        yield from importlib.import_module(f"{package}.runtime.cluster.stub").run(orders, batches)
+
+    return torch_distribute
+
+
+def driver_call(secret: bytes) -> Any:
+    """A table function whose `analyze` starts a relay or polls it.
+
+    Spark runs `analyze` beside its driver, with no task slot, and returns the schema that it makes. So an
+    argument carries our request, and the schema's metadata carries the reply.
+    """
+    from pyspark.sql.functions import udtf
+
+    def start_relay(runtime, orders):  # type: ignore[no-untyped-def]
+        import os
+        import subprocess
+        import sys
+        import tempfile
+
+        folder = tempfile.mkdtemp(prefix="stm-relay-")
+        path = os.path.join(folder, "runtime.zip")
+        with open(path, "wb") as file:
+            file.write(runtime)
+        boot = "import sys; sys.path[0] = sys.argv[1]; from spark_torch_magic.runtime.cluster.relay import main; "
+        command = [sys.executable, "-c", boot + "main(sys.argv[2])", path, folder]
+        return subprocess.run(command, input=orders, stdout=subprocess.PIPE, start_new_session=True, timeout=60).stdout
+
+    def poll_relay(port, request):  # type: ignore[no-untyped-def]
+        from multiprocessing.connection import Client
+
+        try:
+            with Client(("127.0.0.1", port), authkey=secret) as relay:
+                relay.send_bytes(bytes(4))
+                relay.send_bytes(request)
+                return b"+" + relay.recv_bytes()
+        except (EOFError, OSError):
+            return b"-"
+
+    class SparkTorchMagicRelay:
+        @staticmethod
+        def analyze(argument):  # type: ignore[no-untyped-def]
+            import base64
+            import pickle
+
+            from pyspark.sql.types import StringType, StructType
+            from pyspark.sql.udtf import AnalyzeResult
+
+            port, request = pickle.loads(argument.value)
+            if port:
+                reply = poll_relay(port, request)
+            else:
+                runtime, host, nodes, patience = request
+                reply = start_relay(runtime, pickle.dumps((host, secret, nodes, patience)))
+            metadata = {"reply": base64.b64encode(reply).decode()}
+            return AnalyzeResult(StructType().add("reply", StringType(), True, metadata))
+
+        def eval(self, argument):  # type: ignore[no-untyped-def]
+            yield from ()
+
+    return udtf(SparkTorchMagicRelay)

@@ -1,0 +1,60 @@
+"""What a failed Spark stage means, in one message and with no Java trace."""
+
+from __future__ import annotations
+
+import re
+
+from ...runtime.messages import Lost
+
+_MISMATCH = re.compile(
+    r"Python in worker has different version:? \(?(\d+)[.,] ?(\d+)\)? than that in driver:? (\d+\.\d+)"
+)
+_HOST = re.compile(r"\(TID \d+\) \(([^ ()]+) executor")
+_PYTHON_ERROR = re.compile(r"^\s*((?:\w+\.)*\w*(?:Error|Exception): .*)$", re.MULTILINE)
+_STOPPED = re.compile(
+    r"SparkContext (was|has been) (shut ?down|stopped)|stopped SparkContext|SESSION_CLOSED|NO_ACTIVE_SESSION"
+    r"|[Cc]hannel closed|closed channel"
+)
+_CANCELLED = re.compile(r"SPARK_JOB_CANCELLED|OPERATION_CANCELED|Job \d+ cancelled|[Ss]tage \d+ (was )?cancelled")
+_EXECUTOR_LOST = re.compile(r"ExecutorLostFailure \(executor (\S+)|Python worker exited unexpectedly")
+_DRIVER_LOST = re.compile(r"Py4JNetworkError|Py4JError|ConnectionRefusedError|UNAVAILABLE|RETRIES_EXCEEDED")
+
+
+def explain(error: BaseException) -> Lost:
+    try:
+        text = f"{type(error).__name__}: {error}"
+    except Exception:  # py4j asks the JVM for the message, and the JVM may be gone.
+        text = "Py4JNetworkError"
+    where = f" on {match[1]}" if (match := _HOST.search(text)) else ""
+    if match := _MISMATCH.search(text):
+        return Lost(
+            f"The executors' Python is {match[1]}.{match[2]}{where}, and the notebook's is {match[3]}. They must "
+            f"match: point PYSPARK_PYTHON at a Python {match[3]} before the session starts.",
+            "launch",
+        )
+    if _STOPPED.search(text):
+        return Lost("The job was cancelled because its SparkSession was stopped.", "cancelled")
+    if _CANCELLED.search(text):
+        return Lost("The job was cancelled in Spark, from its UI or by a call that cancels jobs.", "cancelled")
+    if match := _EXECUTOR_LOST.search(text):
+        what = f"executor {match[1]}" if match[1] else "a Python worker of an executor"
+        return Lost(f"Spark lost {what}{where}. It was killed, ran out of memory or lost its machine: see its log.")
+    if "maxResultSize" in text:
+        return Lost("The results are over spark.driver.maxResultSize. Raise that, or use a live --link.")
+    if "BarrierJobSlotsNumberCheckFailed" in text or "SPARK-24819" in text:
+        return Lost("The cluster has fewer task slots than the job has tasks. Use fewer ranks.", "launch")
+    if "SPARK-24942" in text:
+        return Lost("Barrier tasks need spark.dynamicAllocation.enabled=false. Start Spark with that.", "launch")
+    if match := re.search(r"No module named '(\w+)|(PyArrow|Pandas) >= [\d.]+ must be installed", text):
+        package = match[1] or match[2].lower()
+        return Lost(f"The executors' Python{where} has no {package}. Install it there.", "launch")
+    if _DRIVER_LOST.search(text.partition("\n")[0]):
+        return Lost("The connection to Spark's driver was lost. Check that it is running.")
+    return Lost(f"Spark could not run the job{where}: {_first_cause(text)}")
+
+
+def _first_cause(text: str) -> str:
+    lines = [line for line in text.partition("JVM stacktrace")[0].splitlines() if not line.strip().startswith("at ")]
+    causes = [cause for cause in _PYTHON_ERROR.findall("\n".join(lines[1:])) if not cause.startswith(("org.", "java."))]
+    wanted = causes[-1] if causes else next((line for line in lines if line.startswith(": ")), lines[0])
+    return re.sub(r"^: |\b(org|java)\.[\w.]+\.", "", wanted).strip()[:1000]

@@ -1,0 +1,47 @@
+"""The archive of the user's modules, script and `--files` that goes to each task."""
+
+from __future__ import annotations
+
+import os
+import tarfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO
+
+from ...errors import LaunchError
+from ...runtime.cluster.orders import MODULES_FOLDER, WORK_FOLDER
+from ...runtime.messages import Task
+from .. import bundle
+
+
+def find_files(paths: Sequence[str]) -> dict[str, Path]:
+    """By name in the task's folder: the base name, as in Spark, and also the relative path that works here."""
+    found: dict[str, Path] = {}
+    for given in paths:
+        path = Path(os.path.abspath(os.path.expanduser(given)))
+        if not path.exists():
+            raise LaunchError(f"--files {given}: there is no such file or folder in {path.parent}.")
+        relative = os.path.normpath(given)
+        is_below = not relative.startswith(("/", "..", "~"))
+        for name in [relative] if relative == "." else {path.name, relative if is_below else path.name}:
+            if found.setdefault(name, path) != path:
+                raise LaunchError(f"--files has two entries called {name}: {found[name]} and {path}. Rename one.")
+    return found
+
+
+def write_archive(target: IO[bytes], task: Task, search_path: Sequence[str], files: dict[str, Path]) -> None:
+    modules = bundle.own_modules(task, search_path)
+    if task.path and os.path.isfile(task.path):
+        modules[os.path.basename(task.path)] = Path(task.path)
+    with tarfile.open(fileobj=target, mode="w", dereference=True) as archive:
+        for name, file in modules.items():
+            archive.add(file, f"{MODULES_FOLDER}/{name}")
+        first_names: dict[Path, str] = {}
+        for name, file in files.items():
+            if (first := first_names.setdefault(file, name)) == name:
+                archive.add(file, f"{WORK_FOLDER}/{name}")
+            elif not any(name.startswith(f"{other}/") or other == "." for other in files):
+                link = tarfile.TarInfo(f"{WORK_FOLDER}/{name}")
+                link.type, link.linkname = tarfile.SYMTYPE, os.path.relpath(first, os.path.dirname(name) or ".")
+                archive.addfile(link)
+    target.flush()

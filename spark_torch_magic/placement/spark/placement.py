@@ -1,0 +1,99 @@
+"""Checks that a SparkSession can run a job, and plans it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import IO
+
+from ...errors import LaunchError
+from ...runtime import devices
+from ...runtime.messages import Task
+from ...settings import Settings
+from .. import local
+from ..base import Gang
+from ..plan import Cluster, plan_spark
+from . import inputs
+from . import session as sessions
+from .gang import SparkGang
+
+TORCH_SSL_OVERRIDE = "pytorch.spark.distributor.ignoreSsl"
+_EXECUTOR_PATIENCE = 15.0
+
+
+class SparkPlacement:
+    def __init__(
+        self,
+        settings: Settings,
+        session: sessions.Session | None,
+        ssl_override: str = TORCH_SSL_OVERRIDE,
+        gpu_resource: str = "gpu",
+    ) -> None:
+        self.settings = settings
+        self.notices: list[str] = []
+        self.name = session.name if session else "Spark"
+        self.sys_path = local.search_path()
+        self.files = inputs.find_files(settings.files)
+        self._session = session
+        if session is None:
+            sessions.check_embedding()
+            self.plan = plan_spark(
+                settings, Cluster(True, driver_gpus=tuple(local.visible_gpus(settings))), gpu_resource
+            )
+            self._threads = max(self.plan.nodes, devices.usable_cores())
+            self.master, self.driver_host = f"local[{self._threads}]", "127.0.0.1"
+            self.notices.append(f"There is no SparkSession, so this job starts an embedded {self.master} one.")
+            return
+        self.master, self.driver_host = session.conf("spark.master"), session.conf("spark.driver.host")
+        self._check_settings(session, ssl_override)
+        self.plan = plan_spark(settings, describe_cluster(session, settings, gpu_resource), gpu_resource)
+        self._check_slots(session)
+
+    def _check_settings(self, session: sessions.Session, ssl_override: str) -> None:
+        if session.is_on("spark.ssl.enabled"):
+            if not session.is_on(ssl_override):
+                raise LaunchError(
+                    "This cluster has TLS encryption on (spark.ssl.enabled), and training traffic cannot be "
+                    f"encrypted. To send it in the clear anyway, set {ssl_override} to true."
+                )
+            self.notices.append(f"Training traffic is not encrypted, although Spark's is: {ssl_override} is true.")
+        if not sessions.is_local_master(self.master) and session.is_on("spark.dynamicAllocation.enabled"):
+            raise LaunchError(
+                "Spark cannot run barrier tasks while spark.dynamicAllocation.enabled is true. Start the session "
+                "with it set to false."
+            )
+
+    def _check_slots(self, session: sessions.Session) -> None:
+        needed, deadline = self.plan.nodes, time.monotonic() + _EXECUTOR_PATIENCE
+        while (slots := session.slots()) is not None and slots < needed:
+            may_grow = not sessions.is_local_master(self.master) and session.is_young()
+            if not may_grow or time.monotonic() > deadline:
+                raise LaunchError(
+                    f"The job needs {needed} task slots at once, and {self.master} has {slots}. Use fewer ranks, "
+                    "or start a session with more cores or executors."
+                )
+            time.sleep(0.2)
+
+    def connect(self, on_phase: Callable[[str], None]) -> sessions.Session:
+        if self._session is None:
+            on_phase("starting Spark")
+            self._session = sessions.embed(self._threads)
+        return self._session
+
+    def open(self, task: Task, payload: IO[bytes], attempt: int) -> Gang:
+        return SparkGang(self, task, payload, attempt)
+
+
+def describe_cluster(session: sessions.Session, settings: Settings, gpu_resource: str) -> Cluster:
+    on_one_machine = sessions.is_local_master(session.conf("spark.master"))
+    if settings.use_gpu is False:
+        return Cluster(on_one_machine)
+    driver_gpus: list[str] | None = None
+    if on_one_machine:
+        driver_gpus = session.driver_gpus(gpu_resource) or (None if session.is_remote else local.visible_gpus(settings))
+    return Cluster(
+        on_one_machine,
+        task_gpu_amount=session.conf(f"spark.task.resource.{gpu_resource}.amount"),
+        driver_gpus=None if driver_gpus is None else tuple(driver_gpus),
+        slots=session.slots() if settings.num_processes is None else None,
+    )

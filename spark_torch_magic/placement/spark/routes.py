@@ -1,0 +1,110 @@
+"""The kernel's end of the live link: tasks dial it directly, or it polls a relay through Spark."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import pickle
+import threading
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from ...runtime.cluster import doors, relay
+from ...runtime.cluster.channel import Channel
+from ...runtime.cluster.orders import Door
+from . import carried
+from .session import Session, is_local_master
+
+ROUTE_NAMES = {"direct": "direct link", "spark": "link through Spark", "none": "no live link"}
+_REQUEST_BYTES = 8 << 20
+_BUSY_REPLY_BYTES = 64 << 10
+_RETRY_PAUSE = 0.3
+_IDLE_PAUSE = 0.15
+_FAREWELL_PATIENCE = 2.0
+
+
+class Route(Protocol):
+    door: Door
+
+    def close(self) -> None: ...
+
+
+def open_route(name: str, session: Session, secret: bytes, channels: Sequence[Channel]) -> Route:
+    """Raises OSError if this session cannot have that route."""
+    return (DirectRoute if name == "direct" else RelayRoute)(session, secret, channels)
+
+
+class DirectRoute:
+    def __init__(self, session: Session, secret: bytes, channels: Sequence[Channel]) -> None:
+        if (addresses := session.kernel_addresses()) is None:
+            raise OSError("this machine has no address that executors would know")
+        carriers = [doors.Carrier(channel) for channel in channels]
+        self._hub = doors.Hub(addresses[0], secret, lambda node, connection: carriers[node].carry(connection))
+        self.door = Door("direct", addresses[1], self._hub.port)
+
+    def close(self) -> None:
+        self._hub.close()
+
+
+class RelayRoute:
+    def __init__(self, session: Session, secret: bytes, channels: Sequence[Channel]) -> None:
+        self._session = session
+        self._channels = channels
+        self._closed = threading.Event()
+        on_one_machine = is_local_master(session.conf("spark.master"))
+        host = "127.0.0.1" if on_one_machine else session.conf("spark.driver.host")
+        bind = host if on_one_machine else session.conf("spark.driver.bindAddress", host)
+        try:
+            self._function = carried.driver_call(secret)
+            started = self._call(0, (carried.runtime_zip(), bind, len(channels), relay.CLIENT_PATIENCE))
+            _, port, poll_port = started.split()
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0][:200]
+            raise OSError(f"a relay needs Spark 4.0 or later and Python table functions ({reason})") from None
+        self._poll_port = int(poll_port)
+        self.door = Door("spark", host.strip("[]"), int(port))
+        self._thread = threading.Thread(target=self._poll, name="relay", daemon=True)
+        self._thread.start()
+
+    def _call(self, port: int, request: Any) -> bytes:
+        from pyspark.sql.functions import lit
+
+        plan = self._function(lit(bytearray(pickle.dumps((port, request), 5))))
+        if self._session.is_remote:  # The function takes the thread's active session, which may be another.
+            plan = type(plan)(plan._plan, self._session.spark)
+        return base64.b64decode(plan.schema[0].metadata["reply"])
+
+    def _poll(self) -> None:
+        number, request = 0, None
+        while not self._closed.is_set():
+            request = request or pickle.dumps((number, self._collect(number)), 5)
+            try:
+                reply = self._call(self._poll_port, request)
+            except Exception:  # Whatever py4j or gRPC raises. The same poll is safe to repeat.
+                reply = b"-"
+            if not reply.startswith(b"+"):
+                self._closed.wait(_RETRY_PAUSE)
+                continue
+            number, request = number + 1, None
+            for node, packet in pickle.loads(reply[1:]):
+                self._channels[node].receive(packet)
+            if len(reply) < _BUSY_REPLY_BYTES and not any(channel.has_messages for channel in self._channels):
+                self._closed.wait(_IDLE_PAUSE)  # Each poll costs the driver a query analysis.
+        with contextlib.suppress(Exception):  # It also leaves by itself, once nobody polls it.
+            self._call(self._poll_port, pickle.dumps((number, None)))
+
+    def _collect(self, turn: int) -> list[tuple[int, bytes]]:
+        packets, size, count = [], 0, len(self._channels)
+        for node in ((turn + step) % count for step in range(count)):
+            channel = self._channels[node]
+            # The relay would have to hold packets for a task that is not there to take them.
+            while channel.heard_within(relay.CLIENT_PATIENCE) and size < _REQUEST_BYTES:
+                if (packet := channel.next_packet(0)) is None:
+                    break
+                packets.append((node, packet))
+                size += len(packet)
+        return packets
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join(_FAREWELL_PATIENCE)

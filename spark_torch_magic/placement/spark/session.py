@@ -1,0 +1,216 @@
+"""All that differs between a classic SparkSession and a Spark Connect one."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import os
+import re
+import shutil
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from ...errors import LaunchError
+from ...runtime.cluster import network
+
+_YOUNG_SECONDS = 30
+_PROGRESS_INTERVAL = "spark.connect.progress.reportInterval"
+_embedding = threading.Lock()
+
+
+def is_local_master(master: str) -> bool:
+    return bool(re.fullmatch(r"local(\[.*\])?", master))
+
+
+class Session:
+    name = ""
+    # Whether the job outlives a kernel that dies.
+    is_remote = False
+
+    def __init__(self, spark: Any) -> None:
+        self.spark = spark
+
+    def conf(self, key: str, default: str = "") -> str:
+        try:
+            return str(self.spark.conf.get(key, None) or default)
+        except Exception:
+            if self.is_remote:
+                return default  # Managed platforms refuse to show many settings.
+            raise
+
+    def is_on(self, key: str) -> bool:
+        return self.conf(key).strip().lower() == "true"
+
+    def driver_gpus(self, resource: str) -> list[str]:
+        raise NotImplementedError
+
+    def slots(self) -> int | None:
+        """How many tasks can run at once, if that can be known."""
+        return None
+
+    def is_young(self) -> bool:
+        """Its executors may still be registering."""
+        return False
+
+    def ui_url(self) -> str:
+        return ""
+
+    def kernel_addresses(self) -> tuple[str, str] | None:
+        """Where the kernel should listen, and what executors should dial."""
+        raise NotImplementedError
+
+    def tagged(self, tag: str, description: str) -> AbstractContextManager[None]:
+        """Tags belong to a thread, so the user's own groups and tags are left alone."""
+        raise NotImplementedError
+
+    def has_running_tasks(self, tag: str) -> bool:
+        raise NotImplementedError
+
+    def cancel(self, tag: str) -> None:
+        raise NotImplementedError
+
+
+class Classic(Session):
+    name = "Spark"
+
+    def driver_gpus(self, resource: str) -> list[str]:
+        found = self.spark.sparkContext.resources.get(resource)
+        return list(found.addresses) if found else []
+
+    def slots(self) -> int | None:
+        with contextlib.suppress(Exception):  # A private call, which a platform may block.
+            context = self.spark.sparkContext._jsc.sc()
+            return int(context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile()))
+        return None
+
+    def is_young(self) -> bool:
+        return bool(time.time() - self.spark.sparkContext.startTime / 1000 < _YOUNG_SECONDS)
+
+    def ui_url(self) -> str:
+        url = self.spark.sparkContext.uiWebUrl
+        return f"{url.rstrip('/')}/jobs/" if url else ""
+
+    def kernel_addresses(self) -> tuple[str, str] | None:
+        if is_local_master(self.conf("spark.master")):
+            return "127.0.0.1", "127.0.0.1"
+        host = self.conf("spark.driver.host").strip("[]")
+        with contextlib.suppress(OSError):
+            address = network.own_address(self.conf("spark.driver.bindAddress", host), ())
+            return address, host
+        return None
+
+    @contextlib.contextmanager
+    def tagged(self, tag: str, description: str) -> Iterator[None]:
+        self.spark.sparkContext.addJobTag(tag)
+        self.spark.sparkContext.setJobDescription(description)
+        yield
+
+    def has_running_tasks(self, tag: str) -> bool:
+        try:
+            tracker = self.spark.sparkContext.statusTracker()
+            jobs = map(tracker.getJobInfo, self.spark.sparkContext._jsc.sc().statusTracker().getJobIdsForTag(tag))
+            stages = [tracker.getStageInfo(stage) for job in jobs if job for stage in job.stageIds]
+            return any(stage and stage.numActiveTasks for stage in stages)
+        except Exception:
+            return True  # Not knowing is no reason to give up on a job.
+
+    def cancel(self, tag: str) -> None:
+        self.spark.sparkContext.cancelJobsWithTag(tag)
+
+
+class Connect(Session):
+    name = "Spark Connect"
+    is_remote = True
+
+    def __init__(self, spark: Any) -> None:
+        super().__init__(spark)
+        self._seen_running: set[str] = set()
+
+    def driver_gpus(self, resource: str) -> list[str]:
+        with contextlib.suppress(Exception):
+            return list(self.spark.client._resources()[resource].addresses)
+        return []
+
+    def kernel_addresses(self) -> tuple[str, str] | None:
+        address = network.address_towards(self.spark.client.host)
+        return (address, address) if address else None
+
+    @contextlib.contextmanager
+    def tagged(self, tag: str, description: str) -> Iterator[None]:
+        thread = threading.current_thread()
+
+        def on_progress(*, stages: Any, inflight_tasks: int, **_: Any) -> None:
+            # Handlers are the session's, but each call comes on the thread of the query that it is about.
+            if threading.current_thread() is thread and inflight_tasks:
+                self._seen_running.add(tag)
+
+        self.spark.addTag(tag)
+        if not hasattr(type(self.spark), "registerProgressHandler") or self.conf(_PROGRESS_INTERVAL) in ("0", "0s"):
+            self._seen_running.add(tag)  # Not knowing is no reason to give up on a job.
+            yield
+            return
+        self.spark.registerProgressHandler(on_progress)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(ValueError):
+                self.spark.removeProgressHandler(on_progress)
+
+    def has_running_tasks(self, tag: str) -> bool:
+        return tag in self._seen_running
+
+    def cancel(self, tag: str) -> None:
+        self.spark.interruptTag(tag)
+
+
+def wrap(spark: Any) -> Session:
+    if not hasattr(type(spark), "createDataFrame"):
+        raise LaunchError(f"spark must be a SparkSession, not a {type(spark).__name__}.")
+    is_connect = "_client" in vars(spark)
+    if spark.is_stopped if is_connect else spark.sparkContext._jsc is None:
+        raise LaunchError("The SparkSession has been stopped. Start a new one.")
+    return Connect(spark) if is_connect else Classic(spark)
+
+
+def active() -> Session | None:
+    """Never imports pyspark: if nobody has, there is no session."""
+    for name in ("pyspark.sql.connect.session", "pyspark.sql.session"):
+        kind = getattr(sys.modules.get(name), "SparkSession", None)
+        if kind is not None:
+            with contextlib.suppress(Exception):  # Each raises its own error for "no session".
+                return wrap(kind.active())
+    return None
+
+
+def check_embedding() -> None:
+    if importlib.util.find_spec("pyspark") is None:
+        raise LaunchError("Running on Spark needs pyspark: pip install pyspark pandas pyarrow. Or use --local.")
+    if importlib.util.find_spec("py4j") is None:
+        raise LaunchError(
+            "There is no SparkSession, and pyspark-client cannot start one of its own. Connect first: "
+            'SparkSession.builder.remote("sc://HOST").getOrCreate().'
+        )
+    home = os.environ.get("JAVA_HOME")
+    if not shutil.which(os.path.join(home, "bin", "java") if home else "java"):
+        raise LaunchError(
+            "There is no SparkSession, and starting one needs Java 17 or later. Install it (for example "
+            "apt install openjdk-17-jre-headless) or point JAVA_HOME at it. Or use --local, which needs none."
+        )
+
+
+def embed(threads: int) -> Session:
+    from pyspark.sql import SparkSession
+
+    with _embedding:
+        if (session := active()) is not None:
+            return session
+        builder = SparkSession.builder.master(f"local[{threads}]").appName("spark_torch_magic")
+        builder.config("spark.driver.host", "127.0.0.1").config("spark.ui.showConsoleProgress", "false")
+        spark = builder.getOrCreate()
+        # Otherwise its tasks run whichever python3 is on the PATH.
+        spark.sparkContext.pythonExec = os.environ.get("PYSPARK_PYTHON", sys.executable)
+        return wrap(spark)

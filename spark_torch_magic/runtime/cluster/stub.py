@@ -1,0 +1,200 @@
+"""The code in a Spark barrier task. It owns this node's agent, as the kernel does for a local job.
+
+    kernel <== channel, over the live link or in the task's rows ==> stub <--> agent
+                                                                      `--> peers
+
+It never raises for a fault of the job: Spark would bury that in a Java trace, and drop every task's rows.
+"""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import dataclasses
+import itertools
+import os
+import pickle
+import queue
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from .. import launcher, layout
+from .. import messages as m
+from . import doors, gpus, setup
+from .bridge import Bridge
+from .channel import Channel
+from .link import Link
+from .orders import PAYLOAD_INPUT, Hello, InputsSent, Orders, Roster, Routed, WantInputs
+from .peers import Peers, Stopped
+
+ROW_SCHEMA = "node int, number long, frame binary"
+_FRAMES_PER_BATCH = 8
+_TICK = 0.05
+_ROSTER_SILENCE = 10.0
+# How long a finished task waits for a silent link before it returns the rest in its rows.
+_DELIVERY_SILENCE = 3.0
+_LARGE_DELIVERY_SILENCE = 60.0
+_LARGE_DELIVERY_BYTES = 64 << 20
+
+
+def run(pickled_orders: bytes, batches: Iterator[Any]) -> Iterator[Any]:
+    import pyarrow
+    from pyspark import BarrierTaskContext
+
+    stub = Stub(pickle.loads(pickled_orders), BarrierTaskContext.get())
+    with stub.resources:
+        stub.work(batches)
+        frames = stub.undelivered()
+        while some := list(itertools.islice(frames, _FRAMES_PER_BATCH)):
+            numbers, data = zip(*some, strict=True)
+            nodes = pyarrow.array([stub.node] * len(some), pyarrow.int32())
+            columns = [nodes, pyarrow.array(numbers, pyarrow.int64()), pyarrow.array(data, pyarrow.binary())]
+            yield pyarrow.RecordBatch.from_arrays(columns, ["node", "number", "frame"])
+
+
+class Stub:
+    def __init__(self, orders: Orders, context: Any) -> None:
+        self.node: int = context.partitionId()
+        self.resources = contextlib.ExitStack()
+        self._orders = orders
+        self._context = context
+        self._folder = setup.scratch_folder(f"spark_torch_magic-{orders.run_id}-{self.node}")
+        self._hellos: list[Hello] = []
+        self._inbox: queue.SimpleQueue[Roster | InputsSent] = queue.SimpleQueue()
+        self._channel = Channel(self._folder, self._on_command)
+        self._stopped = threading.Event()
+        self._peers = Peers(self.node, orders.secret, self._stopped, self._on_peer_stop)
+        self._bridge = Bridge(self._channel, orders, self._stopped, self._peers.stop_all)
+        self._link = Link(orders, self.node, self._channel, self._bridge.stop)
+        self.resources.callback(self._link.close)
+        self.resources.callback(self._peers.close)
+
+    def work(self, batches: Iterator[Any]) -> None:
+        self._channel.post(Routed(self._link.route))
+        try:
+            self._launch_and_follow(batches)
+        except Stopped:
+            pass
+        except (OSError, ValueError) as error:
+            self._channel.post(m.Lost(f"Task {self.node} on {socket.gethostname()}: {error}", "launch"))
+            self._bridge.stop()
+        self._peers.wait_for_others(self._orders.grace + 5)
+        self._channel.post(m.Ended())
+
+    def undelivered(self) -> Iterator[tuple[int, bytes]]:
+        channel = self._channel
+        silence = _LARGE_DELIVERY_SILENCE if channel.upload_bytes > _LARGE_DELIVERY_BYTES else _DELIVERY_SILENCE
+        while channel.heard_within(silence) and not channel.wait_until_delivered(_TICK):
+            pass
+        self._link.close()
+        self._bridge.shed_for_rows()
+        return channel.remainder()
+
+    def _launch_and_follow(self, batches: Iterator[Any]) -> None:
+        orders = self._orders
+        with contextlib.ExitStack() as until_launch:
+            listeners: list[socket.socket] = []
+            self._hellos = hellos = self._exchange(self._say_hello(listeners, until_launch))
+            self._check_hellos(hellos)
+            self._peers.meet(hellos, orders.startup_timeout)
+            devices = self._assign_gpus(hellos)
+            env = setup.environment(orders, self._context, hellos[self.node].address, devices)
+            agent = launcher.open_agent(env, orders.env, orders.warm_for, self._stopped.is_set)
+            if agent is None:
+                raise Stopped
+            self.resources.callback(agent.close)
+            agent.claim(self._folder)  # From here on the keeper removes it, even if Spark kills this worker.
+            os.mkdir(self._folder, 0o700)
+            self._fetch_inputs()
+            self._load_data(batches)
+            cold = agent.needs_fresh_ranks(orders.task.script)
+            launch = setup.describe_launch(orders, hellos, self.node, devices, self._folder, env, cold)
+            master = doors.endpoint(hellos[0].address, hellos[0].store_port)
+            for spec in launch.ranks:
+                self._channel.post(m.Placed(spec.rank, hellos[self.node].host, spec.device, master))
+            payload = until_launch.enter_context(open(os.path.join(self._folder, PAYLOAD_INPUT), "rb"))
+            self._bridge.launch(agent, launch, [payload.fileno(), *(each.fileno() for each in listeners)])
+        self._bridge.follow(is_linked=self._link.route != "none")
+
+    def _say_hello(self, listeners: list[socket.socket], until_launch: contextlib.ExitStack) -> Hello:
+        hello = setup.describe_node(self._orders, self._context, self._link.route)
+        try:
+            address = setup.task_address(self._orders, self._context)
+            ports = layout.free_ports(self._orders.plan, address)
+            hello = dataclasses.replace(hello, address=address, rank_ports=ports)
+            if self.node == 0:
+                listeners.append(until_launch.enter_context(doors.listen(address)))
+                store_port = listeners[0].getsockname()[1]
+                hello = dataclasses.replace(hello, store_port=store_port, peer_port=self._peers.listen(address))
+        except OSError as error:
+            return dataclasses.replace(hello, problem=str(error))  # The others are waiting for a hello.
+        return hello
+
+    def _exchange(self, hello: Hello) -> list[Hello]:
+        if self._orders.plan.nodes == 1:
+            return [hello]
+        if hello.route != "none":
+            self._channel.post(hello)
+            roster = self._receive(_ROSTER_SILENCE)
+            if isinstance(roster, Roster) and roster.hellos is not None:
+                return list(roster.hellos)
+        # This takes a second, since Spark polls for the answer at that rate.
+        gathered = self._context.allGather(base64.b64encode(pickle.dumps(hello)).decode())
+        return [pickle.loads(base64.b64decode(each)) for each in gathered]
+
+    def _check_hellos(self, hellos: list[Hello]) -> None:
+        if problem := hellos[self.node].problem:
+            raise OSError(problem)
+        unlinked = any(hello.route == "none" for hello in hellos)
+        # The kernel then submits the stage again, for another route or for none.
+        if any(hello.problem for hello in hellos) or (unlinked and self._orders.doors):
+            raise Stopped
+
+    def _assign_gpus(self, hellos: list[Hello]) -> tuple[str, ...]:
+        assigned = gpus.assign(self._orders.plan, hellos)
+        if shared := gpus.find_shared(hellos, assigned):
+            if self._orders.plan.backend != "gloo":
+                raise ValueError(f"{shared} NCCL ranks cannot share one. Set spark.task.resource.gpu.amount to 1.")
+            self._channel.post(m.Notice(shared))
+        return assigned[self.node]
+
+    def _fetch_inputs(self) -> None:
+        if self._orders.inputs is None:
+            self._channel.post(WantInputs())
+            while not isinstance(message := self._receive(_LARGE_DELIVERY_SILENCE), InputsSent):
+                if message is None:
+                    raise OSError("The link to the notebook was lost while the job's variables were on their way.")
+            if self._channel.failure:
+                raise self._channel.failure
+        for name, data in (self._orders.inputs or {}).items():
+            with open(os.path.join(self._folder, name), "wb") as file:
+                file.write(data)
+        setup.unpack(self._folder)
+
+    def _load_data(self, batches: Iterator[Any]) -> None:
+        for _ in batches:  # Spark reuses a Python worker only if it has read its input to the end.
+            pass
+
+    def _receive(self, silence: float) -> Roster | InputsSent | None:
+        start = time.monotonic()
+        while time.monotonic() - start < silence or self._channel.heard_within(silence):
+            if self._stopped.is_set():
+                raise Stopped
+            with contextlib.suppress(queue.Empty):
+                return self._inbox.get(timeout=_TICK)
+        return None
+
+    def _on_command(self, command: m.Command | Roster | InputsSent) -> None:
+        if isinstance(command, Roster | InputsSent):
+            self._inbox.put(command)
+        else:
+            self._bridge.command(command)
+
+    def _on_peer_stop(self, vanished: int | None) -> None:
+        if vanished is not None and not self._stopped.is_set():
+            host = f" on {self._hellos[vanished].host}" if self._hellos else ""
+            self._channel.post(m.Lost(f"Task {vanished}{host} vanished: its executor was lost or killed.", "vanished"))
+        self._bridge.stop()
