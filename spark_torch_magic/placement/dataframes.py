@@ -1,0 +1,212 @@
+"""The Spark side of `--data`: DataFrames as one table for a barrier stage, or as batches for local ranks."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from ..errors import LaunchError
+from ..runtime.data.spec import FRAME, ColumnSpec, FrameSpec, column_key
+
+# By class name, because not every pyspark has every type. The values are bytes in Arrow.
+_FIXED_WIDTHS = {
+    "NullType": 0, "BooleanType": 1, "ByteType": 1, "ShortType": 2, "IntegerType": 4, "LongType": 8, "FloatType": 4,
+    "DoubleType": 8, "DecimalType": 16, "DateType": 4, "TimestampType": 8, "TimestampNTZType": 8, "TimeType": 8,
+    "DayTimeIntervalType": 8,
+}  # fmt: skip
+_BYTE_STRINGS = ("StringType", "CharType", "VarcharType", "BinaryType")
+_OFFSET_BYTES = 4
+# The driver holds a few copies of a page, and may have a heap of 1 GiB.
+_PAGE_BYTES = 64 << 20
+_MOST_SCANS = 8
+_ROW_ID = "row_id"
+
+
+def is_dataframe(value: object) -> bool:
+    modules = (sys.modules.get(name) for name in ("pyspark.sql.dataframe", "pyspark.sql.connect.dataframe"))
+    return any(issubclass(type(value), getattr(module, "DataFrame", ())) for module in modules)
+
+
+def describe(frames: Mapping[str, Any]) -> tuple[FrameSpec, ...]:
+    return tuple(_describe(index, name, frame) for index, (name, frame) in enumerate(frames.items()))
+
+
+def _describe(index: int, name: str, frame: Any) -> FrameSpec:
+    try:
+        fields, is_streaming = frame.schema.fields, frame.isStreaming
+    except Exception as error:  # Connect analyses a query only now.
+        raise LaunchError(f"Spark cannot give the schema of {name}: {error}") from error
+    if is_streaming:
+        raise LaunchError(f"{name} is a streaming DataFrame, which has no end. Read it with spark.read instead.")
+    repeated = [column for column, count in Counter(field.name for field in fields).items() if count > 1]
+    if repeated:
+        raise LaunchError(
+            f"{name} has more than one column named {', '.join(map(repr, repeated))}. Drop the copies, or rename "
+            f"them with {name}.toDF(...)."
+        )
+    columns, left_out = [], {}
+    for position, field in enumerate(fields):
+        kind = field.dataType
+        if _crosses_as_arrow(kind):
+            is_vector = type(kind).__name__ == "VectorUDT"
+            columns.append(ColumnSpec(field.name, column_key(index, position), kind.simpleString(), is_vector))
+        else:
+            left_out[field.name] = kind.simpleString()
+    return FrameSpec(name, tuple(columns), left_out)
+
+
+def _crosses_as_arrow(kind: Any) -> bool:
+    from pyspark.sql import types
+
+    if isinstance(kind, types.UserDefinedType):
+        return _crosses_as_arrow(kind.sqlType())
+    if isinstance(kind, types.ArrayType):
+        return _crosses_as_arrow(kind.elementType)
+    if isinstance(kind, types.MapType):
+        return _crosses_as_arrow(kind.keyType) and _crosses_as_arrow(kind.valueType)
+    if isinstance(kind, types.StructType):
+        return len(set(kind.names)) == len(kind) > 0 and all(_crosses_as_arrow(field.dataType) for field in kind)
+    return type(kind).__name__ in (*_FIXED_WIDTHS, *_BYTE_STRINGS)
+
+
+def barrier_input(frames: Mapping[str, Any], specs: Sequence[FrameSpec], tasks: int) -> Any:
+    """All rows in `tasks` partitions. Each query runs once, before the shuffle, so it need not be deterministic."""
+    from pyspark.sql import functions as F
+
+    parts = [_in_transit(frames[spec.name], index, spec) for index, spec in enumerate(specs)]
+    # A row of no frame: the optimizer removes the shuffle, and with it the tasks, from a plan it knows to be empty.
+    parts.append(parts[0].sparkSession.range(0, 1, 1, 1).select(F.lit(-1).cast("short").alias(FRAME)))
+    united = functools.reduce(lambda one, other: one.unionByName(other, allowMissingColumns=True), parts)
+    return united.repartition(tasks)
+
+
+def _in_transit(frame: Any, index: int, spec: FrameSpec) -> Any:
+    from pyspark.sql import functions as F
+
+    renamed = frame.toDF(*(column_key(index, position) for position in range(len(spec.columns) + len(spec.left_out))))
+    columns = [
+        F.unwrap_udt(column.key).alias(column.key) if column.is_vector else column.key for column in spec.columns
+    ]
+    return renamed.select(F.lit(index).cast("short").alias(FRAME), *columns)
+
+
+def stream(frames: Mapping[str, Any], specs: Sequence[FrameSpec], cancelled: Callable[[], bool]) -> Iterator[Any]:
+    """Every row once, as Arrow batches; it ends early once `cancelled()`. Spark's jobs run on the calling thread.
+
+    Spark hands a client whole partitions at least, and Connect whole results. So each query is run once onto the
+    executors' disks, and fetched from there in pages. No Python runs on the executors.
+    """
+    from pyspark.sql import functions as F
+
+    for index, spec in enumerate(specs):
+        if cancelled():
+            return
+        rows = _in_transit(frames[spec.name], index, spec)
+        if not _can_store(rows):
+            yield from _collect(rows)
+            continue
+        row_bytes = _bytes_of_fields(F.col, rows.schema)
+        with _stored(rows.withColumn(_ROW_ID, F.monotonically_increasing_id())) as stored:
+            size = stored.select(F.sum(row_bytes)).collect()[0][0] or 0
+            yield from _pages(stored, math.ceil(size / _page_bytes(rows.sparkSession)), cancelled)
+
+
+def _pages(stored: Any, pages: int, cancelled: Callable[[], bool], depth: int = 0) -> Iterator[Any]:
+    """Each page costs a scan, so a large table is first split into smaller stored ones."""
+    from pyspark.sql import functions as F
+
+    parts = pages if pages <= _MOST_SCANS else min(_MOST_SCANS, math.ceil(math.sqrt(pages)))
+    for part in range(parts):
+        if cancelled():
+            return
+        rows = stored if parts == 1 else stored.where(F.pmod(F.xxhash64(_ROW_ID, F.lit(depth)), parts) == part)
+        if parts == pages:
+            yield from _collect(rows.drop(_ROW_ID))
+        else:
+            with _stored(rows) as smaller:
+                yield from _pages(smaller, math.ceil(pages / parts), cancelled, depth + 1)
+
+
+def _is_connect(frame: Any) -> bool:
+    return type(frame).__module__.startswith("pyspark.sql.connect")
+
+
+def _can_store(frame: Any) -> bool:
+    import pyspark
+
+    return not (_is_connect(frame) and pyspark.__version__.startswith("3."))
+
+
+@contextmanager
+def _stored(frame: Any) -> Iterator[Any]:
+    """Unlike `persist`, a checkpoint is never computed again with other random numbers."""
+    from pyspark import StorageLevel
+
+    has_levels = "storageLevel" in inspect.signature(frame.localCheckpoint).parameters
+    stored = frame.localCheckpoint(**({"storageLevel": StorageLevel.DISK_ONLY} if has_levels else {}))
+    try:
+        yield stored
+    finally:
+        # Connect releases it when the DataFrame is collected as garbage.
+        if not _is_connect(stored):
+            with suppress(Exception):  # The session may have been stopped.
+                stored._jdf.queryExecution().analyzed().rdd().unpersist(False)
+
+
+def _collect(frame: Any) -> list[Any]:
+    # `toArrow` is new in 4.0, and its cast refuses the null children of a null struct.
+    return list(frame._to_table()[0].to_batches() if _is_connect(frame) else frame._collect_as_arrow())
+
+
+def _page_bytes(session: Any) -> int:
+    setting = re.fullmatch(r"(\d+)([kmgtp]?)b?", session.conf.get("spark.driver.maxResultSize", "1g").strip().lower())
+    limit = int(setting[1]) << 10 * " kmgtp".index(setting[2] or " ") if setting else 0
+    # Pages are only about equal, so leave room. A limit of 0 is none.
+    return min(_PAGE_BYTES, limit // 4) or _PAGE_BYTES
+
+
+def _bytes_of(value: Any, kind: Any) -> Any:
+    """About what a value takes in Arrow: a number where the type decides it, else a Column that is never null."""
+    from pyspark.sql import functions as F
+    from pyspark.sql import types
+
+    if type(kind).__name__ in _FIXED_WIDTHS:
+        return _FIXED_WIDTHS[type(kind).__name__]
+    if isinstance(kind, types.UserDefinedType):
+        return _bytes_of(F.unwrap_udt(value), kind.sqlType())
+    if isinstance(kind, types.StructType):
+        if len({name.lower() for name in kind.names}) < len(kind):  # Spark finds such fields ambiguous.
+            kind = types.StructType([types.StructField(f"_{at}", field.dataType) for at, field in enumerate(kind)])
+            value = value.cast(kind)
+        return _bytes_of_fields(value.getField, kind)
+    if isinstance(kind, types.MapType):
+        keys = _bytes_of(F.map_keys(value), types.ArrayType(kind.keyType))
+        return keys + _bytes_of(F.map_values(value), types.ArrayType(kind.valueType))
+    if not isinstance(kind, types.ArrayType):
+        size = F.octet_length(value)
+    elif type(kind.elementType).__name__ in _FIXED_WIDTHS:
+        size = F.size(value).cast("long") * _bytes_of(None, kind.elementType)
+    else:
+        zero = F.lit(0).cast("long")
+        size = F.aggregate(value, zero, lambda total, item: total + _bytes_of(item, kind.elementType))
+    # The size of a null is null or -1.
+    return F.greatest(size.cast("long"), F.lit(0)) + _OFFSET_BYTES
+
+
+def _bytes_of_fields(field_of: Callable[[str], Any], kind: Any) -> Any:
+    from pyspark.sql import functions as F
+
+    varying = [field for field in kind if type(field.dataType).__name__ not in _FIXED_WIDTHS]
+    sizes = [_bytes_of(field_of(field.name), field.dataType) for field in varying]
+    sizes.append(F.lit(sum(_FIXED_WIDTHS.get(type(field.dataType).__name__, 0) for field in kind)).cast("long"))
+    # Summed as a tree: a chain of thousands of additions overflows the analyser's stack.
+    while len(sizes) > 1:
+        sizes = [*sizes[2:], sizes[0] + sizes[1]]
+    return sizes[0]

@@ -1,0 +1,1 @@
+"""Spark rows on their way to a rank: `dealer` writes a node's shards, and `shard` reads one."""

@@ -1,0 +1,115 @@
+"""The torch side of a shard: what each column becomes, and the parts of its DataLoader."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+from . import order, readers
+from .files import MappedShard
+from .spec import ColumnSpec, DataError
+from .survey import RAGGED, Survey
+
+# A reader, and the dtype of its tensors or None for lists.
+Source = tuple[Any, Any]
+
+
+class Columns:
+    """Opens a shard's columns, each once."""
+
+    def __init__(self, frame: str, shard: MappedShard, surveys: dict[str, Any]) -> None:
+        self._frame, self._shard, self._surveys = frame, shard, surveys
+        self._schema = next(shard.batches()).schema
+        self._opened: dict[tuple[str, Any], Any] = {}
+
+    def open(self, column: ColumnSpec, wanted: Any) -> Source:
+        if not (wanted is None or wanted is list or isinstance(wanted, torch.dtype)):
+            raise TypeError(f"dtypes[{column.name!r}] must be a torch dtype or `list`, not {wanted!r}.")
+        nulls, lengths = Survey(*self._surveys[column.key])
+        kind = readers.item_type(self._schema.field(column.key).type, column.is_vector)
+        stored = readers.storage_dtype(kind)
+        title = f"Column {column.name!r} of {self._frame}"
+        if wanted is list or stored is None or RAGGED in lengths:
+            if isinstance(wanted, torch.dtype):
+                cause, remedy = ("holds no numbers", "Encode") if stored is None else ("varies in length", "Pad")
+                raise DataError(
+                    f"{title} ({column.spark_type}) {cause}, so it cannot become a {wanted} tensor. "
+                    f"{remedy} it in Spark or in a collate_fn, and take it out of dtypes."
+                )
+            return readers.Objects(self._shard, column), None
+        if nulls:
+            tools = "array_compact, transform, dropna" if lengths and not column.is_vector else "fillna, dropna"
+            raise DataError(
+                f"{title} has {nulls:,} null{'s' * (nulls != 1)}, which a tensor cannot hold. Fill or drop them in "
+                f"Spark ({tools}), leave the column out of columns=, or pass dtypes={{{column.name!r}: list}} "
+                "for lists with None."
+            )
+        if wanted is None:
+            # int64 is what losses and embeddings take.
+            wanted = {"f": torch.get_default_dtype(), "i": torch.int64, "b": torch.bool}[stored.kind]
+        elif wanted == torch.int64 and pa.types.is_decimal(kind) and kind.scale == 0:
+            stored = np.dtype(np.int64)  # Long ids would lose digits in a float64.
+        if (column.key, stored) not in self._opened:
+            shape = tuple(length or 0 for length in lengths)
+            self._opened[column.key, stored] = readers.open_numbers(self._shard, column, shape, stored)
+        return self._opened[column.key, stored], wanted
+
+
+class Rows(Dataset):
+    """Fetches a whole batch at once. For a user's `collate_fn` it is split into the usual list of samples."""
+
+    def __init__(self, rows: int, sources: dict[str, Source], as_samples: bool) -> None:
+        self._rows, self._sources, self._as_samples = rows, sources, as_samples
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        row = range(self._rows)[index]
+        return {name: values[0] for name, values in self._gather([row]).items()}
+
+    def __getitems__(self, indices: list[int]) -> Any:
+        batch = self._gather(indices)
+        if self._as_samples:
+            return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+        return batch
+
+    def _gather(self, indices: list[int]) -> dict[str, Any]:
+        rows = np.fromiter(indices, np.int64, len(indices))
+        return {
+            name: reader.take(rows) if dtype is None else torch.from_numpy(reader.take(rows)).to(dtype)
+            for name, (reader, dtype) in self._sources.items()
+        }
+
+
+class Epochs(DistributedSampler):
+    """Yields `length` row numbers, going round again if need be. Each pass is the next epoch.
+
+    Being a DistributedSampler gives it `set_epoch`, and tells trainers that the data is split already.
+    """
+
+    def __init__(self, dataset: Rows, length: int, rank: int, ranks: int, shuffle: bool, seed: int) -> None:
+        super().__init__(dataset, ranks, rank, shuffle, operator.index(seed))
+        self.num_samples = length
+
+    def __iter__(self) -> Iterator[int]:
+        rows, seeds = len(self.dataset), (self.seed, self.rank, self.epoch)
+        self.set_epoch(self.epoch + 1)
+        passes = (order.shuffled(rows, seeds) if self.shuffle else [range(rows)] for _ in range(2))
+        return itertools.islice(itertools.chain.from_iterable(itertools.chain.from_iterable(passes)), len(self))
+
+
+def make_loader(sampler: Epochs, batch_size: int, options: dict[str, Any]) -> Any:
+    options = {**options, "collate_fn": options.get("collate_fn") or _already_collated}
+    return DataLoader(sampler.dataset, batch_size, sampler=sampler, **options)
+
+
+def _already_collated(batch: Any) -> Any:
+    return batch

@@ -1,0 +1,193 @@
+"""A rank's part of a Spark DataFrame. Importing this loads neither torch nor pyarrow."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import multiprocessing.context
+import numbers
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from .files import MappedShard, manifest_path, shard_path
+from .spec import ColumnSpec, DataError, FrameSpec
+
+if TYPE_CHECKING:
+    import pandas
+    import pyarrow
+    import torch
+
+    from .loader import Columns
+
+_CAST_REMEDY = "Cast it in Spark, for instance to a string."
+
+
+class Shard:
+    """This rank's rows of a DataFrame named in `--data`, mapped from a local file that lasts as long as the job."""
+
+    def __init__(
+        self,
+        spec: FrameSpec,
+        path: str,
+        rank: int,
+        counts: dict[int, int],
+        surveys: dict[str, Any],
+        notify: Callable[[str], None],
+    ) -> None:
+        self._spec, self._rank, self._counts, self._surveys, self._notify = spec, rank, counts, surveys, notify
+        self._file = MappedShard(path, counts[rank])
+        self._columns: Columns | None = None
+        self._seeds_used: set[int] = set()
+
+    def __len__(self) -> int:
+        return self._counts[self._rank]
+
+    def __repr__(self) -> str:
+        columns = ", ".join(f"{column.name}: {column.spark_type}" for column in self._spec.columns)
+        return f"<Shard of {self._spec.name}: {len(self):,} of {sum(self._counts.values()):,} rows; {columns}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        if multiprocessing.context.get_spawning_popen() is None:
+            raise TypeError("A Shard's file is removed when the job ends. Send its to_arrow() or to_pandas() instead.")
+        return {**vars(self), "_notify": print}
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            raise AttributeError(
+                f"A Shard has no attribute {name!r}. On a rank, a DataFrame named in --data is a Shard, with len(), "
+                "loader(), to_arrow() and to_pandas(). Use Spark's methods before the job."
+            )
+
+    def to_arrow(self) -> pyarrow.Table:
+        """The rows as a table that points into the mapped file. Vectors keep Spark's struct layout."""
+        import pyarrow as pa
+
+        columns = self._choose(None)
+        table = pa.Table.from_batches(self._file.batches()).select([column.key for column in columns])
+        for index, field in enumerate(table.schema):
+            # Spark labels them with the session's zone on some routes, and with UTC on others.
+            if pa.types.is_timestamp(field.type) and field.type.tz:
+                table = table.set_column(index, field.name, table[index].cast(pa.timestamp(field.type.unit, "UTC")))
+        return table.rename_columns([column.name for column in columns]) if columns else table
+
+    def to_pandas(self) -> pandas.DataFrame:
+        """A copy of the rows in memory. Vectors become dense numpy arrays."""
+        import pandas as pd
+
+        from .readers import dense_vector
+
+        table = self.to_arrow()
+        plain = [index for index, column in enumerate(self._spec.columns) if not column.is_vector]
+        # Otherwise one null turns a column of long ids into rounded floats.
+        frame = table.select(plain).to_pandas(integer_object_nulls=True)
+        for index, column in enumerate(self._spec.columns):
+            if column.is_vector:
+                frame.insert(index, column.name, pd.Series(map(dense_vector, table[index]), dtype=object))
+        return frame
+
+    def loader(
+        self,
+        batch_size: int,
+        columns: str | Iterable[str] | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        even: bool = True,
+        dtypes: Mapping[str, torch.dtype | type[list[Any]]] | None = None,
+        **dataloader_options: Any,
+    ) -> torch.utils.data.DataLoader[dict[str, Any]]:
+        """A DataLoader of `{column: tensor}` batches. Strings, binary and ragged arrays come as lists.
+
+        Args:
+            batch_size: Rows in a batch, on this rank.
+            columns: The names to load. Default: all.
+            shuffle: Use a new order in each pass, decided by `seed`, the rank and the number of the pass.
+            even: Give every rank the same number of steps, as DDP needs, by repeating at most one row on each.
+                With False every row is seen exactly once, for evaluation.
+            dtypes: A torch dtype, or `list`, by column name. Default: torch's default float type, int64 or bool.
+            dataloader_options: For the DataLoader, such as `num_workers`, `drop_last` or `collate_fn`.
+        """
+        from .loader import Columns, Epochs, Rows, make_loader
+
+        if isinstance(batch_size, bool) or not isinstance(batch_size, numbers.Integral) or int(batch_size) < 1:
+            raise ValueError(f"batch_size must be a positive integer, not {batch_size!r}.")
+        for option in ("sampler", "batch_sampler"):
+            if dataloader_options.pop(option, None) is not None:
+                raise TypeError(f"loader() takes no {option}: a shard is this rank's part already. Use shuffle=.")
+        if not isinstance(dtypes, Mapping | None):
+            raise TypeError(f"dtypes maps columns to types, such as {{'label': torch.int64}}; got {dtypes!r}.")
+        dtypes, batch_size = dtypes or {}, int(batch_size)
+        for name in dtypes:
+            self._find(name)
+        chosen = self._choose(columns)
+        if not chosen:
+            raise DataError(f"There is no column of {self._spec.name} to load. Name at least one in columns=.")
+
+        self._columns = self._columns or Columns(self._spec.name, self._file, self._surveys)
+        sources = {column.name: self._columns.open(column, dtypes.get(column.name)) for column in chosen}
+        dataset = Rows(len(self), sources, as_samples=dataloader_options.get("collate_fn") is not None)
+        length = self._even_length(batch_size, bool(dataloader_options.get("drop_last"))) if even else len(self)
+        sampler = Epochs(dataset, length, self._rank, max(self._counts) + 1, shuffle, seed)
+        if shuffle:
+            self._note_seed(seed)
+        return make_loader(sampler, batch_size, dataloader_options)
+
+    def _even_length(self, batch_size: int, drop_last: bool) -> int:
+        counts = self._counts.values()
+        length = min(counts) // batch_size * batch_size if drop_last else max(counts)
+        change, steps = length * len(counts) - sum(counts), -(-length // batch_size)
+        if change:
+            action = "repeats" if change > 0 else "with drop_last=True drops"
+            self._notify(
+                f"{self._spec.name}: even=True {action} {abs(change):,} of {sum(counts):,} rows in each epoch, so "
+                f"that every rank takes {steps:,} step{'s' * (steps != 1)}."
+            )
+        return length
+
+    def _note_seed(self, seed: int) -> None:
+        if seed in self._seeds_used:
+            self._notify(
+                f"{self._spec.name}: a new loader with the same seed repeats the same order. For a new order in each "
+                "epoch, make the loader once, before the loop, or pass seed=epoch."
+            )
+        self._seeds_used.add(seed)
+
+    def _choose(self, names: str | Iterable[str] | None) -> Sequence[ColumnSpec]:
+        if names is not None:
+            return [self._find(name) for name in ([names] if isinstance(names, str) else names)]
+        for name, kind in self._spec.left_out.items():
+            self._notify(
+                f"{self._spec.name}: column {name!r} is left out, as a shard cannot hold {kind}. {_CAST_REMEDY}"
+            )
+        return self._spec.columns
+
+    def _find(self, name: str) -> ColumnSpec:
+        spec = self._spec
+        for column in spec.columns:
+            if column.name == name:
+                return column
+        if name in spec.left_out:
+            raise DataError(
+                f"Column {name!r} of {spec.name} has the type {spec.left_out[name]}, which a shard cannot hold. "
+                f"{_CAST_REMEDY}"
+            )
+        names = [column.name for column in spec.columns]
+        folded = {known.casefold(): known for known in names}
+        close = difflib.get_close_matches(str(name).casefold(), folded, n=1)
+        suggestion = f" Did you mean {folded[close[0]]!r}?" if close else ""
+        listed = ", ".join(map(repr, names[:20])) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
+        raise DataError(f"{spec.name} has no column {name!r}.{suggestion} Its columns are {listed}.")
+
+
+def open_shards(
+    folder: str | os.PathLike[str], specs: Sequence[FrameSpec], rank: int, notify: Callable[[str], None]
+) -> dict[str, Shard]:
+    """What a finished `Dealer` left in `folder` for `rank`, by frame name."""
+    folder = os.path.abspath(folder)
+    with open(manifest_path(folder), encoding="utf-8") as file:
+        manifest = json.load(file)
+    return {
+        spec.name: Shard(spec, shard_path(folder, frame, rank), rank, dict(counts), manifest["surveys"], notify)
+        for frame, (spec, counts) in enumerate(zip(specs, manifest["rows"], strict=True))
+    }
