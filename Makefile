@@ -3,11 +3,13 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 ASIDE := $(BIN)/python -m pip install --quiet --upgrade --no-deps --target
+FRAMEWORKS := $(CURDIR)/.venv-frameworks/bin
+NBVAL := pytest --nbval --nbval-current-env --nbval-sanitize-with example_notebooks/sanitize.cfg
 export PATH := $(BIN):$(PATH)
 export IPYKERNEL6_PATH := $(CURDIR)/.venv/ipykernel6
 export PYSPARK_CLIENT_PATH := $(CURDIR)/.venv/pyspark-client
 
-.PHONY: demo lab test quick lint notebooks soak test-spark35
+.PHONY: demo lab test quick lint notebooks soak faults bench test-frameworks test-spark35
 .SECONDARY:
 
 demo: .venv/demo.stamp
@@ -29,11 +31,21 @@ lint: .venv/peers.stamp
 	lint-imports
 
 notebooks: .venv/peers.stamp
-	pytest --nbval --nbval-current-env --nbval-sanitize-with example_notebooks/sanitize.cfg \
-		$(wildcard example_notebooks/0[1-5]*.ipynb)
+	$(NBVAL) $(wildcard example_notebooks/0[1-5]*.ipynb)
 
 soak: .venv/peers.stamp
 	pytest tests/soak.py
+
+test-frameworks: .venv-frameworks/stamp .venv/peers.stamp
+	PATH="$(FRAMEWORKS):$$PATH" pytest tests/frameworks
+	PATH="$(FRAMEWORKS):$$PATH" $(NBVAL) $(wildcard example_notebooks/0[6-9]*.ipynb)
+
+bench: .venv/peers.stamp
+	python benchmarks/launch.py
+	python benchmarks/loader.py
+
+faults: .venv/peers.stamp
+	pytest tests/faults.py
 
 test-spark35: .venv/peers.stamp
 	$(ASIDE) .venv/pyspark35 pyspark==3.5.7 py4j==0.10.9.7 "pandas<3" pytz setuptools
@@ -52,4 +64,10 @@ test-spark35: .venv/peers.stamp
 .venv/peers.stamp: .venv/test.stamp
 	$(ASIDE) $(IPYKERNEL6_PATH) ipykernel==6.31.0 nest-asyncio==1.6.0
 	$(ASIDE) $(PYSPARK_CLIENT_PATH) pyspark-client==4.3.0
+	touch $@
+
+.venv-frameworks/stamp: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-frameworks
+	$(FRAMEWORKS)/python -m pip install --quiet "pip>=25.1"
+	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(FRAMEWORKS)/python $(INSTALL) --editable . --group frameworks
 	touch $@

@@ -15,6 +15,10 @@ if _TYPE_CHECKING:
     from .errors import LaunchError as LaunchError
     from .errors import RankError as RankError
     from .job import Job as Job
+    from .runtime.api import load_checkpoint as load_checkpoint
+    from .runtime.api import report as report
+    from .runtime.api import save_checkpoint as save_checkpoint
+    from .runtime.data.shard import Shard as Shard
 
 # Lazy, because ranks and executors import this file too and have only `runtime`.
 _HOMES = {
@@ -25,6 +29,10 @@ _HOMES = {
     "RankError": "errors",
     "JobCancelled": "errors",
     "JobTimeout": "errors",
+    "Shard": "runtime.data.shard",
+    "report": "runtime.api",
+    "save_checkpoint": "runtime.api",
+    "load_checkpoint": "runtime.api",
 }
 __all__ = list(_HOMES)
 

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 GIB = 1 << 30
 CHOICES = {
@@ -55,6 +56,7 @@ class Settings:
     cold: bool = False
     restarts: int = 0
     checkpoint_dir: str | None = None
+    data: Mapping[str, Any] = field(default_factory=dict, repr=False)  # Spark DataFrames by name.
 
     max_local_ranks: int = 256
     max_variable_bytes: int = 16 * GIB

@@ -9,7 +9,10 @@ PLACES = [
     "local",
     pytest.param("cold", marks=pytest.mark.slow),
     *(pytest.param(name, marks=pytest.mark.spark) for name in MASTERS),
-    *(pytest.param(f"connect-{link}", marks=[pytest.mark.spark, pytest.mark.connect]) for link in ("direct", "spark", "none")),
+    *(
+        pytest.param(f"connect-{link}", marks=[pytest.mark.spark, pytest.mark.connect])
+        for link in ("direct", "spark", "none")
+    ),
 ]
 
 
@@ -51,6 +54,28 @@ def _use(place):
 def place(_any_place):
     """Each place in turn, with a clean namespace. Afterwards no process of a job may be left."""
     yield from _use(_any_place)
+
+
+@pytest.fixture
+def live_place(place):
+    """The places that have a live route."""
+    return place
+
+
+@pytest.fixture
+def spark_place(place):
+    """The places that have a SparkSession."""
+    return place
+
+
+def pytest_collection_modifyitems(items):
+    def applies(item):
+        name = getattr(item, "callspec", None) and item.callspec.params.get("_any_place")
+        if "spark_place" in item.fixturenames and name in ("local", "cold"):
+            return False
+        return not ("live_place" in item.fixturenames and name == "connect-none")
+
+    items[:] = filter(applies, items)
 
 
 @pytest.fixture

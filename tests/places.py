@@ -41,14 +41,18 @@ class Place:
     slack: float = 0
     executor_marker: str | None = None
 
+    @property
+    def meeting_point(self):
+        return self.kernel.folder
+
     def reset(self):
-        for file in self.kernel.folder.glob("*.pids"):
+        for file in self.meeting_point.glob("*.pids"):
             file.unlink()
         self.kernel.run("%reset_selective -f ^(?!spark$)[A-Za-z](?!n$|ut$)\n" + textwrap.dedent(NOTEBOOK))
 
     def pids(self, *names):
         """Waits until these have checked in."""
-        files = [self.kernel.folder / f"{name}.pids" for name in names]
+        files = [self.meeting_point / f"{name}.pids" for name in names]
         wait_until(lambda: all(file.exists() for file in files), 120, f"check-ins of {names}")
         return [int(word) for file in files for word in file.read_text().split()]
 

@@ -9,8 +9,6 @@ import pytest
 from browser import CHROMIUM, jupyterlab
 from support import require
 
-import spark_torch_magic
-
 pytestmark = pytest.mark.browser
 
 TRAINS_UNTIL_TOLD = """\
@@ -131,7 +129,6 @@ def test_run_all_watch_cancel_and_reopen(lab, expect):
         expect(endless).to_contain_text(f"pid {ranks[1].pid}")
 
 
-@pytest.mark.skipif(not hasattr(spark_torch_magic, "report"), reason="there is no report()")
 def test_the_chart_is_live_and_is_saved(lab, expect):
     lab.open("chart.ipynb", ["%load_ext spark_torch_magic", REPORTS])
     lab.run_all()

@@ -6,7 +6,8 @@ import subprocess
 
 import psutil
 import pytest
-from support import assert_gone, is_alive
+from faults import assert_survives
+from support import assert_gone, is_alive, wait_until
 
 
 def test_ddp_trains_and_the_model_comes_back(place):
@@ -246,3 +247,56 @@ def test_large_tensors_travel_both_ways_and_writes_stay_private(place):
     """)
     assert place.kernel.value("[each.tolist() for each in tail]") == [[2999999, 3000000], [3000000, 3000001]]
     assert place.kernel.value("torch.equal(big[1], torch.arange(2, 3_000_002))")
+
+
+def test_metrics_reach_the_job(place):
+    place.kernel.run("""
+        %%torch_distribute --job job
+        import numpy
+        for step in range(3):
+            loss = torch.tensor([rank + step], dtype=torch.float32, requires_grad=True)
+            report(step=step, loss=loss, lr=numpy.float32(1))
+        report(step=3, loss=float("inf"))
+    """)
+    points = place.kernel.value("sorted((p['rank'], p['step'], str(p['loss']), p.get('lr')) for p in job.metrics)")
+    assert points[4:] == [(1, 0, "1.0", 1), (1, 1, "2.0", 1), (1, 2, "3.0", 1), (1, 3, "inf", None)]
+
+
+def test_stacks_show_a_rank_that_is_stuck_in_native_code(live_place):
+    kernel = live_place.kernel
+    reply = kernel.run("""
+        %%torch_distribute --background --job job --grace 0
+        import ctypes
+        if rank == 1:
+            while True: ctypes.PyDLL(None).sleep(600)  # Holds the GIL.
+        dist.all_reduce(torch.ones(1))
+    """)
+    stacks = wait_until(lambda: (s := kernel.value("job.stacks()")) and "all_reduce" in s[0] and "sleep" in s[1] and s)
+    assert stacks[0].startswith(f"Cell In[{reply.count}], line 5\n    dist.all_reduce(torch.ones(1))")
+    assert stacks[1].startswith(f"Cell In[{reply.count}], line 4\n")
+    kernel.run("%torch_cancel")
+
+
+def test_a_checkpoint_from_a_sigterm_handler_is_what_the_next_run_resumes_from(live_place):
+    kernel, line = live_place.kernel, "%%torch_distribute --checkpoint-dir 'on cancel' --job job --grace 20"
+    kernel.run(f"""
+        {line} --background
+        assert load_checkpoint() is None
+        def save_and_leave(*_):
+            save_checkpoint({{"from": rank, "weights": torch.ones(1 << 20)}})
+            sys.exit(0)
+        signal.signal(signal.SIGTERM, save_and_leave)
+        check_in(f"rank{{rank}}")
+        time.sleep(600)
+    """)
+    live_place.pids("rank0", "rank1")
+    assert "cancelled" in kernel.run("%torch_cancel").text
+    reply = kernel.run(f"{line} --gather got\ngot = load_checkpoint()['from']")
+    assert kernel.value("got") == [0, 0]
+    assert reply.text.count("Resuming from") == 1
+    (file,) = (kernel.folder / "on cancel").iterdir()
+    assert kernel.value(f"torch.load({str(file)!r})['weights'].sum().item()") == 1 << 20
+
+
+def test_a_restart_after_a_random_kill_ends_with_the_same_weights(live_place):
+    assert_survives(live_place, live_place.name, ["rank", "agent"])

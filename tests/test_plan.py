@@ -8,8 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spark_torch_magic import LaunchError
-from spark_torch_magic.placement.plan import plan_local
+from spark_torch_magic.placement.plan import Cluster, plan_local, plan_spark
 from spark_torch_magic.runtime import devices, layout
+from spark_torch_magic.runtime.cluster import gpus
+from spark_torch_magic.runtime.cluster.orders import Hello
 from spark_torch_magic.settings import Settings
 
 FOUR = ("GPU-a", "GPU-b", "GPU-c", "GPU-d")
@@ -70,3 +72,51 @@ def test_each_rank_gets_its_own_mig_instance():
         ("cuda:0", "MIG-x"),
         ("cuda:0", "MIG-y"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("amount", "nodes", "per_node", "backend"),
+    [("", 4, 1, "gloo"), ("0.25", 4, 1, "nccl"), ("1", 4, 1, "nccl"), ("1.0", 4, 1, "nccl"), ("2", 2, 2, "nccl")],
+)
+def test_spark_tasks_follow_the_gpu_amount(amount, nodes, per_node, backend):
+    plan = plan_spark(Settings(4), Cluster(False, amount))
+    assert (plan.nodes, plan.ranks_per_node, plan.backend) == (nodes, per_node, backend)
+    assert plan_spark(Settings(4, use_gpu=False), Cluster(False, amount)).nodes == 4
+
+
+def test_a_local_master_shares_out_the_drivers_gpus():
+    plan = plan_spark(Settings(), Cluster(True, "2", ("1", "2", "5", "6")))
+    assert [plan.gpus_of(node) for node in range(plan.nodes)] == [("1", "2"), ("5", "6")]
+
+
+def _assign(*tasks):
+    """Each task is its machine, its Spark address, its CUDA_VISIBLE_DEVICES and its machine's GPUs."""
+    hellos = [
+        Hello(node, machine, machine, "", 0, 0, (), "none", (address,), visible, installed)
+        for node, (machine, address, visible, installed) in enumerate(tasks)
+    ]
+    assigned = gpus.assign(plan_spark(Settings(len(tasks)), Cluster(False, "1")), hellos)
+    return [gpu for (gpu,) in assigned], gpus.find_shared(hellos, assigned)
+
+
+@pytest.mark.parametrize(
+    ("tasks", "expected"),
+    [
+        ([("a", "3", None, ())], ["3"]),
+        ([("a", "3", "3", ())], ["3"]),
+        ([("a", "3", "GPU-x", ())], ["GPU-x"]),
+        ([("a", "0", "1,2", ()), ("a", "1", "1,2", ())], ["1", "2"]),
+        ([("a", "1", "1,2", ()), ("a", "2", "1,2", ())], ["1", "2"]),
+        ([("a", "0", None, ()), ("b", "0", None, ())], ["0", "0"]),
+        ([("a", "0", None, ("GPU-x",)), ("a", "0", None, ("GPU-y",))], ["0", "0"]),
+    ],
+)
+def test_spark_addresses_become_distinct_devices(tasks, expected):
+    assert _assign(*tasks) == (expected, "")
+
+
+def test_a_shared_or_hidden_gpu_is_noticed():
+    assert "both given GPU 0" in _assign(("a", "0", None, ()), ("a", "0", None, ()))[1]
+    assert "both given" in _assign(("a", "0", None, ("GPU-x",)), ("b", "1", None, ("GPU-w", "GPU-x")))[1]
+    with pytest.raises(ValueError, match="CUDA_VISIBLE_DEVICES there is ''"):
+        _assign(("a", "0", "", ()))

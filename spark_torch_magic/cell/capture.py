@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import re
 import sys
 import types
 from collections import deque
@@ -76,7 +77,7 @@ class Capture(payload.Writer):
 
     def reducer_override(self, item: Any) -> Any:
         kind = type(item)
-        if kind.__name__ in _SPARK_CLASSES and kind.__module__.startswith("pyspark."):
+        if kind.__name__ in _SPARK_CLASSES and re.match(r"pyspark\.(sql|core|context|rdd)", kind.__module__):
             raise payload.Unsendable(item, "it only works on the Spark driver")
         if issubclass(kind, types.ModuleType):
             self.modules.add(item.__name__)
@@ -152,4 +153,6 @@ def _submodules_used(modules: list[types.ModuleType], codes: list[types.CodeType
 def _remedy(error: payload.Unsendable, name: str) -> str:
     if not type(error.culprit).__module__.startswith("pyspark."):
         return "Create it in the code that the ranks run, or remove it from what that code uses."
+    if type(error.culprit).__name__ == "DataFrame":
+        return f"To give each rank its share of the rows, add --data {name} (in Python, data={{{name!r}: {name}}})."
     return "Do the Spark work in an ordinary cell, and use its plain result here."

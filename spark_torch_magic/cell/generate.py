@@ -32,10 +32,10 @@ enter_cell(globals(), gpu={gpu}, backend={backend!r})
 
 _FUNCTION_SCRIPT = f"""\
 {FIRST_LINE} 1, to call {{name!r}}.
-from spark_torch_magic.runtime.prologue import restore_variables
+import spark_torch_magic.runtime.prologue as __prologue__
 
-restore_variables(globals())
-{BODY_MARK}{RESULT_NAME} = {CALL_NAME}()
+__prologue__.restore_variables(globals())
+{BODY_MARK}{RESULT_NAME} = {CALL_NAME}(**__prologue__.shards)
 """
 
 

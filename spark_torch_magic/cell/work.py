@@ -43,6 +43,7 @@ class Names:
     out: tuple[str, ...] = ()
     gather: tuple[str, ...] = ()
     inputs: tuple[str, ...] = ()
+    data: tuple[str, ...] = ()
 
 
 @contextlib.contextmanager
@@ -74,10 +75,10 @@ def from_cell(body: str, notebook: Notebook, wanted: Names, plan: Plan, limit: i
         code = compile(source, title, "exec", dont_inherit=True)
     for name in wanted.inputs:
         if not notebook.has(name):
-            raise LaunchError(f"--in {name}: the notebook has no such name.{_suggest(name, notebook.namespace)}")
+            raise LaunchError(f"--in {name}: the notebook has no such name.{suggest(name, notebook.namespace)}")
 
     with _payload_file() as file:
-        capture = Capture(None if measure_only else file, notebook, RANK_NAMES, limit)
+        capture = Capture(None if measure_only else file, notebook, (*RANK_NAMES, *wanted.data), limit)
         for name in wanted.inputs:
             capture.add_name(name)
         for name, rebound in usage.reads.items():
@@ -86,7 +87,7 @@ def from_cell(body: str, notebook: Notebook, wanted: Names, plan: Plan, limit: i
             if name not in usage.binds and name not in RANK_NAMES:
                 capture.add_name(name)  # The cell may change it in place, through another name.
         capture.close(code)
-        _check_wanted_back((*wanted.out, *wanted.gather), usage, capture, tree)
+        _check_wanted_back((*wanted.out, *wanted.gather), wanted.data, usage, capture, tree)
 
     script = generate.cell_script(source, tree, title, list(capture.sizes), plan, notebook.future_imports())
     task = Task("cell", title, script, out=wanted.out, gather=wanted.gather, **_module_fields(capture.modules))
@@ -94,7 +95,7 @@ def from_cell(body: str, notebook: Notebook, wanted: Names, plan: Plan, limit: i
         f"`{name}` is each rank's own here, and hides the notebook's `{name}` ({notebook.namespace[name]!r:.40}). "
         "Rename yours to use it."
         for name in capture.hidden
-        if _differs_on_ranks(name, notebook.namespace[name], plan)
+        if name in RANK_NAMES and _differs_on_ranks(name, notebook.namespace[name], plan)
     ]
     return Prepared(_work(task, file, capture, {title: (source, title)}), capture.sizes, notices)
 
@@ -167,18 +168,24 @@ def _module_fields(modules: set[str]) -> dict[str, Any]:
     return {"modules": tuple(packages), "module_files": own}
 
 
-def _suggest(name: str, known: Any) -> str:
+def suggest(name: str, known: Any) -> str:
     close = difflib.get_close_matches(name, [each for each in known if isinstance(each, str)], 1)
     return f" Did you mean `{close[0]}`?" if close else ""
 
 
-def _check_wanted_back(wanted: Sequence[str], usage: names.Usage, capture: Capture, tree: ast.Module) -> None:
+def _check_wanted_back(
+    wanted: Sequence[str], data: Sequence[str], usage: names.Usage, capture: Capture, tree: ast.Module
+) -> None:
     if not wanted:
         return
+    for name in set(wanted).intersection(data):
+        raise LaunchError(
+            f"`{name}` is a shard on the ranks, and stays there. Ask for `{name}.to_arrow()` by another name."
+        )
     known = {*usage.binds, *capture.sizes, *RANK_NAMES}.union(*map(names.global_writes, capture.codes))
     for name in wanted:
         if name not in known and not usage.open_ended:
-            raise LaunchError(f"`{name}` is wanted back, but the cell never sets it.{_suggest(name, known)}")
+            raise LaunchError(f"`{name}` is wanted back, but the cell never sets it.{suggest(name, known)}")
         stores = [node for node in ast.walk(tree) if isinstance(node, ast.Name) and node.id == name]
         last = max((node.lineno for node in stores if isinstance(node.ctx, ast.Store)), default=0)
         for node in tree.body:

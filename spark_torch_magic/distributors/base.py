@@ -37,6 +37,8 @@ def read_options(class_name: str, options: Mapping[str, Any]) -> dict[str, Any]:
     if "files" in values:
         files = [values["files"]] if isinstance(values["files"], str | os.PathLike) else values["files"]
         values["files"] = tuple(map(os.fspath, files))
+    if not isinstance(values.get("data", {}), Mapping):
+        raise TypeError("data maps names to Spark DataFrames, like data={'train_df': df}.")
     if "checkpoint_dir" in values:
         values["checkpoint_dir"] = os.fspath(values["checkpoint_dir"])
     return values
@@ -79,6 +81,8 @@ def start(
     if isinstance(trainable, str | os.PathLike):
         if kwargs:
             raise ValueError("A file takes no keyword arguments. Pass its command line as positional arguments.")
+        if settings.data:
+            raise ValueError("data needs a function, which receives each shard as a keyword argument.")
         prepared = work.from_file(os.fspath(trainable), [str(arg) for arg in args], work.Names(), placement.plan)
     elif callable(trainable):
         notebook = Notebook(current_shell())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 from .. import launch, view
@@ -20,8 +21,14 @@ from .options import Options
 def run(shell: Any, options: Options, settings: Settings, cell: str | None) -> None:
     if cell is None and options.save_script:
         raise LaunchError("--save-script is for cells: a script that is run by its path is saved already.")
+    if options.data and options.save_script:
+        raise LaunchError("--save-script cannot be used with --data: plain torchrun has no Spark to read from.")
+    for name in options.data:
+        if name not in shell.user_ns:
+            raise LaunchError(f"--data {name}: the notebook has no such name.{work.suggest(name, shell.user_ns)}")
+    settings = dataclasses.replace(settings, data={name: shell.user_ns[name] for name in options.data})
     placement = launch.place(settings)
-    wanted = work.Names(options.out, options.gather, options.inputs)
+    wanted = work.Names(options.out, options.gather, options.inputs, options.data)
     if cell is None:
         prepared = work.from_file(options.script or "", options.script_args, wanted, placement.plan)
     else:
@@ -64,6 +71,8 @@ def _dry_run_report(prepared: work.Prepared, placement: Placement, settings: Set
     if task.kind == "cell":
         lines.append("To send:" if prepared.sizes else "To send: nothing")
         lines += [f"  {name:<{width}}  {format_size(size):>10}" for name, size in prepared.sizes.items()]
+    if settings.data:
+        lines.append(f"To shard: {', '.join(settings.data)}")
     if wanted := [*task.out, *task.gather]:
         lines.append(f"To bring back: {', '.join(wanted)}")
     return "\n".join([*lines, "", f"{task.path or 'train.py'}:", task.script.rstrip()])

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from ..errors import LaunchError
-from ..runtime.data.spec import FRAME, ColumnSpec, FrameSpec, column_key
+from ..runtime.data.spec import FRAME, ColumnSpec, FrameSpec
 
 # By class name, because not every pyspark has every type. The values are bytes in Arrow.
 _FIXED_WIDTHS = {
@@ -35,10 +35,17 @@ def is_dataframe(value: object) -> bool:
 
 
 def describe(frames: Mapping[str, Any]) -> tuple[FrameSpec, ...]:
-    return tuple(_describe(index, name, frame) for index, (name, frame) in enumerate(frames.items()))
+    keys: dict[tuple[str, int], str] = {}
+    return tuple(_describe(name, frame, keys) for name, frame in frames.items())
 
 
-def _describe(index: int, name: str, frame: Any) -> FrameSpec:
+def _describe(name: str, frame: Any, keys: dict[tuple[str, int], str]) -> FrameSpec:
+    """The nth column of a type has the same key in every frame, so frames that are alike need no padding."""
+    if not is_dataframe(frame):
+        raise LaunchError(
+            f"--data takes Spark DataFrames, and `{name}` is a {type(frame).__module__}.{type(frame).__name__}. "
+            "Other values travel by themselves, so leave it out."
+        )
     try:
         fields, is_streaming = frame.schema.fields, frame.isStreaming
     except Exception as error:  # Connect analyses a query only now.
@@ -52,11 +59,14 @@ def _describe(index: int, name: str, frame: Any) -> FrameSpec:
             f"them with {name}.toDF(...)."
         )
     columns, left_out = [], {}
-    for position, field in enumerate(fields):
+    seen = Counter[str]()
+    for field in fields:
         kind = field.dataType
         if _crosses_as_arrow(kind):
-            is_vector = type(kind).__name__ == "VectorUDT"
-            columns.append(ColumnSpec(field.name, column_key(index, position), kind.simpleString(), is_vector))
+            signature = kind.json()
+            seen[signature] += 1
+            key = keys.setdefault((signature, seen[signature]), f"c{len(keys)}")
+            columns.append(ColumnSpec(field.name, key, kind.simpleString(), type(kind).__name__ == "VectorUDT"))
         else:
             left_out[field.name] = kind.simpleString()
     return FrameSpec(name, tuple(columns), left_out)
@@ -83,18 +93,43 @@ def barrier_input(frames: Mapping[str, Any], specs: Sequence[FrameSpec], tasks: 
     parts = [_in_transit(frames[spec.name], index, spec) for index, spec in enumerate(specs)]
     # A row of no frame: the optimizer removes the shuffle, and with it the tasks, from a plan it knows to be empty.
     parts.append(parts[0].sparkSession.range(0, 1, 1, 1).select(F.lit(-1).cast("short").alias(FRAME)))
-    united = functools.reduce(lambda one, other: one.unionByName(other, allowMissingColumns=True), parts)
-    return united.repartition(tasks)
+    schemas = [{field.name: field.dataType for field in part.schema} for part in parts]
+    kinds = {key: kind for schema in schemas for key, kind in schema.items()}
+    padded = [
+        part.select(*(key if key in own else _padding(kind).alias(key) for key, kind in kinds.items()))
+        for part, own in zip(parts, schemas, strict=True)
+    ]
+    return functools.reduce(lambda one, other: one.union(other), padded).repartition(tasks)
+
+
+def _padding(kind: Any) -> Any:
+    """A value for rows of other frames. Spark 4 takes quadratic time to write a run of null arrays as Arrow."""
+    from pyspark.sql import functions as F
+    from pyspark.sql import types
+
+    if isinstance(kind, types.ArrayType):
+        return F.array_repeat(F.lit(None).cast(kind.elementType), 0)
+    if isinstance(kind, types.MapType):
+        return F.map_from_arrays(_padding(types.ArrayType(kind.keyType)), _padding(types.ArrayType(kind.valueType)))
+    if isinstance(kind, types.StructType):
+        return F.struct(*(_padding(field.dataType).alias(field.name) for field in kind))
+    return F.lit(None).cast(kind)
 
 
 def _in_transit(frame: Any, index: int, spec: FrameSpec) -> Any:
     from pyspark.sql import functions as F
+    from pyspark.sql import types
 
-    renamed = frame.toDF(*(column_key(index, position) for position in range(len(spec.columns) + len(spec.left_out))))
-    columns = [
-        F.unwrap_udt(column.key).alias(column.key) if column.is_vector else column.key for column in spec.columns
-    ]
-    return renamed.select(F.lit(index).cast("short").alias(FRAME), *columns)
+    places = {field.name: f"_{position}" for position, field in enumerate(frame.schema)}
+    columns = []
+    for column in spec.columns:
+        value = F.col(places[column.name])
+        if column.is_vector:
+            # A dense vector's indices are a null array, which is slow: see `_padding`.
+            value, no_indices = F.unwrap_udt(value), _padding(types.ArrayType(types.IntegerType()))
+            value = value.withField("indices", F.coalesce(value.getField("indices"), no_indices))
+        columns.append(value.alias(column.key))
+    return frame.toDF(*places.values()).select(F.lit(index).cast("short").alias(FRAME), *columns)
 
 
 def stream(frames: Mapping[str, Any], specs: Sequence[FrameSpec], cancelled: Callable[[], bool]) -> Iterator[Any]:
@@ -157,7 +192,8 @@ def _stored(frame: Any) -> Iterator[Any]:
         # Connect releases it when the DataFrame is collected as garbage.
         if not _is_connect(stored):
             with suppress(Exception):  # The session may have been stopped.
-                stored._jdf.queryExecution().analyzed().rdd().unpersist(False)
+                rdd = stored._jdf.queryExecution().analyzed().rdd()
+                rdd.context().unpersistRDD(rdd.id(), False)  # `rdd.unpersist` prints a warning in the notebook.
 
 
 def _collect(frame: Any) -> list[Any]:

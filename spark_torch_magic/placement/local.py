@@ -16,10 +16,16 @@ from typing import IO
 
 from ..runtime import devices, launcher, layout
 from ..runtime.cluster.network import LOOPBACK_INTERFACE
+from ..runtime.data.spec import DataError
 from ..runtime.messages import Command, Ended, Imported, Launch, Lost, Placed, Stop, Task
 from ..settings import Settings
+from . import dataframes
 from .base import Gang
 from .plan import plan_local
+from .spark import faults, session
+from .spark.stage import TaggedWork
+
+_CANCEL_CHECK_SECONDS = 0.05
 
 
 def visible_gpus(settings: Settings) -> list[str]:
@@ -52,6 +58,7 @@ class LocalPlacement:
         self.settings = settings
         self.plan = plan_local(settings, visible_gpus(settings) if gpus is None else gpus)
         self.notices: list[str] = []
+        self.frames = dataframes.describe(settings.data)
         # Taken now: the notebook may change these while a background job waits or restarts.
         self.cwd = os.getcwd()
         self.sys_path = search_path()
@@ -74,6 +81,7 @@ class _LocalGang(Gang):
         self._attempt = attempt
         self._lock = threading.Lock()
         self._agent: launcher.AgentLine | None = None
+        self._launched = False
         self._stopped = False
         self._imported: tuple[str, ...] = ()
 
@@ -82,14 +90,17 @@ class _LocalGang(Gang):
         agent = launcher.open_agent(placement.env, settings.env, settings.warm_for, lambda: self._stopped)
         if agent is None:
             return
+        self._agent = agent
         agent.claim(self.folder)
+        if placement.frames and not self._load_data():
+            return
         with self._lock, socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
-            self._agent = agent
             if self._stopped:
                 return
             master = listener.getsockname()
             launch = self._describe_launch(agent, master)
             agent.launch(launch, [self._payload.fileno(), listener.fileno()])
+            self._launched = True
         for spec in launch.ranks:
             self.emit(Placed(spec.rank, socket.gethostname(), spec.device, f"{master[0]}:{master[1]}"))
         try:
@@ -101,6 +112,28 @@ class _LocalGang(Gang):
         except (EOFError, OSError):
             reason = f"The agent on {socket.gethostname()} was killed, and its ranks with it."
             self.emit(Lost(f"{reason} {agent.last_words()}".strip()))
+
+    def _load_data(self) -> bool:
+        """Streams the DataFrames through the kernel into the ranks' shards."""
+        from ..runtime.data.loading import load_shards
+
+        data, frames, ranks = self._placement.settings.data, self._placement.frames, self._placement.plan.ranks_of(0)
+
+        def is_stopped() -> bool:
+            return self._stopped
+
+        def load() -> bool:
+            batches = dataframes.stream(data, frames, is_stopped)
+            return load_shards(self.folder, frames, ranks, batches, lambda own: [own], self.emit, is_stopped)
+
+        work = TaggedWork(session.of_frames(data), f"torch_distribute: data for {self._task.title}", load)
+        while not work.finished.wait(_CANCEL_CHECK_SECONDS):
+            if self._stopped:
+                work.cancel()
+        if work.error is not None and not self._stopped:
+            is_ours = isinstance(work.error, DataError)
+            self.emit(Lost(str(work.error), "launch") if is_ours else faults.explain(work.error))
+        return bool(work.value)
 
     def _describe_launch(self, agent: launcher.AgentLine, master: tuple[str, int]) -> Launch:
         placement, plan, task = self._placement, self._placement.plan, self._task
@@ -114,14 +147,14 @@ class _LocalGang(Gang):
             sys_path=beside_script + placement.sys_path,
             env=placement.env,
             grace=placement.settings.grace,
+            frames=placement.frames,
             cold=agent.needs_fresh_ranks(task.script),
         )
 
     def send(self, command: Command) -> None:
         with self._lock, contextlib.suppress(OSError):
-            launched = self._agent is not None
-            self._stopped = self._stopped or (isinstance(command, Stop) and not launched)
-            if self._agent is not None and not self._stopped:
+            self._stopped = self._stopped or isinstance(command, Stop)
+            if self._launched and self._agent is not None:
                 self._agent.connection.send(command)
 
     def close(self) -> None:

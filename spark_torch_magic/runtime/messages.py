@@ -8,6 +8,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from .data.spec import FrameSpec
+
 
 @dataclass(frozen=True)
 class Task:
@@ -47,6 +49,7 @@ class Launch:
     env: dict[str, str] = field(repr=False)
     grace: float
     cold: bool
+    frames: tuple[FrameSpec, ...]  # Their shards are in the folder.
 
 
 @dataclass(frozen=True)

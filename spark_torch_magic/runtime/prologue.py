@@ -29,14 +29,16 @@ class Manifest:
 
 
 manifest = Manifest()
+shards: dict[str, Any] = {}
 _payload_descriptor: int | None = None
 _device: str | None = None
 
 
-def assign(payload_descriptor: int, device: str) -> None:
+def assign(payload_descriptor: int, device: str, own_shards: dict[str, Any]) -> None:
     """Called on our own ranks. Under torchrun, the payload is a file beside the script."""
     global _payload_descriptor, _device
     _payload_descriptor, _device = payload_descriptor, device
+    shards.update(own_shards)
 
 
 def restore_variables(namespace: dict[str, Any], device: str = "cpu") -> None:
@@ -83,7 +85,7 @@ def enter_cell(namespace: dict[str, Any], *, gpu: bool, backend: str) -> None:
             f"nccl needs a GPU, but torch {torch.__version__} finds none here (CUDA_VISIBLE_DEVICES is "
             f"{os.environ.get('CUDA_VISIBLE_DEVICES')!r}). Pass --cpu, or install a CUDA build of torch."
         )
-    namespace.update(rank=rank, local_rank=local_rank, world_size=world_size, device=device)
+    namespace.update(rank=rank, local_rank=local_rank, world_size=world_size, device=device, **shards)
     restore_variables(namespace, str(device))
     if _payload_descriptor is None:
         groups.install()

@@ -93,7 +93,15 @@ def _prepare(launch: Launch, spec: RankSpec, payload: int) -> dict[str, Any]:
     sys.modules["__main__"] = sys.modules["__mp_main__"] = module
     sys.argv = [module.__file__, *launch.task.args]
     imports.use_path(launch.sys_path, launch.task.module_files)
-    prologue.assign(payload, spec.device)
+    prologue.assign(payload, spec.device, _open_shards(launch, spec.rank))
     display.install()
     groups.install()
     return vars(module)
+
+
+def _open_shards(launch: Launch, rank: int) -> dict[str, Any]:
+    if not launch.frames:
+        return {}
+    from .data.shard import open_shards
+
+    return open_shards(launch.folder, launch.frames, rank, uplink.notify)

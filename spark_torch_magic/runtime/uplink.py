@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
-from .messages import Event, Metric, Reply
+from .messages import Event, Metric, Notice, Reply
 
 _METRIC_INTERVAL = 0.1
 _POINTS_PER_MESSAGE = 5000
@@ -82,6 +82,12 @@ class Uplink:
 
 # None outside a job, and in a rank's own children.
 current: Uplink | None = None
+
+
+def notify(text: str) -> None:
+    """Show one line above the cards. The job drops repeats."""
+    if current is not None:
+        current.send(Notice(text))
 
 
 def _forget() -> None:

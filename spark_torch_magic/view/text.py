@@ -91,7 +91,7 @@ class TextView:
 
     def tick(self) -> None:
         state = self._state
-        if state.phase not in self._phases_said and state.phase.startswith("waiting"):
+        if state.phase not in self._phases_said and state.phase.startswith(("waiting", "loading data")):
             self._phases_said.add(state.phase)
             self._waiting.append(f"[job] {state.phase}")
         self._collect(final=False)

@@ -21,10 +21,7 @@ _DRIVER_LOST = re.compile(r"Py4JNetworkError|Py4JError|ConnectionRefusedError|UN
 
 
 def explain(error: BaseException) -> Lost:
-    try:
-        text = f"{type(error).__name__}: {error}"
-    except Exception:  # py4j asks the JVM for the message, and the JVM may be gone.
-        text = "Py4JNetworkError"
+    text = _describe(error)
     where = f" on {match[1]}" if (match := _HOST.search(text)) else ""
     if match := _MISMATCH.search(text):
         return Lost(
@@ -32,7 +29,8 @@ def explain(error: BaseException) -> Lost:
             f"match: point PYSPARK_PYTHON at a Python {match[3]} before the session starts.",
             "launch",
         )
-    if _STOPPED.search(text):
+    # After `stop()`, pyspark's own clean-up fails on the missing context and hides the real error.
+    if _STOPPED.search(text) or "'NoneType' object has no attribute 'setCallSite'" in text:
         return Lost("The job was cancelled because its SparkSession was stopped.", "cancelled")
     if _CANCELLED.search(text):
         return Lost("The job was cancelled in Spark, from its UI or by a call that cancels jobs.", "cancelled")
@@ -51,6 +49,13 @@ def explain(error: BaseException) -> Lost:
     if _DRIVER_LOST.search(text.partition("\n")[0]):
         return Lost("The connection to Spark's driver was lost. Check that it is running.")
     return Lost(f"Spark could not run the job{where}: {_first_cause(text)}")
+
+
+def _describe(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {error}"
+    except Exception:  # py4j asks the JVM for the message, and the JVM may be gone.
+        return "Py4JNetworkError"
 
 
 def _first_cause(text: str) -> str:

@@ -18,7 +18,9 @@ from ...runtime import messages as m
 from ...runtime.cluster import doors
 from ...runtime.cluster.orders import FILES_INPUT, PAYLOAD_INPUT, Door, Orders
 from ...runtime.cluster.stub import ROW_SCHEMA
+from ...runtime.data.spec import LOADING
 from ...sizes import format_size
+from .. import dataframes
 from ..base import Gang
 from . import carried, inputs, routes
 from .run import StageRun
@@ -160,6 +162,7 @@ class SparkGang(Gang):
             driver_host=self._placement.driver_host,
             on_one_machine=is_local_master(self._placement.master),
             watch_kernel=session.is_remote,
+            frames=self._placement.frames,
         )
 
     def _description(self) -> str:
@@ -167,7 +170,10 @@ class SparkGang(Gang):
 
     def _submit(self, session: Session, orders: Orders) -> Any:
         nodes = orders.plan.nodes
-        source = session.spark.range(0, nodes, 1, nodes)
+        if orders.frames:
+            source = dataframes.barrier_input(self._settings.data, orders.frames, nodes)
+        else:
+            source = session.spark.range(0, nodes, 1, nodes)
         # Nothing may follow the barrier: Spark never retries a barrier stage that is the job's last.
         return source.mapInArrow(carried.task_function(pickle.dumps(orders)), ROW_SCHEMA, barrier=True).collect()
 
@@ -182,7 +188,7 @@ class SparkGang(Gang):
             next_look = now + 1
             if stage.has_running_tasks():
                 # With no link, this is the last that is heard until the end.
-                self.emit(m.Progress("starting" if is_live else "running"))
+                self.emit(m.Progress("running" if not is_live else LOADING if self._placement.frames else "starting"))
             else:
                 self.emit(m.Progress(f"waiting for {self._placement.plan.nodes} slots"))
                 if now - submitted_at > _EXPLAINED_WAIT:

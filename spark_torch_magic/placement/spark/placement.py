@@ -10,7 +10,7 @@ from ...errors import LaunchError
 from ...runtime import devices
 from ...runtime.messages import Task
 from ...settings import Settings
-from .. import local
+from .. import dataframes, local
 from ..base import Gang
 from ..plan import Cluster, plan_spark
 from . import inputs
@@ -34,6 +34,9 @@ class SparkPlacement:
         self.name = session.name if session else "Spark"
         self.sys_path = local.search_path()
         self.files = inputs.find_files(settings.files)
+        self.frames = dataframes.describe(settings.data)
+        if settings.data:
+            session = sessions.of_frames(settings.data)
         self._session = session
         if session is None:
             sessions.check_embedding()

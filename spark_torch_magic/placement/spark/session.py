@@ -10,7 +10,7 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -174,6 +174,10 @@ def wrap(spark: Any) -> Session:
     if spark.is_stopped if is_connect else spark.sparkContext._jsc is None:
         raise LaunchError("The SparkSession has been stopped. Start a new one.")
     return Connect(spark) if is_connect else Classic(spark)
+
+
+def of_frames(frames: Mapping[str, Any]) -> Session:
+    return wrap(next(iter(frames.values())).sparkSession)
 
 
 def active() -> Session | None:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
 
+from ..data.spec import FrameSpec
 from ..layout import Plan
 from ..messages import Task
 
@@ -43,7 +43,7 @@ class Orders:
     on_one_machine: bool
     # A Connect server does not cancel the job of a client that died, so tasks must notice themselves.
     watch_kernel: bool
-    frames: tuple[Any, ...] = ()
+    frames: tuple[FrameSpec, ...]
 
 
 @dataclass(frozen=True)

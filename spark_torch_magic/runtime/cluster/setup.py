@@ -92,6 +92,7 @@ def describe_launch(
         env=env,
         grace=orders.grace,
         cold=cold,
+        frames=orders.frames,
     )
 
 

@@ -23,6 +23,7 @@ from typing import Any
 
 from .. import launcher, layout
 from .. import messages as m
+from ..data.spec import DataError
 from . import doors, gpus, setup
 from .bridge import Bridge
 from .channel import Channel
@@ -78,6 +79,9 @@ class Stub:
             self._launch_and_follow(batches)
         except Stopped:
             pass
+        except DataError as error:
+            self._channel.post(m.Lost(str(error), "launch"))
+            self._bridge.stop()
         except (OSError, ValueError) as error:
             self._channel.post(m.Lost(f"Task {self.node} on {socket.gethostname()}: {error}", "launch"))
             self._bridge.stop()
@@ -175,8 +179,17 @@ class Stub:
         setup.unpack(self._folder)
 
     def _load_data(self, batches: Iterator[Any]) -> None:
-        for _ in batches:  # Spark reuses a Python worker only if it has read its input to the end.
-            pass
+        if not self._orders.frames:
+            for _ in batches:  # Spark reuses a Python worker only if it has read its input to the end.
+                pass
+            return
+        from ..data.loading import load_shards
+
+        ranks, frames = self._orders.plan.ranks_of(self.node), self._orders.frames
+        if not load_shards(
+            self._folder, frames, ranks, batches, self._peers.all_gather, self._channel.post, self._stopped.is_set
+        ):
+            raise Stopped
 
     def _receive(self, silence: float) -> Roster | InputsSent | None:
         start = time.monotonic()

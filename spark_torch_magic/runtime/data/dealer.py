@@ -62,7 +62,7 @@ class Dealer:
         self._piles = [
             {rank: _Pile(shard_path(self._folder, frame, rank)) for rank in ranks} for frame in range(len(specs))
         ]
-        self._surveys: dict[str, Survey] = {}
+        self._surveys: list[dict[str, Survey]] = [{} for _ in specs]
         with explaining_full_disk(self._folder):
             os.makedirs(self._folder, mode=0o700, exist_ok=True)
 
@@ -83,21 +83,22 @@ class Dealer:
             if len(frames) > 1:
                 rows = rows.filter(pc.equal(owners, frame))
             for column in columns:
-                merge_into(self._surveys, column.key, survey_column(rows.column(column.key), column.is_vector))
+                survey = survey_column(rows.column(column.key), column.is_vector)
+                merge_into(self._surveys[frame], column.key, survey)
             with explaining_full_disk(self._folder):
                 _deal(rows, list(self._piles[frame].values()))
 
     def finish(self, all_gather: AllGather) -> None:
         """Every node calls this, and each calls `all_gather` equally often: once, if no row has to move."""
         held = [{rank: pile.rows for rank, pile in piles.items()} for piles in self._piles]
-        nodes = all_gather((held, {key: tuple(survey) for key, survey in self._surveys.items()}))
-        surveys: dict[str, Survey] = {}
+        found = [{key: tuple(survey) for key, survey in own.items()} for own in self._surveys]
+        surveys: list[dict[str, Survey]] = [{} for _ in self._specs]
         counts: list[dict[int, int]] = [{} for _ in self._specs]
-        for node_counts, node_surveys in nodes:
-            for merged, own in zip(counts, node_counts, strict=True):
-                merged.update(own)
-            for key, survey in node_surveys.items():
-                merge_into(surveys, key, Survey(*survey))
+        for node_counts, node_surveys in all_gather((held, found)):
+            for frame in range(len(self._specs)):
+                counts[frame].update(node_counts[frame])
+                for key, survey in node_surveys[frame].items():
+                    merge_into(surveys[frame], key, Survey(*survey))
         targets = [_fair_shares(spec.name, rows) for spec, rows in zip(self._specs, counts, strict=True)]
 
         with explaining_full_disk(self._folder):

@@ -39,15 +39,17 @@ class Numbers(_Reader):
     def _mapped(self) -> Any:
         """The file as overlapping rows, one beginning at every item, so that one lookup serves all runs."""
         with open(self._path, "rb") as file:
-            items = np.frombuffer(mapping := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-        items = items[: len(mapping) - len(mapping) % self._dtype.itemsize].view(self._dtype)
-        return np.lib.stride_tricks.sliding_window_view(items, self._width) if self._shape else items
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        item_bytes = self._dtype.itemsize
+        # A row as one opaque value is gathered with a plain copy.
+        row = np.dtype((np.void, self._width * item_bytes)) if self._width > 1 else self._dtype
+        return np.ndarray((len(mapping) // item_bytes - self._width + 1,), row, mapping, strides=(item_bytes,))
 
     def take(self, rows: Any) -> Any:
         if not (self._width and len(rows)):
             return np.empty((len(rows), *self._shape), self._dtype)  # The file may be empty, and cannot be mapped.
         places = self._shifts[self._later_starts.searchsorted(rows, "right")] + rows * self._width
-        return self._mapped[places].reshape(len(rows), *self._shape)
+        return self._mapped[places].view(self._dtype).reshape(len(rows), *self._shape)
 
 
 class SparseVectors:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+LOADING = "loading data"  # The phase, as the panel shows it.
 FRAME = "frame"  # An index into the specs. Rows with any other value are ignored.
 
 
@@ -18,7 +19,7 @@ class DataError(ValueError):
 @dataclass(frozen=True)
 class ColumnSpec:
     name: str
-    key: str  # Its name in transit, which needs no quoting and is unique among all frames.
+    key: str  # Its name in transit, which needs no quoting. Other frames may use it too.
     spark_type: str
     is_vector: bool = False
 
@@ -28,7 +29,3 @@ class FrameSpec:
     name: str
     columns: tuple[ColumnSpec, ...]
     left_out: dict[str, str] = field(default_factory=dict)  # Name to Spark type, where Arrow cannot carry it.
-
-
-def column_key(frame: int, position: int) -> str:
-    return f"f{frame}_c{position}"

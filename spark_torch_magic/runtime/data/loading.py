@@ -1,0 +1,46 @@
+"""The loading phase of a node: rows in, shards on disk, progress to the panel."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from ..messages import Event, Loaded, Progress
+from .dealer import AllGather, Dealer
+from .spec import LOADING, FrameSpec
+
+_REPORT_INTERVAL = 0.25
+
+
+def load_shards(
+    folder: str,
+    frames: Sequence[FrameSpec],
+    ranks: Sequence[int],
+    batches: Iterable[Any],
+    all_gather: AllGather,
+    emit: Callable[[Event], None],
+    is_stopped: Callable[[], bool],
+) -> bool:
+    """False if the job was stopped meanwhile."""
+
+    def report() -> None:
+        for rank, rows in dealer.rows.items():
+            emit(Loaded(rank, rows))
+
+    emit(Progress(LOADING))
+    with contextlib.closing(Dealer(folder, frames, ranks)) as dealer:
+        reported_at = time.monotonic()
+        for batch in batches:
+            if is_stopped():
+                break
+            dealer.add(batch)
+            if time.monotonic() - reported_at > _REPORT_INTERVAL:
+                reported_at = time.monotonic()
+                report()
+        if is_stopped():
+            return False
+        dealer.finish(all_gather)
+        report()
+    return True

@@ -1,0 +1,223 @@
+"""What only classic Spark has: its checks before launch, its GPUs, and its ways to end a job."""
+
+import os
+import signal
+import urllib.request
+
+import psutil
+import pytest
+from kernels import Kernel
+from places import MASTERS, SPARK_SLACK, Place
+from sparks import classic_kernel, spark_env
+from support import assert_gone, require, wait_until
+
+pytestmark = pytest.mark.spark
+RESIST = "%%torch_distribute --grace 0.5 --job job {}\nresist(f'rank{{rank}}')"
+SEEN = "seen = rank, local_rank, str(device), os.environ['CUDA_VISIBLE_DEVICES']"
+
+
+def assert_plain(reply):
+    for noise in ("org.apache", "java.", "py4j", "Py4J"):
+        assert noise not in reply.traceback
+
+
+@pytest.fixture(scope="module")
+def _cluster(tmp_path_factory):
+    """Two executors, each with two made-up GPUs, which go to one task."""
+    folder = tmp_path_factory.mktemp("cluster")
+    script = folder / "gpus.sh"
+    # Each worker claims the next two addresses.
+    script.write_text(
+        f'#!/bin/sh\nn=0; until mkdir "{folder}/gpu$n" 2>/dev/null; do n=$((n+2)); done\n'
+        'echo "{\\"name\\": \\"gpu\\", \\"addresses\\": [\\"$n\\", \\"$((n+1))\\"]}"\n'
+    )
+    script.chmod(0o755)
+    conf = {
+        "spark.worker.resource.gpu.amount": "2",
+        "spark.worker.resource.gpu.discoveryScript": str(script),
+        "spark.executor.resource.gpu.amount": "2",
+        "spark.task.resource.gpu.amount": "2",
+        "spark.sql.legacy.setCommandRejectsSparkCoreConfs": "false",
+    }
+    with classic_kernel(folder, MASTERS["spark-cluster"], conf) as kernel:
+        kernel.run("%config TorchDistribute.use_gpu = False")
+        yield Place("spark-cluster", kernel, slack=SPARK_SLACK)
+
+
+@pytest.fixture
+def cluster(_cluster):
+    _cluster.reset()
+    yield _cluster
+    _cluster.assert_idle()
+
+
+def test_tasks_use_exactly_the_gpus_that_spark_gave_them(cluster):
+    kernel = cluster.kernel
+    kernel.run(f"%%torch_distribute --gpu -n 4 --backend gloo --gather seen\ndist.barrier()\n{SEEN}")
+    seen = kernel.value("seen")
+    assert [each[:3] for each in seen] == [(0, 0, "cuda:0"), (1, 1, "cuda:1"), (2, 0, "cuda:0"), (3, 1, "cuda:1")]
+    assert sorted(each[3] for each in seen) == ["0,1", "0,1", "2,3", "2,3"]
+    message = kernel.fail("%%torch_distribute --gpu -n 3\npass", "LaunchError").message
+    assert "(3) must be a multiple of spark.task.resource.gpu.amount (2)" in message
+    assert kernel.value("issubclass(LaunchError, RuntimeError)")
+    kernel.fail("TorchDistributor(3, local_mode=False)", "LaunchError")
+
+
+def test_too_few_slots_are_refused_with_both_numbers(cluster):
+    message = cluster.kernel.fail("%%torch_distribute -n 3\npass", "LaunchError").message
+    assert "needs 3 task slots" in message
+    assert "has 2" in message
+
+
+def test_tls_and_dynamic_allocation(cluster):
+    kernel, cell = cluster.kernel, "%%torch_distribute --dry-run\npass"
+    try:
+        kernel.run("spark.conf.set('spark.ssl.enabled', 'true')")
+        assert "pytorch.spark.distributor.ignoreSsl" in kernel.fail(cell, "LaunchError").message
+        kernel.run("spark.conf.set('pytorch.spark.distributor.ignoreSsl', 'true')")
+        assert "not encrypted" in kernel.run(cell).text
+        kernel.run("spark.conf.set('spark.dynamicAllocation.enabled', 'true')")
+        assert "spark.dynamicAllocation.enabled" in kernel.fail(cell, "LaunchError").message
+    finally:
+        kernel.run("for key in ('ssl', 'dynamicAllocation'): spark.conf.set(f'spark.{key}.enabled', 'false')")
+
+
+def test_spark_objects_are_refused_by_name(cluster):
+    assert "`spark` is a pyspark" in cluster.kernel.fail("%%torch_distribute\nspark.range(1)", "LaunchError").message
+
+
+def test_files_land_in_each_tasks_folder(cluster):
+    kernel = cluster.kernel
+    (kernel.folder / "inputs" / "deep").mkdir(parents=True)
+    (kernel.folder / "inputs" / "deep" / "a.txt").write_text("A")
+    (kernel.folder / "inputs" / "b c.txt").write_text("B")
+    kernel.run("""
+        %%torch_distribute --files inputs/deep --files "inputs/b c.txt" --gather got
+        got = [open(name).read() for name in ("deep/a.txt", "inputs/deep/a.txt", "b c.txt", "inputs/b c.txt")]
+    """)
+    assert kernel.value("got") == [["A", "A", "B", "B"]] * 2
+    assert "no such file" in kernel.fail("%%torch_distribute --files nowhere\npass", "LaunchError").message
+
+
+def test_a_gibibyte_goes_there_and_back(cluster):
+    cluster.kernel.run("big = torch.arange(1 << 27)")
+    cluster.kernel.run("%%torch_distribute -n 1 --out back\nback = big")
+    assert cluster.kernel.value("torch.equal(big, back)")
+
+
+def test_waiting_for_busy_slots_is_visible_and_cancel_touches_only_our_job(cluster):
+    kernel = cluster.kernel
+    kernel.run("spark.sparkContext.setJobGroup('mine', 'my work'); spark.sparkContext.addJobTag('my tag')")
+    kernel.run(RESIST.format("--background").replace("--job job", "--job first"))
+    pids = cluster.pids("rank0", "rank1")
+    reply = kernel.start("%%torch_distribute\ncheck_in('second')")
+    kernel.until_printed(reply, "waiting for 2 slots")
+    kernel.interrupt()
+    assert kernel.finish(reply).error == "JobCancelled"
+    facts = "str(first.status), (sc := spark.sparkContext).getJobTags(), sc.getLocalProperty('spark.jobGroup.id')"
+    assert kernel.value(facts) == ("running", {"my tag"}, "mine")
+    kernel.run("%torch_cancel --all")
+    assert_gone(pids, cluster.slack)
+    assert not (kernel.folder / "second.pids").exists()
+
+
+def test_the_spark_ui_describes_the_job_and_a_cancel_in_spark_ends_it(cluster):
+    kernel = cluster.kernel
+    url = kernel.value("spark.sparkContext.uiWebUrl")
+    kernel.run(RESIST.format("--background"))
+    pids = cluster.pids("rank0", "rank1")
+    assert kernel.value("job._state.spark_ui") == f"{url}/jobs/"
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    assert "torch_distribute: Cell In[" in opener.open(f"{url}/jobs/").read().decode()
+    kernel.run("spark.sparkContext.cancelAllJobs()")
+    reply = kernel.fail("job.result()", "JobCancelled")
+    assert "cancelled in Spark" in reply.message
+    assert_plain(reply)
+    assert_gone(pids, cluster.slack)
+
+
+def test_a_lost_executor_ends_the_job_once_and_a_restart_survives_one(cluster):
+    kernel = cluster.kernel
+
+    def kill_executor_of(pid):
+        # The agent's keeper has the warm process as its parent, and that a Python worker of the executor.
+        next(parent for parent in psutil.Process(pid).parents() if parent.name() == "java").kill()
+
+    reply = kernel.start("""
+        %%torch_distribute --grace 0.5
+        with open(f"{HERE}/starts", "a") as file: file.write("x")
+        resist(f"rank{rank}")
+    """)
+    pids = cluster.pids("rank0", "rank1")
+    kill_executor_of(cluster.pids("rank1")[0])
+    assert kernel.finish(reply).error == "DistributeError"
+    assert "executor" in reply.message
+    assert_plain(reply)
+    assert_gone(pids, cluster.slack)
+    assert (kernel.folder / "starts").read_text() == "xx"
+
+    wait_until(lambda: kernel.value("spark.sparkContext._jsc.sc().getExecutorMemoryStatus().size()") == 3)
+    reply = kernel.start("""
+        %%torch_distribute --restarts 1 --gather attempt
+        attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+        if attempt == "0":
+            check_in(f"again{rank}"); time.sleep(600)
+    """)
+    kill_executor_of(cluster.pids("again0", "again1")[0])
+    assert not kernel.finish(reply).error, reply.traceback
+    assert kernel.value("attempt") == ["1", "1"]
+
+
+def test_an_embedded_session_starts_and_stopping_it_ends_the_job(tmp_path):
+    env = {**spark_env(), "CUDA_VISIBLE_DEVICES": "4,6"}
+    del env["PYSPARK_PYTHON"]
+    with Kernel(tmp_path, env) as kernel:
+        place = Place("embedded", kernel)
+        place.reset()
+        reply = kernel.run(f"%%torch_distribute --spark --backend gloo --gather seen\n{SEEN}")
+        assert "embedded local[" in reply.text
+        assert kernel.value("seen") == [(0, 0, "cuda:0", "4"), (1, 0, "cuda:0", "6")]
+        kernel.run(RESIST.format("--spark --backend gloo --background"))
+        pids = place.pids("rank0", "rank1")
+        kernel.run("from pyspark.sql import SparkSession; SparkSession.active().stop()")
+        reply = kernel.fail("job.result()", "JobCancelled")
+        assert "stopped" in reply.message
+        assert_plain(reply)
+        assert_gone(pids, SPARK_SLACK)
+
+
+def test_driver_gpus_python_mismatch_and_a_killed_kernel(tmp_path):
+    script = tmp_path / "gpus.sh"
+    script.write_text("""#!/bin/sh\necho '{"name": "gpu", "addresses": ["3", "5"]}'\n""")
+    script.chmod(0o755)
+    conf = {"spark.driver.resource.gpu.amount": "2", "spark.driver.resource.gpu.discoveryScript": str(script)}
+    with classic_kernel(tmp_path, "local[2]", conf) as kernel:
+        place = Place("spark-local", kernel)
+        place.reset()
+        reply = kernel.run("""
+            names = "CUDA_VISIBLE_DEVICES", "WORLD_SIZE"
+            got = TorchDistributor(4).run(lambda: [os.environ[name] for name in names])
+        """)
+        assert kernel.value("got") == ["3,5", "2"]
+        assert "only 2 GPUs" in reply.text
+
+        # Spark compares this with its workers' version.
+        kernel.run("real, spark.sparkContext.pythonVer = spark.sparkContext.pythonVer, '3.2'")
+        reply = kernel.fail("%%torch_distribute --cpu\npass", "LaunchError")
+        assert f"executors' Python is {kernel.value('real')}" in reply.message
+        assert "the notebook's is 3.2" in reply.message
+        kernel.run("spark.sparkContext.pythonVer = real")
+
+        kernel.run(RESIST.format("--cpu --background"))
+        pids = place.pids("rank0", "rank1")
+        os.kill(kernel.pid, signal.SIGKILL)
+        assert_gone(pids, SPARK_SLACK)
+
+
+def test_without_java_the_error_says_how_to_get_it(kernel):
+    require(kernel.value("bool(__import__('importlib.util').util.find_spec('pyspark'))"), "pyspark")
+    kernel.run("before = dict(os.environ); os.environ['JAVA_HOME'] = '/nowhere'")
+    try:
+        assert "needs Java 17" in kernel.fail("%%torch_distribute --spark\npass", "LaunchError").message
+    finally:
+        kernel.run("os.environ.clear(); os.environ.update(before)")
