@@ -23,7 +23,7 @@ from spark_torch_magic.runtime.data import order
 from spark_torch_magic.runtime.data.dealer import Dealer
 from spark_torch_magic.runtime.data.files import shard_path
 from spark_torch_magic.runtime.data.shard import open_shards
-from spark_torch_magic.runtime.data.spec import FRAME, ColumnSpec, DataError, FrameSpec, column_key
+from spark_torch_magic.runtime.data.spec import FRAME, ColumnSpec, DataError, FrameSpec
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)
 VECTOR = pa.struct(
@@ -42,8 +42,7 @@ def sparse(size, entries):
 def in_transit(columns, left_out=None):
     table = pa.table(columns)
     specs = [
-        ColumnSpec(field.name, column_key(0, at), str(field.type), field.type == VECTOR)
-        for at, field in enumerate(table.schema)
+        ColumnSpec(field.name, f"c{at}", str(field.type), field.type == VECTOR) for at, field in enumerate(table.schema)
     ]
     table = table.rename_columns([spec.key for spec in specs])
     return FrameSpec("df", tuple(specs), left_out or {}), table.append_column(FRAME, [np.zeros(len(table), "i2")])
@@ -115,10 +114,11 @@ def test_each_row_lands_once_and_shards_are_even(layout):
 
 
 def test_frames_in_one_batch_are_told_apart(tmp_path):
-    specs = [FrameSpec(name, (ColumnSpec("id", column_key(at, 0), "bigint"),)) for at, name in enumerate("ab")]
-    batch = pa.record_batch({FRAME: [0, 1, -1, 0], "f0_c0": [1, None, None, 2], "f1_c0": [None, 9, None, None]})
+    specs = [FrameSpec(name, (ColumnSpec("id", key, "bigint"),)) for name, key in zip("abc", "xyx", strict=True)]
+    batch = pa.record_batch({FRAME: [0, 1, -1, 0, 2], "x": [1, None, None, 2, None], "y": [None, 9, None, None, None]})
     (shards,) = run_nodes(tmp_path, specs, [(1, [batch])])[0].result()
-    assert {name: ids(shard.loader(5)) for name, shard in shards.items()} == {"a": [1, 2], "b": [9]}
+    assert [ids(shards[name].loader(5)) for name in "ab"] == [[1, 2], [9]]
+    assert shards["c"].to_arrow().to_pydict() == {"id": [None]}
 
 
 def test_a_large_surplus_moves_in_bounded_rounds(tmp_path, monkeypatch):

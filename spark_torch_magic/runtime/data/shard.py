@@ -188,6 +188,6 @@ def open_shards(
     with open(manifest_path(folder), encoding="utf-8") as file:
         manifest = json.load(file)
     return {
-        spec.name: Shard(spec, shard_path(folder, frame, rank), rank, dict(counts), manifest["surveys"], notify)
-        for frame, (spec, counts) in enumerate(zip(specs, manifest["rows"], strict=True))
+        spec.name: Shard(spec, shard_path(folder, frame, rank), rank, dict(counts), surveys, notify)
+        for frame, (spec, counts, surveys) in enumerate(zip(specs, manifest["rows"], manifest["surveys"], strict=True))
     }
