@@ -47,7 +47,13 @@ def _any_place(request, tmp_path_factory):
 def _use(place):
     place.reset()
     yield place
-    place.assert_idle()
+    try:
+        place.assert_idle()
+    except AssertionError:
+        # So that one failure does not hold the kernel, and fail the tests after it.
+        place.kernel.interrupt()
+        place.kernel.run("%torch_cancel --all")
+        raise
 
 
 @pytest.fixture
