@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
 if _TYPE_CHECKING:
+    from .distributors.deepspeed import DeepspeedTorchDistributor as DeepspeedTorchDistributor
+    from .distributors.tensorflow import MirroredStrategyRunner as MirroredStrategyRunner
     from .distributors.torch import TorchDistributor as TorchDistributor
     from .errors import DistributeError as DistributeError
     from .errors import JobCancelled as JobCancelled
@@ -23,6 +25,8 @@ if _TYPE_CHECKING:
 # Lazy, because ranks and executors import this file too and have only `runtime`.
 _HOMES = {
     "TorchDistributor": "distributors.torch",
+    "DeepspeedTorchDistributor": "distributors.deepspeed",
+    "MirroredStrategyRunner": "distributors.tensorflow",
     "Job": "job",
     "DistributeError": "errors",
     "LaunchError": "errors",

@@ -15,18 +15,18 @@ SUPPORT_FOLDER = "train_support"
 
 _CELL_HEADER = """\
 {first_line} 1, from {title}.
-# Once saved, it runs with: torchrun --nproc-per-node {ranks} train.py
+# Once saved, it runs with: {command}
 {futures}import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).with_name("{support}")))
-from spark_torch_magic.runtime.prologue import enter_cell, leave_cell
+from spark_torch_magic.runtime.prologue import {enter}, leave_cell
 
 del sys, Path
 
 # Sets rank, local_rank, world_size and device{group}.
 {variables}
-enter_cell(globals(), gpu={gpu}, backend={backend!r})
+{enter}(globals(), gpu={gpu}, {option})
 
 """
 
@@ -34,13 +34,19 @@ _FUNCTION_SCRIPT = f"""\
 {FIRST_LINE} 1, to call {{name!r}}.
 import spark_torch_magic.runtime.prologue as __prologue__
 
-__prologue__.restore_variables(globals())
+{{strategy}}__prologue__.restore_variables(globals())
 {BODY_MARK}{RESULT_NAME} = {CALL_NAME}(**__prologue__.shards)
 """
 
 
 def cell_script(
-    source: str, tree: ast.Module, title: str, sent: Sequence[str], plan: Plan, futures: Sequence[str]
+    source: str,
+    tree: ast.Module,
+    title: str,
+    sent: Sequence[str],
+    plan: Plan,
+    futures: Sequence[str],
+    make_strategy: bool,
 ) -> str:
     lines, features = source.split("\n"), list(futures)
     for node in tree.body:
@@ -54,16 +60,31 @@ def cell_script(
     header = _CELL_HEADER.format(
         first_line=FIRST_LINE,
         title=title,
-        ranks=plan.world_size,
         futures="".join(f"from __future__ import {name}\n" for name in dict.fromkeys(features)),
         support=SUPPORT_FOLDER,
-        group="" if plan.backend == "none" else ", and makes the process group",
         variables=textwrap.fill(variables, 100, initial_indent="# ", subsequent_indent="# "),
         gpu=bool(plan.gpus_per_node),
-        backend=plan.backend,
+        **_framework_fields(plan, make_strategy),
     )
     return header + BODY_MARK + "\n".join(lines).rstrip("\n") + "\n" + FOOTER
 
 
-def function_script(name: str) -> str:
-    return _FUNCTION_SCRIPT.format(name=name)
+def _framework_fields(plan: Plan, make_strategy: bool) -> dict[str, str]:
+    if plan.framework == "tensorflow":
+        return {
+            "command": "python train.py, on each worker, with its TF_CONFIG, RANK and WORLD_SIZE set",
+            "enter": "enter_tensorflow_cell",
+            "group": ", and enters the scope of `strategy`" if make_strategy else "",
+            "option": f"make_strategy={make_strategy}",
+        }
+    return {
+        "command": f"torchrun --nproc-per-node {plan.world_size} train.py",
+        "enter": "enter_cell",
+        "group": "" if plan.backend == "none" else ", and makes the process group",
+        "option": f"backend={plan.backend!r}",
+    }
+
+
+def function_script(name: str, make_strategy: bool = False) -> str:
+    strategy = "__prologue__.tensorflow.enter_strategy()\n" if make_strategy else ""
+    return _FUNCTION_SCRIPT.format(name=name, strategy=strategy)

@@ -77,8 +77,11 @@ def from_cell(body: str, notebook: Notebook, wanted: Names, plan: Plan, limit: i
         if not notebook.has(name):
             raise LaunchError(f"--in {name}: the notebook has no such name.{suggest(name, notebook.namespace)}")
 
+    # TensorFlow allows one strategy in a process, so a cell that makes its own gets none from us.
+    make_strategy = plan.framework == "tensorflow" and "strategy" not in usage.binds
+    provided = (*RANK_NAMES, "strategy") if make_strategy else RANK_NAMES
     with _payload_file() as file:
-        capture = Capture(None if measure_only else file, notebook, (*RANK_NAMES, *wanted.data), limit)
+        capture = Capture(None if measure_only else file, notebook, (*provided, *wanted.data), limit)
         for name in wanted.inputs:
             capture.add_name(name)
         for name, rebound in usage.reads.items():
@@ -89,13 +92,15 @@ def from_cell(body: str, notebook: Notebook, wanted: Names, plan: Plan, limit: i
         capture.close(code)
         _check_wanted_back((*wanted.out, *wanted.gather), wanted.data, usage, capture, tree)
 
-    script = generate.cell_script(source, tree, title, list(capture.sizes), plan, notebook.future_imports())
+    script = generate.cell_script(
+        source, tree, title, list(capture.sizes), plan, notebook.future_imports(), make_strategy
+    )
     task = Task("cell", title, script, out=wanted.out, gather=wanted.gather, **_module_fields(capture.modules))
     notices = [
         f"`{name}` is each rank's own here, and hides the notebook's `{name}` ({notebook.namespace[name]!r:.40}). "
         "Rename yours to use it."
         for name in capture.hidden
-        if name in RANK_NAMES and _differs_on_ranks(name, notebook.namespace[name], plan)
+        if name in provided and _differs_on_ranks(name, notebook.namespace[name], plan)
     ]
     return Prepared(_work(task, file, capture, {title: (source, title)}), capture.sizes, notices)
 
@@ -203,6 +208,8 @@ def _cannot_be_pickled(value: ast.expr) -> bool:
 
 
 def _differs_on_ranks(name: str, value: object, plan: Plan) -> bool:
+    if name == "strategy":
+        return True
     if name == "device":
         # A plain "cuda" means the current device, which is the rank's.
         return str(value) != ("cuda" if plan.gpus_per_node else "cpu")

@@ -17,6 +17,7 @@ from ..placement import local
 from ..placement.base import Placement
 from ..placement.spark.session import Session
 from ..runtime.cluster import gpus
+from ..runtime.messages import Task
 from ..settings import Settings, parse_duration
 
 Trainable = Callable[..., Any] | str | os.PathLike[str]
@@ -77,6 +78,7 @@ def start(
     settings: Settings,
     *,
     every_rank: bool,
+    adjust: Callable[[Task], Task] = lambda task: task,
 ) -> Job:
     if isinstance(trainable, str | os.PathLike):
         if kwargs:
@@ -89,7 +91,8 @@ def start(
         prepared = work.from_function(trainable, args, kwargs, notebook, settings.max_variable_bytes, every_rank)
     else:
         raise TypeError(f"Expected a function or the path of a Python file, not a {type(trainable).__name__}.")
-    return launch.start(prepared, placement, settings)
+    adjusted = dataclasses.replace(prepared.work, task=adjust(prepared.work.task))
+    return launch.start(dataclasses.replace(prepared, work=adjusted), placement, settings)
 
 
 def finish(job: Job, settings: Settings) -> Any:

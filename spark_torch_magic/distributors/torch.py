@@ -13,6 +13,7 @@ from ..placement.base import Placement
 from ..placement.plan import plan_spark
 from ..placement.spark import session as sessions
 from ..placement.spark.placement import TORCH_SSL_OVERRIDE, SparkPlacement, describe_cluster
+from ..runtime.messages import Task
 from ..settings import Settings
 from . import base
 
@@ -52,7 +53,12 @@ class TorchDistributor:
         return job
 
     def _start(self, trainable: base.Trainable, args: tuple[Any, ...], kwargs: dict[str, Any], every_rank: bool) -> Job:
-        return base.start(trainable, args, kwargs, self._place(), self._settings, every_rank=every_rank)
+        return base.start(
+            trainable, args, kwargs, self._place(), self._settings, every_rank=every_rank, adjust=self._adjust
+        )
+
+    def _adjust(self, task: Task) -> Task:
+        return task
 
     def _session(self) -> sessions.Session | None:
         return sessions.active() if self.spark is None else sessions.wrap(self.spark)

@@ -48,7 +48,8 @@ def plan_local(settings: Settings, visible_gpus: Sequence[str]) -> Plan:
     return Plan(
         on_spark=False,
         nodes=1,
-        ranks_per_node=ranks,
+        # One TensorFlow worker drives all of a machine's GPUs.
+        ranks_per_node=1 if gpus and settings.framework == "tensorflow" else ranks,
         gpus_per_node=(len(gpus),) if gpus else (),
         backend=_backend(settings, bool(gpus)),
         gpus=gpus,

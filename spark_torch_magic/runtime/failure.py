@@ -9,6 +9,7 @@ import traceback
 
 from . import frames, payload, prologue, sources
 from .frames import Frame
+from .frameworks import tensorflow
 from .messages import Raised
 
 _LOST_PEER = re.compile(
@@ -29,11 +30,14 @@ def describe(error: BaseException, rank: int) -> Raised:
         context = payload.Context(originals=prologue.manifest.originals)
         pickled = payload.dumps(error, context, _MOST_PICKLED_BYTES)
     summary = _summary(error)
+    text = _format_chain(error, _MOST_CHAINED)
+    if tensorflow.is_keras_3_failure(summary, [frame.filename for frame in _frames(error)]):
+        summary, text = (f"{each}\n\n{tensorflow.KERAS_3_ADVICE}" for each in (summary, text))
     from_a_collective = isinstance(error, RuntimeError) or type(error).__module__.startswith("tensorflow")
     return Raised(
         rank=rank,
         summary=summary,
-        traceback=_format_chain(error, _MOST_CHAINED),
+        traceback=text,
         where=frames.locate(_frames(error), sources.labels),
         pickled=pickled,
         lost_peer=from_a_collective and bool(_LOST_PEER.search(summary[:2000])),

@@ -16,6 +16,7 @@ from . import imports
 # If a DDP model is a gloo group's last owner, freeing it joins a thread that needs the GIL: a deadlock.
 _kept_alive: list[Any] = []
 _made_for_cell: Any = None
+_agent_env: dict[str, str] = {}
 
 
 def host_store(listener: int) -> Any:
@@ -40,7 +41,26 @@ def install() -> None:
     env = {name: os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE")}
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         env = {}
+    _agent_env.update(env)
     imports.when_imported("torch.distributed", functools.partial(_patch, env=env))
+
+
+def meet(purpose: str, timeout: timedelta) -> tuple[Any, int, int] | None:
+    """A corner of the agent's store, which outlives every group, with this rank and the number of ranks."""
+    import torch.distributed as dist
+
+    if not (env := _agent_env):
+        return None
+    store = dist.TCPStore(env["MASTER_ADDR"], int(env["MASTER_PORT"]), timeout=timeout)
+    return dist.PrefixStore(purpose, store), int(env["RANK"]), int(env["WORLD_SIZE"])
+
+
+def side_group(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+    """A CPU group that works whatever the user's code did to its own."""
+    import torch.distributed as dist
+
+    _kept_alive.append(group := dist.ProcessGroupGloo(store, rank, size, timeout))
+    return group
 
 
 def _patch(dist: ModuleType, env: dict[str, str]) -> None:

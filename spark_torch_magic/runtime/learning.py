@@ -12,6 +12,8 @@ from collections.abc import Iterable
 from multiprocessing.connection import Connection
 
 from . import preload, processes, wire
+from .frameworks.lightning import RANK_READERS
+from .layout import RANK_VARIABLES
 
 # These probe accelerators or hold native state in ways that a scout cannot see.
 _NEVER = {"deepspeed", "jax", "jaxlib", "keras", "tensorflow", "tf_keras", "mpi4py", "pyspark", "grpc"}
@@ -19,6 +21,21 @@ _NEVER = {"deepspeed", "jax", "jaxlib", "keras", "tensorflow", "tf_keras", "mpi4
 
 def _package(module: str) -> str:
     return module.partition(".")[0]
+
+
+def _load(module: str) -> None:
+    """Hides from `preload` those reads of a rank's variables that each rank corrects after the fork."""
+    real_get = os.environ.get
+
+    def get(key: str, default: object = None) -> object:
+        is_corrected = key in RANK_VARIABLES and sys._getframe(1).f_globals.get("__name__") in RANK_READERS
+        return default if is_corrected else real_get(key, default)
+
+    vars(os.environ)["get"] = get
+    try:
+        preload.load(module)
+    finally:
+        del vars(os.environ)["get"]
 
 
 class Learner:
@@ -41,7 +58,7 @@ class Learner:
         if scout_answered:
             self._hear_scout()
         elif self._approved:
-            preload.load(self._approved.popleft())
+            _load(self._approved.popleft())
         elif self.has_work:
             self._send_scout()
 
@@ -76,7 +93,7 @@ class Learner:
         files, printed = preload.open_files(), os.fstat(2).st_size
         for position, name in enumerate(self._wanted):
             loaded = set(sys.modules) if name not in sys.modules else None
-            preload.load(name)
+            _load(name)
             if loaded is not None and not (
                 preload.is_safe_to_fork()
                 and preload.open_files() <= files  # Every rank would share a file or socket.

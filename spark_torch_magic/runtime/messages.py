@@ -25,6 +25,8 @@ class Task:
     modules: tuple[str, ...] = ()  # The top-level packages that it refers to.
     # Where the user's own modules are, for those that no `sys.path` entry leads to.
     module_files: dict[str, str] = field(default_factory=dict)
+    # JSON that each rank writes to the job's folder. That file's path is its last argument.
+    config: str = field(default="", repr=False)
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,41 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
+from . import payload
+from .frameworks import pieces
 from .imports import is_a
 
 # A wrapper's module and class, and the attribute that holds what it wraps.
 _WRAPPERS = (
     ("torch.nn.parallel.distributed", "DistributedDataParallel", "module"),
     ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
+    ("deepspeed.runtime.engine", "DeepSpeedEngine", "module"),
+    ("lightning.fabric.wrappers", "_FabricModule", "_original_module"),
+    ("lightning_fabric.wrappers", "_FabricModule", "_original_module"),
 )
+# Split between ranks in ways that only their own collectives undo.
+_NOT_GATHERED = (
+    ("torch.distributed.fsdp", "FullyShardedDataParallel"),
+    ("torch.distributed.fsdp._flat_param", "FlatParameter"),
+    ("torch.distributed._shard.sharded_tensor", "ShardedTensor"),
+    ("deepspeed.runtime.pipe.module", "PipelineModule"),
+    ("deepspeed.moe.layer", "MoE"),
+    ("deepspeed.module_inject.layers", "TensorParallel_Layer"),
+)
+_SHARDING_LIBRARIES = ("torch.distributed.", "deepspeed.", "transformers.integrations.tensor_parallel")
+# Left on a model, some of these would make the next job skip wrapping it, and so not share gradients.
+_MARKS = frozenset(
+    {"_is_accelerate_prepared", "_is_fsdp_managed_module", "_fsdp_use_orig_params", "_distribute_module_applied"}
+    | {"_original_parameters", "_external_params", "applied_pre_backward_ref_cnt", "ds_is_inited", "ds_id"}
+    | {"ds_recompute_parameters", "ds_grads_remaining", "ds_model_granularity"}
+)
+
+
+class Fragment(payload.Unsendable):
+    """Its message follows the name of the value."""
 
 
 def unwrap(item: Any) -> Any:
@@ -18,5 +44,108 @@ def unwrap(item: Any) -> Any:
     if is_a(item, "torch.nn", "Module"):
         for module, name, attribute in _WRAPPERS:
             if is_a(item, module, name):
-                return getattr(item, attribute)
+                return unwrap(getattr(item, attribute))
     return item
+
+
+def make_plain(item: Any, whole: dict[int, Any]) -> Any:
+    """What to return in place of `item`. A module is changed in place, as its rank is about to exit.
+
+    `whole` has the gathered form of sharded tensors, by their id.
+    """
+    is_module = is_a(item, "torch.nn", "Module")
+    if not is_module and not is_a(item, "torch", "Tensor"):
+        return item
+    _refuse_if_not_gathered(item)
+    if not is_module:
+        return _plain_tensor(item, whole)
+    if (inner := unwrap(item)) is item:
+        _strip(item)
+    return inner
+
+
+def _refuse_if_not_gathered(item: Any) -> None:
+    for module, name in _NOT_GATHERED:
+        if is_a(item, module, name):
+            reason = f"holds only this rank's part of a {name}. Gather a full state dict yourself, and ask for that"
+            raise Fragment(item, reason)
+
+
+def _plain_tensor(tensor: Any, whole: dict[int, Any]) -> Any:
+    torch = sys.modules["torch"]
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    if pieces.is_sharded(tensor):
+        if id(tensor) not in whole:
+            raise Fragment(
+                tensor,
+                "is sharded, and not all of its pieces were found. Set or return it on every rank, by itself or in "
+                "a dict or list, or call `full_tensor()` on every rank",
+            )
+        values = whole[id(tensor)]
+    elif is_parameter and "deepspeed" in sys.modules and vars(tensor):
+        values = tensor.detach().clone()  # ZeRO makes it a view of one flat buffer, and ties it to the optimizer.
+    else:
+        return tensor
+    return torch.nn.Parameter(values, tensor.requires_grad) if is_parameter else values
+
+
+def _strip(module: Any) -> None:
+    state = vars(module)
+    if "_original_forward" in state:  # Accelerate's mixed precision.
+        state["forward"] = state.pop("_original_forward")
+        if getattr(state["forward"], "__func__", None) is type(module).forward:
+            del state["forward"]
+    for name in _MARKS.intersection(state):
+        del state[name]
+    if not pieces.may_exist():
+        return
+    if is_a(module, "torch.distributed.fsdp", "FSDPModule"):
+        module.__class__ = type(module).__bases__[-1]
+    state["_parameters"] = dict(dict.items(state["_parameters"]))  # ZeRO-3's own dict gathers on each lookup.
+    removed_hooks = set()
+    for name, value in list(state.items()):
+        if name.startswith("__composable_api") or _is_from_sharding(value):
+            del state[name]
+        elif name.endswith("_hooks") and isinstance(value, dict):
+            removed_hooks.update(key for key, hook in value.items() if _is_from_sharding(hook))
+    # Other dicts hold each hook's options, under the same key.
+    for hooks in [value for name, value in state.items() if "_hooks" in name and isinstance(value, dict)]:
+        for key in removed_hooks.intersection(hooks):
+            del hooks[key]
+
+
+def _is_from_sharding(value: Any) -> bool:
+    if pieces.is_sharded(value):
+        return False
+    # A wrapper takes the `__module__` of what it wraps, but keeps its own globals.
+    function = getattr(value, "__func__", getattr(value, "func", value)) if callable(value) else value
+    homes = [type(value).__module__]
+    if callable(function):
+        homes += [getattr(function, "__module__", ""), getattr(function, "__globals__", {}).get("__name__")]
+    return any(str(home).startswith(_SHARDING_LIBRARIES) for home in homes)
+
+
+def with_state_dicts(value: Any) -> Any:
+    """The value with its models replaced by their weights, for when a model cannot be pickled."""
+    if type(value) is dict:
+        return {key: with_state_dicts(part) for key, part in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(with_state_dicts, value))
+    if not is_a(value, "torch.nn", "Module"):
+        return value
+    model = unwrap(value)
+    if any(is_a(module, *kind) for module in model.modules() for kind in _NOT_GATHERED):
+        return value
+    for module in model.modules():
+        _strip(module)
+    # Sharded tensors are known by their id, so they must stay the same objects.
+    weights = model.state_dict(keep_vars=True)
+    return {name: _Detached(each) if is_a(each, "torch", "Tensor") else each for name, each in weights.items()}
+
+
+class _Detached:
+    def __init__(self, tensor: Any) -> None:
+        self._tensor = tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._tensor, "data")

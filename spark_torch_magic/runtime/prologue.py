@@ -8,7 +8,8 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import display, exiting, groups, payload, sources, workers
+from . import display, exiting, frameworks, groups, payload, sources, workers
+from .frameworks import tensorflow
 
 PAYLOAD_FILE = "train_payload.bin"
 RANK_NAMES = ("rank", "local_rank", "world_size", "device")
@@ -69,15 +70,20 @@ def restore_variables(namespace: dict[str, Any], device: str = "cpu") -> None:
     # With this, multiprocessing does not run the script again in the workers that it spawns.
     namespace["__spec__"] = importlib.machinery.ModuleSpec("__main__", None)
     workers.install(namespace)
+    frameworks.adopt(list(namespace.values()), int(os.environ.get("WORLD_SIZE", 1)))
+
+
+def _rank_numbers() -> dict[str, int]:
+    alone = {"rank": 0, "local_rank": 0, "world_size": 1}
+    return {name: int(os.environ.get(name.upper(), default)) for name, default in alone.items()}
 
 
 def enter_cell(namespace: dict[str, Any], *, gpu: bool, backend: str) -> None:
     """Bind the notebook's variables and the rank's own names, and make the process group."""
     import torch
 
-    rank, local_rank = int(os.environ.get("RANK", 0)), int(os.environ.get("LOCAL_RANK", 0))
-    world_size = int(os.environ.get("WORLD_SIZE", 1))
-    device = torch.device(_device or (f"cuda:{local_rank}" if gpu else "cpu"))
+    numbers = _rank_numbers()
+    device = torch.device(_device or (f"cuda:{numbers['local_rank']}" if gpu else "cpu"))
     if gpu and torch.cuda.is_available():
         torch.cuda.set_device(device)
     elif backend == "nccl":
@@ -85,15 +91,25 @@ def enter_cell(namespace: dict[str, Any], *, gpu: bool, backend: str) -> None:
             f"nccl needs a GPU, but torch {torch.__version__} finds none here (CUDA_VISIBLE_DEVICES is "
             f"{os.environ.get('CUDA_VISIBLE_DEVICES')!r}). Pass --cpu, or install a CUDA build of torch."
         )
-    namespace.update(rank=rank, local_rank=local_rank, world_size=world_size, device=device, **shards)
+    namespace.update(numbers, device=device, **shards)
     restore_variables(namespace, str(device))
     if _payload_descriptor is None:
         groups.install()
+        frameworks.install(gpu)
     if backend != "none":
         groups.make_default(backend)
+
+
+def enter_tensorflow_cell(namespace: dict[str, Any], *, gpu: bool, make_strategy: bool) -> None:
+    """The strategy comes first, so that models from the notebook are mirrored as they load."""
+    namespace.update(_rank_numbers(), device="/GPU:0" if gpu else "/CPU:0", **shards)
+    if make_strategy:
+        namespace["strategy"] = tensorflow.enter_strategy()
+    restore_variables(namespace)
 
 
 def leave_cell() -> None:
     """Under plain torchrun: a gloo thread that wants the GIL while the interpreter shuts down aborts it."""
     exiting.join_threads()
+    tensorflow.finish_together()
     exiting.leave(0)

@@ -12,7 +12,21 @@ import types
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from . import display, exiting, failure, groups, imports, preload, processes, prologue, results, script, uplink, wire
+from . import (
+    display,
+    exiting,
+    failure,
+    frameworks,
+    groups,
+    imports,
+    preload,
+    processes,
+    prologue,
+    results,
+    script,
+    uplink,
+    wire,
+)
 from .messages import Imported, Launch, RankSpec, Started
 
 # Ignored by default, so it cannot kill a rank that has not registered its handler yet.
@@ -91,12 +105,21 @@ def _prepare(launch: Launch, spec: RankSpec, payload: int) -> dict[str, Any]:
     module = types.ModuleType("__main__")
     module.__file__ = script_path(launch)
     sys.modules["__main__"] = sys.modules["__mp_main__"] = module
-    sys.argv = [module.__file__, *launch.task.args]
+    sys.argv = [module.__file__, *launch.task.args, *_write_config(launch, spec.rank)]
     imports.use_path(launch.sys_path, launch.task.module_files)
     prologue.assign(payload, spec.device, _open_shards(launch, spec.rank))
     display.install()
     groups.install()
+    frameworks.install(on_gpu=spec.device != "cpu")
     return vars(module)
+
+
+def _write_config(launch: Launch, rank: int) -> list[str]:
+    if not launch.task.config:
+        return []
+    with open(os.path.join(launch.folder, f"config-{rank}.json"), "w", encoding="utf-8") as file:
+        file.write(launch.task.config)
+    return [file.name]
 
 
 def _open_shards(launch: Launch, rank: int) -> dict[str, Any]:

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import os
 import sys
-from typing import Any
+from typing import IO, Any
 
 from . import blame, models, payload, prologue
+from .frameworks import gathering, pieces, tensorflow
 from .messages import Notice, Returned, Task
 from .uplink import Uplink
 
 
 class _ResultWriter(payload.Writer):
+    def __init__(self, file: IO[bytes] | None, whole: dict[int, Any]) -> None:
+        super().__init__(file, payload.Context(originals=prologue.manifest.originals))
+        self._whole = whole
+
     def reducer_override(self, item: Any) -> Any:
-        if (inner := models.unwrap(item)) is not item:
-            return _itself, (inner,)
+        if (plain := models.make_plain(item, self._whole)) is not item:
+            return _itself, (plain,)
         return super().reducer_override(item)
 
 
@@ -29,27 +35,56 @@ def collect(task: Task, namespace: dict[str, Any], line: Uplink) -> Returned:
     problems = {name: _never_set(name, namespace) for name in wanted if name not in namespace}
     if line.rank == 0 and task.kind == "cell" and (name := _forgotten_model(namespace, values)):
         line.send(Notice(f"`{name}` was trained on the ranks only. Add `--out {name}` to bring it back."))
+    whole = gathering.whole_tensors(namespace, [*task.out, *task.gather], values)
+    if line.rank and tensorflow.has_peers():
+        _read_along([namespace[name] for name in task.out if name in namespace])
+    returned = _write_all(values, problems, whole, line)
+    tensorflow.finish_together()
+    return returned
+
+
+def _read_along(values: list[Any]) -> None:
+    """Saving a Keras model reduces some of its variables across workers, so the chief cannot do it alone."""
+    for value in values:
+        with contextlib.suppress(payload.Unsendable):
+            _ResultWriter(None, {}).add("", value)
+
+
+def _write_all(values: dict[str, Any], problems: dict[str, str], whole: dict[int, Any], line: Uplink) -> Returned:
     file = f"result-{line.rank}.bin"
+    as_weights: dict[str, str] = {}
     while values:
-        name, problem = _write(os.path.join(line.folder, file), values)
+        name, problem = _write(os.path.join(line.folder, file), values, whole)
         if not problem:
+            for notice in [text for name, text in as_weights.items() if name in values]:
+                line.send(Notice(notice))
             return Returned(line.rank, file, problems)
+        if name not in as_weights and pieces.may_exist():
+            as_weights[name] = f"`{_shown(name)}` came back with a full state dict in place of its model: {problem}."
+            values[name] = models.with_state_dicts(values[name])
+            continue
         # One bad value must not cost the others.
         problems[name] = problem
         del values[name]
     return Returned(line.rank, "", problems)
 
 
-def _write(path: str, values: dict[str, Any]) -> tuple[str, str]:
+def _write(path: str, values: dict[str, Any], whole: dict[int, Any]) -> tuple[str, str]:
     with open(path, "wb") as file:
-        writer = _ResultWriter(file, payload.Context(originals=prologue.manifest.originals))
+        writer = _ResultWriter(file, whole)
         for name, value in values.items():
             try:
                 writer.add(name, value)
+            except models.Fragment as error:
+                return name, f"`{_shown(name)}` {error}"
             except payload.Unsendable as error:
-                return name, blame.explain("result" if name.startswith("__") else name, value, error)
+                return name, blame.explain(_shown(name), value, error)
         writer.finish()
     return "", ""
+
+
+def _shown(name: str) -> str:
+    return "result" if name.startswith("__") else name
 
 
 def _never_set(name: str, namespace: dict[str, Any]) -> str:

@@ -1,0 +1,82 @@
+"""The replacement for `spark_tensorflow_distributor.MirroredStrategyRunner`."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ..cell.generate import function_script
+from ..errors import LaunchError
+from ..placement.base import Placement
+from ..placement.local import LocalPlacement
+from ..placement.spark import session as sessions
+from ..placement.spark.placement import SparkPlacement
+from ..runtime.messages import Task
+from ..settings import Settings
+from . import base
+
+SSL_OVERRIDE = "tensorflow.spark.distributor.ignoreSsl"
+
+
+class MirroredStrategyRunner:
+    """Runs a TensorFlow function on `num_slots` GPUs, or on that many CPU workers.
+
+    The function runs in the scope of a `MultiWorkerMirroredStrategy`, unless `use_custom_strategy` says that it
+    makes its own. `options` are those of the magic, as keywords: `timeout`, `env`, `display` and so on.
+    """
+
+    def __init__(
+        self,
+        *,
+        num_slots: int,
+        local_mode: bool = False,
+        use_gpu: bool = True,
+        gpu_resource_name: str = "gpu",
+        use_custom_strategy: bool = False,
+        **options: Any,
+    ) -> None:
+        if num_slots <= 0:
+            raise ValueError(f"num_slots must be 1 or more, not {num_slots}.")
+        chosen = {**base.read_options(type(self).__name__, options), "framework": "tensorflow"}
+        self._settings = Settings(num_slots, on_spark=not local_mode, use_gpu=bool(use_gpu), **chosen)
+        self._num_slots = num_slots
+        self._gpu_resource = gpu_resource_name
+        self._make_strategy = not use_custom_strategy
+        if not local_mode:
+            self.get_num_tasks()  # As in the original, a GPU set-up that cannot work is refused here.
+
+    def get_num_tasks(self) -> int:
+        """The number of Spark tasks that hold `num_slots`."""
+        if not self._settings.use_gpu:
+            return self._num_slots
+        key, session = f"spark.task.resource.{self._gpu_resource}.amount", sessions.active()
+        if not (amount := session.conf(key) if session else ""):
+            raise LaunchError(f"GPUs were asked for, but {key} is unset. Set it, or pass use_gpu=False.")
+        if not amount.strip().isdigit() or int(amount) < 1:
+            raise ValueError(f"{key} must be a whole number, 1 or more, not {amount}.")
+        return math.ceil(self._num_slots / int(amount))
+
+    def run(self, train_fn: Callable[..., Any], **kwargs: Any) -> Any:
+        """Show the workers' output, and return the chief's value of `train_fn(**kwargs)`."""
+        if not callable(train_fn):
+            raise TypeError(f"Expected a function, not a {type(train_fn).__name__}.")
+        job = base.start(train_fn, (), kwargs, self._place(), self._settings, every_rank=False, adjust=self._adjust)
+        return base.finish(job, self._settings)
+
+    def _adjust(self, task: Task) -> Task:
+        return dataclasses.replace(task, script=function_script(task.title.removesuffix("()"), self._make_strategy))
+
+    def _place(self) -> Placement:
+        settings, slots = self._settings, self._num_slots
+        if settings.on_spark:
+            return SparkPlacement(settings, sessions.active(), SSL_OVERRIDE, self._gpu_resource)
+        if not settings.use_gpu:
+            if slots > 1:
+                raise ValueError(f"local_mode on CPUs is one worker, so num_slots must be 1, not {slots}.")
+            return LocalPlacement(settings)
+        gpus = base.local_gpus(sessions.active(), settings, self._gpu_resource)
+        if slots > len(gpus):
+            raise ValueError(f"num_slots is {slots}, but there are {len(gpus)} GPUs here. Lower it, or use_gpu=False.")
+        return LocalPlacement(settings, gpus)

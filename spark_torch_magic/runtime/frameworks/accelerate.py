@@ -1,0 +1,55 @@
+"""Accelerate, and the Transformers `Trainer` that is built on it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+from types import ModuleType
+from typing import Any
+
+from .. import imports, uplink
+
+
+def install(on_gpu: bool) -> None:
+    world_size = int(os.environ.get("WORLD_SIZE", 1))
+    if world_size > 1 and not on_gpu:
+        imports.when_imported("accelerate.state", _share_gradients_on_cpu)
+    imports.when_imported("accelerate", functools.partial(_launch_in_place, world_size=world_size))
+
+
+def _share_gradients_on_cpu(state: ModuleType) -> None:
+    """Unless told `cpu=True`, Accelerate takes a CPU rank for a lone process.
+
+    ACCELERATE_USE_CPU would not do: a bare `PartialState()` ignores it, and it turns DeepSpeed off.
+    """
+    real = state.PartialState._prepare_backend
+
+    @functools.wraps(real)
+    def prepare_backend(self: Any, cpu: bool = False, *args: Any, **kwargs: Any) -> Any:
+        return real(self, True, *args, **kwargs)
+
+    state.PartialState._prepare_backend = prepare_backend
+    os.environ.setdefault("ACCELERATE_TORCH_DEVICE", "cpu")
+
+
+def _launch_in_place(accelerate: ModuleType, world_size: int) -> None:
+    real = accelerate.notebook_launcher
+
+    @functools.wraps(real)
+    def notebook_launcher(*args: Any, **kwargs: Any) -> None:
+        options = inspect.signature(real).bind(*args, **kwargs).arguments
+        if options.get("num_processes") not in (None, world_size):
+            uplink.notify(f"notebook_launcher's num_processes is ignored: it runs on this job's {world_size} ranks.")
+        if precision := options.get("mixed_precision"):
+            os.environ["ACCELERATE_MIXED_PRECISION"] = precision.lower()
+        options["function"](*options.get("args", ()))
+
+    for module in (accelerate, accelerate.launchers):
+        vars(module)["notebook_launcher"] = notebook_launcher
+
+
+def forget_devices(training_arguments: Any) -> None:
+    """They remember the notebook's single process. The Trainer works the devices out again."""
+    vars(training_arguments).pop("_setup_devices", None)
+    training_arguments.distributed_state = None
