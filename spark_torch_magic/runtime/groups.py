@@ -29,10 +29,17 @@ def host_store(listener: int) -> Any:
 
 
 def make_default(backend: str) -> None:
-    global _made_for_cell
     import torch.distributed as dist
 
     dist.init_process_group(backend)
+    treat_default_as_ours()
+
+
+def treat_default_as_ours() -> None:
+    """The next `init_process_group` then keeps or replaces it, and does not fail."""
+    global _made_for_cell
+    import torch.distributed as dist
+
     _made_for_cell = dist.group.WORLD
 
 

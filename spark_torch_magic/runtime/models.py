@@ -102,7 +102,7 @@ def _strip(module: Any) -> None:
     if is_a(module, "torch.distributed.fsdp", "FSDPModule"):
         module.__class__ = type(module).__bases__[-1]
     state["_parameters"] = dict(dict.items(state["_parameters"]))  # ZeRO-3's own dict gathers on each lookup.
-    removed_hooks = set()
+    removed_hooks: set[int] = set()
     for name, value in list(state.items()):
         if name.startswith("__composable_api") or _is_from_sharding(value):
             del state[name]
@@ -121,7 +121,7 @@ def _is_from_sharding(value: Any) -> bool:
     function = getattr(value, "__func__", getattr(value, "func", value)) if callable(value) else value
     homes = [type(value).__module__]
     if callable(function):
-        homes += [getattr(function, "__module__", ""), getattr(function, "__globals__", {}).get("__name__")]
+        homes += [getattr(function, "__module__", ""), getattr(function, "__globals__", {}).get("__name__", "")]
     return any(str(home).startswith(_SHARDING_LIBRARIES) for home in homes)
 
 

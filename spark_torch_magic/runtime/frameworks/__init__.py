@@ -28,7 +28,7 @@ def adopt(values: Iterable[object], world_size: int) -> None:
         if type(value) is functools.partial:
             adopt([*value.args, *value.keywords.values()], world_size)
         elif is_a(value, "transformers.training_args", "TrainingArguments"):
-            accelerate.forget_devices(value)
+            accelerate.set_up_devices_again(value)
         elif world_size > 1 and any(is_a(value, *kind) for kind in _MADE_FOR_ONE_PROCESS):
             raise RuntimeError(
                 f"This {type(value).__name__} was made in the notebook, for one process, so each rank would train "

@@ -8,7 +8,7 @@ import os
 from types import ModuleType
 from typing import Any
 
-from .. import imports, uplink
+from .. import groups, imports, uplink
 
 
 def install(on_gpu: bool) -> None:
@@ -49,7 +49,8 @@ def _launch_in_place(accelerate: ModuleType, world_size: int) -> None:
         vars(module)["notebook_launcher"] = notebook_launcher
 
 
-def forget_devices(training_arguments: Any) -> None:
-    """They remember the notebook's single process. The Trainer works the devices out again."""
+def set_up_devices_again(training_arguments: Any) -> None:
+    """They remember the notebook's single process."""
     vars(training_arguments).pop("_setup_devices", None)
-    training_arguments.distributed_state = None
+    training_arguments.device  # noqa: B018  Reading it does the work, and makes the process group.
+    groups.treat_default_as_ours()

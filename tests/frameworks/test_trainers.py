@@ -1,0 +1,140 @@
+"""Lightning, Accelerate and Transformers. Half the rows pull a weight to 0 and half to 2, and each rank
+sees one half, so only shared gradients bring it to 1."""
+
+from support import wait_until
+
+SETUP = """
+    import lightning as L
+    from accelerate import Accelerator, notebook_launcher
+    from accelerate.state import AcceleratorState
+    from torch.utils.data import DataLoader
+    from transformers import Trainer, TrainingArguments
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.zeros(1))
+        def forward(self, x):
+            return {"loss": (self.weight * x - 2 * dist.get_rank()).square().mean()}
+
+    class Lit(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = Net()
+        def training_step(self, batch):
+            return self.net(**batch)["loss"]
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.25)
+
+    rows = [{"x": torch.ones(1)}] * 40
+    QUIET = dict(logger=False, enable_checkpointing=False, enable_model_summary=False)
+"""
+
+
+# First, so that the other tests run on forks that have these libraries already.
+def test_the_warm_process_learns_them(local):
+    kernel = local.kernel
+    cell = """
+        %%torch_distribute -n 2 --gather zero_only
+        from lightning.pytorch.utilities import rank_zero_only
+        from transformers import Trainer
+        zero_only = rank_zero_only(lambda: "ran")()
+    """
+
+    def is_learnt():
+        kernel.run("%%torch_distribute -n 2 --out got\ngot = {'lightning', 'transformers.trainer'} <= {*sys.modules}")
+        return kernel.value("got")
+
+    kernel.run(cell)
+    wait_until(is_learnt, 180, "the warm process to import the libraries")
+    kernel.run(cell)
+    assert kernel.value("zero_only") == ["ran", None]
+
+
+def test_each_library_joins_the_ranks(either):
+    kernel = either.kernel
+    kernel.run(SETUP)
+    kernel.run("""
+        args = TrainingArguments(
+            "out", per_device_train_batch_size=1, num_train_epochs=1, learning_rate=0.25, optim="sgd",
+            lr_scheduler_type="constant", max_grad_norm=0, save_strategy="no", report_to=[],
+        )
+    """)
+    reply = kernel.run("""
+        %%torch_distribute -n 2 --out lit,prepared,tuned,woven --gather sizes,zero_only,launched --job job
+        zero_only = L.pytorch.utilities.rank_zero_only(lambda: "ran")()
+        sizes = []
+        for options in ({}, dict(devices=2, strategy="ddp_notebook")):
+            lit, trainer = Lit(), L.Trainer(max_epochs=1, **QUIET, **options)
+            trainer.fit(lit, DataLoader(rows))
+            sizes.append(trainer.world_size)
+
+        fabric, net = L.Fabric(), Net()
+        fabric.launch()
+        woven, optimizer = fabric.setup(net, torch.optim.SGD(net.parameters(), 0.25))
+        for row in rows:
+            optimizer.zero_grad()
+            fabric.backward(woven(**row)["loss"])
+            optimizer.step()
+
+        tuned = Net()
+        Trainer(tuned, args, train_dataset=rows).train()
+        sizes += [fabric.world_size, args.world_size]
+        AcceleratorState._reset_state()  # Accelerate keeps one precision for a whole process.
+
+        def loop():
+            global prepared, launched
+            accelerator, net = Accelerator(), Net()
+            optimizer = torch.optim.SGD(net.parameters(), 0.25)
+            prepared, optimizer, loader = accelerator.prepare(net, optimizer, DataLoader(rows))
+            for batch in loader:
+                optimizer.zero_grad()
+                accelerator.backward(prepared(**batch)["loss"])
+                optimizer.step()
+            launched = accelerator.num_processes, len(loader), accelerator.mixed_precision
+        notebook_launcher(loop, num_processes=2, mixed_precision="bf16")
+    """)
+    assert kernel.value("sizes, zero_only, launched") == ([[2] * 4] * 2, ["ran", None], [(2, 20, "bf16")] * 2)
+    models = "(lit.net, prepared, tuned, woven)"
+    assert kernel.value(f"[(type(m) is Net, round(m.weight.item(), 2)) for m in {models}]") == [(True, 1.0)] * 4
+    assert kernel.value("type(lit) is Lit, lit._trainer, [*vars(prepared).keys() - vars(Net())]") == (True, None, [])
+    assert "Epoch 0" in reply.text
+    assert "20/20" in reply.text
+
+
+def test_separate_copies_are_refused(local):
+    kernel = local.kernel
+    kernel.run(SETUP)
+    kernel.run("""
+        %%torch_distribute -n 2 --out errors
+        errors = []
+        for devices in (1, 3):
+            try:
+                L.Trainer(devices=devices, **QUIET).fit(Lit(), DataLoader(rows))
+            except ValueError as error:
+                errors.append(str(error))
+    """)
+    assert kernel.value("['devices=2, num_nodes=1' in error for error in errors]") == [True, True]
+    kernel.run("trainer = L.Trainer(**QUIET)")
+    reply = kernel.finish(kernel.start("%%torch_distribute -n 2\ntrainer.fit(Lit(), DataLoader(rows))"))
+    assert "Create it in the code that the ranks run" in reply.traceback
+
+
+def test_lightning_names_the_root_cause_and_can_be_cancelled(local):
+    kernel = local.kernel
+    kernel.run(SETUP)
+    cell = """
+        %%torch_distribute -n 2 --job job --grace 1
+        class Stepping(Lit):
+            def on_train_batch_start(self, batch, index):
+                if index == 3:
+                    {}
+        L.Trainer(max_epochs=-1, enable_progress_bar=False, **QUIET).fit(Stepping(), DataLoader(rows))
+    """
+    reply = kernel.fail(cell.format("assert rank == 0, 'bad batch'"), "RankError")
+    assert "bad batch" in reply.traceback
+    assert kernel.value("sys.last_value.rank") == 1
+    reply = kernel.start(cell.format("check_in(str(rank))"))
+    local.pids("0", "1")
+    kernel.interrupt()
+    assert kernel.finish(reply).error == "JobCancelled"
