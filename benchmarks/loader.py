@@ -70,10 +70,11 @@ def write_partition(folder: Path, features: Any) -> None:
     os.environ[distributor.SPARK_DATAFRAME_SCHEMA_FILE] = str(folder / "schema.json")
 
 
-def pyspark_loader(rows: int, workers: int) -> Any:
+def pyspark_loader(rows: int) -> Any:
+    """Its default of one worker is several times slower."""
     from pyspark.ml.torch.distributor import _get_spark_partition_data_loader
 
-    return _get_spark_partition_data_loader(rows, BATCH_SIZE, num_workers=workers)
+    return _get_spark_partition_data_loader(rows, BATCH_SIZE, num_workers=0)
 
 
 class InMemory(Dataset):
@@ -91,8 +92,12 @@ def memory_loader(features: Any) -> Any:
     return DataLoader(InMemory(features), BATCH_SIZE, shuffle=True, collate_fn=lambda batch: batch)
 
 
-def rows_per_second(make_loader: Any, rows: int) -> float:
-    """One epoch, with the making of the loader."""
+def rows_per_second(make_loader: Any, rows: int, folder: Path) -> float:
+    """One epoch, with the making of the loader. Its files are read first, so that the disk is not what is timed."""
+    for path in folder.glob("*.arrow"):
+        with path.open("rb", buffering=0) as file:
+            while file.read(MIB):
+                pass
     start = time.perf_counter()
     seen = sum(len(batch["features" if isinstance(batch, dict) else 0]) for batch in make_loader())
     assert seen == rows, (seen, rows)
@@ -118,13 +123,12 @@ def measure(folder: Path, rows: int, repeats: int) -> tuple[dict[str, list[float
     write_partition(folder, features)
     os.sync()  # Otherwise the first epochs compete with the writing of gigabytes.
     peers = {
-        "Shard, in order": (lambda: shard_loader(small, False), rows),
-        "pyspark, 1 worker (its default)": (lambda: pyspark_loader(rows, 1), rows),
-        "pyspark, no worker": (lambda: pyspark_loader(rows, 0), rows),
-        "Shard, shuffled": (lambda: shard_loader(small, True), rows),
-        "Tensors in memory, shuffled": (lambda: memory_loader(features), rows),
-        f"Shard, in order, {SCALE}x the rows": (lambda: shard_loader(large, False), rows * SCALE),
-        f"Shard, shuffled, {SCALE}x the rows": (lambda: shard_loader(large, True), rows * SCALE),
+        "Shard, in order": (lambda: shard_loader(small, False), rows, small),
+        "pyspark, no worker": (lambda: pyspark_loader(rows), rows, folder),
+        "Shard, shuffled": (lambda: shard_loader(small, True), rows, small),
+        "Tensors in memory, shuffled": (lambda: memory_loader(features), rows, folder),
+        f"Shard, in order, {SCALE}x the rows": (lambda: shard_loader(large, False), rows * SCALE, large),
+        f"Shard, shuffled, {SCALE}x the rows": (lambda: shard_loader(large, True), rows * SCALE, large),
     }
     rates: dict[str, list[float]] = {name: [] for name in peers}
     for _ in range(repeats):
@@ -138,12 +142,10 @@ def report(rates: dict[str, list[float]], memory: list[int]) -> bool:
     print("| loader | rows a second, median | lowest to highest |\n| --- | ---: | ---: |")
     for name, values in rates.items():
         print(f"| {name} | {statistics.median(values):,.0f} | {min(values):,.0f} to {max(values):,.0f} |")
-    ordered, worker, no_worker, shuffled, tensors, ordered_large, shuffled_large = map(
-        statistics.median, rates.values()
-    )
-    over_pyspark, growth = ordered / max(worker, no_worker), (memory[1] - memory[0]) / MIB
+    ordered, pyspark, shuffled, tensors, ordered_large, shuffled_large = map(statistics.median, rates.values())
+    over_pyspark, growth = ordered / pyspark, (memory[1] - memory[0]) / MIB
     targets = [
-        ("In order: at least 20x pyspark's faster setting", f"{over_pyspark:.1f}x", over_pyspark >= 20),
+        ("In order: at least 20x pyspark", f"{over_pyspark:.1f}x", over_pyspark >= 20),
         ("Shuffled: at least 0.5x tensors in memory", f"{shuffled / tensors:.2f}x", shuffled >= tensors / 2),
         *(
             (f"{SCALE}x the rows, {order}: at most {1.5 * SCALE:.0f}x the time", f"{SCALE * ratio:.1f}x", ratio <= 1.5)
@@ -164,7 +166,7 @@ def report(rates: dict[str, list[float]], memory: list[int]) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     torch.set_num_threads(1)  # As on a rank.
     warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # From pyspark's loader.

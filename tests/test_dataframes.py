@@ -77,14 +77,14 @@ def make_frames(spark):
 
     sql = {"id": "id", **UNFIT, **{name: case[0] for name, case in TYPES.items()}, **NULLS}
     # One partition holds all but two rows, and is larger than spark.driver.maxResultSize.
-    skewed = spark.range(0, 40_000, 1, 1).union(spark.range(40_000, 40_002, 1, 3))
+    skewed = spark.range(0, 2000, 1, 1).union(spark.range(2000, 2002, 1, 3))
     # In another order each time that it is evaluated, so pages of separate evaluations would overlap.
     skewed = skewed.sortWithinPartitions(F.expr("reflect('java.lang.Math', 'random')"))
     train, held_out = spark.range(0, 500, 1, 3).randomSplit([0.7, 0.3])
     return {
         "types": spark.range(0, ROWS, 1, 1).selectExpr(*sql.values()).toDF(*sql),
         "vectors": spark.createDataFrame(map(vectors, range(ROWS)), ["id", *VECTORS, "no vector", "array", "matrix"]),
-        "skewed": skewed.selectExpr("id", "concat(sha2(string(id), 256), uuid()) as padding"),
+        "skewed": skewed.selectExpr("id", "repeat(uuid(), 64) as padding"),
         "train": train,
         "held_out": held_out,
     }
@@ -153,6 +153,7 @@ def main(folder):
         "spark.driver.host": "127.0.0.1",
         "spark.driver.maxResultSize": "1900k",
         "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1",
+        "spark.sql.codegen.wholeStage": "false",  # Compiling takes longer than these queries.
         "spark.sql.session.timeZone": "Asia/Tokyo",
         "spark.ui.enabled": "false",
     }
@@ -244,7 +245,7 @@ def test_columns_that_cannot_cross_fail_only_when_asked_for(shards, notices):
 
 
 def test_each_row_lands_once(shards):
-    assert ids(shards["skewed"]) == list(range(40_002))
+    assert ids(shards["skewed"]) == list(range(2002))
     assert sorted(ids(shards["train"]) + ids(shards["held_out"])) == list(range(500))
 
 
@@ -255,7 +256,7 @@ def test_an_empty_frame_still_has_its_tasks(facts):
 
 
 def test_a_cancelled_stream_stops_and_no_stream_leaves_blocks(facts):
-    assert 0 < facts["rows before cancel"] < 10_000
+    assert 0 < facts["rows before cancel"] < 500
     assert facts["still stored"] == 0
 
 
