@@ -60,7 +60,7 @@ def _run(launch: Launch, spec: RankSpec, payload: int, channel: Connection) -> N
         os.set_inheritable(descriptor, False)
     wire.keep_from_forks(channel)
     line = uplink.current = uplink.Uplink(channel, spec.rank, launch.folder)
-    loaded_before = set(sys.modules)
+    loaded_before = len(sys.modules)
     pid, code = os.getpid(), 0
     try:
         namespace = _prepare(launch, spec, payload)
@@ -84,7 +84,7 @@ def _run(launch: Launch, spec: RankSpec, payload: int, channel: Connection) -> N
         elif not isinstance(error, SystemExit):
             sys.excepthook(type(error), error, error.__traceback__)
     if os.getpid() == pid and spec is launch.ranks[0]:
-        line.send(Imported(imports.installed_modules_besides(loaded_before)))
+        line.send(Imported(imports.installed_modules_after(loaded_before)))
     exiting.leave(code)
 
 

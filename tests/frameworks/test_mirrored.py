@@ -4,8 +4,9 @@ import pytest
 from places import open_place
 from sparks import ConnectServer
 
-from spark_torch_magic import LaunchError, MirroredStrategyRunner
+from spark_torch_magic import DeepspeedTorchDistributor, LaunchError, MirroredStrategyRunner
 from spark_torch_magic.placement.plan import Cluster, plan_local, plan_spark
+from spark_torch_magic.placement.spark import session
 from spark_torch_magic.settings import Settings
 
 TRAIN = """
@@ -121,3 +122,17 @@ def test_errors_have_the_originals_types():
         MirroredStrategyRunner(num_slots=2, local_mode=True, use_gpu=False).run(print)
     with pytest.raises(ValueError, match="GPUs here"):
         MirroredStrategyRunner(num_slots=999, local_mode=True).run(print)
+
+
+def test_each_class_names_its_own_tls_override(monkeypatch):
+    class Encrypted(session.Session):
+        name = "Spark"
+
+        def conf(self, key, default=""):
+            return {"spark.master": "local[2]", "spark.ssl.enabled": "true"}.get(key, default)
+
+    monkeypatch.setattr(session, "active", lambda: Encrypted(None))
+    with pytest.raises(LaunchError, match=r"tensorflow\.spark\.distributor\.ignoreSsl"):
+        MirroredStrategyRunner(num_slots=2, use_gpu=False).run(print)
+    with pytest.raises(LaunchError, match=r"deepspeed\.spark\.distributor\.ignoreSsl"):
+        DeepspeedTorchDistributor(2, localMode=False, useGpu=False).run(print)
