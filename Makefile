@@ -1,15 +1,15 @@
 # Every target sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-INSTALL := -m pip install --quiet --constraint constraints.txt
-ASIDE := $(BIN)/python -m pip install --quiet --upgrade --no-deps --target
+INSTALL := -m pip install --quiet --no-compile --constraint constraints.txt
+ASIDE := $(BIN)/python -m pip install --quiet --no-compile --upgrade --no-deps --target
 FRAMEWORKS := $(CURDIR)/.venv-frameworks/bin
 NBVAL := pytest --nbval --nbval-current-env --nbval-sanitize-with example_notebooks/sanitize.cfg
 export PATH := $(BIN):$(PATH)
 export IPYKERNEL6_PATH := $(CURDIR)/.venv/ipykernel6
 export PYSPARK_CLIENT_PATH := $(CURDIR)/.venv/pyspark-client
 
-.PHONY: demo lab test quick lint notebooks soak faults bench test-frameworks test-spark35
+.PHONY: demo lab test quick lint soak faults bench test-frameworks test-spark35
 .SECONDARY:
 
 demo: .venv/demo.stamp
@@ -18,8 +18,9 @@ demo: .venv/demo.stamp
 lab: .venv/demo.stamp
 	jupyter lab example_notebooks
 
-test: lint notebooks
-	pytest
+test: lint
+	$(NBVAL) --numprocesses 2 --dist loadscope $(wildcard example_notebooks/0[1-5]*.ipynb)
+	pytest --numprocesses 2 --dist loadgroup
 
 quick: lint
 	pytest -m "not (slow or spark or browser)"
@@ -30,9 +31,6 @@ lint: .venv/peers.stamp
 	mypy
 	lint-imports
 
-notebooks: .venv/peers.stamp
-	$(NBVAL) $(wildcard example_notebooks/0[1-5]*.ipynb)
-
 soak: .venv/peers.stamp
 	pytest tests/soak.py
 
@@ -42,6 +40,7 @@ test-frameworks: .venv-frameworks/stamp .venv/peers.stamp
 
 bench: .venv/peers.stamp
 	python benchmarks/launch.py
+	python benchmarks/latency.py
 	python benchmarks/loader.py
 
 faults: .venv/peers.stamp

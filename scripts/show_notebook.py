@@ -27,4 +27,7 @@ NotebookClient(
     coalesce_streams=True,
 ).execute()
 if arguments.save:
+    for cell in notebook.cells:
+        if cell.cell_type == "code":  # A JVM's start-up messages, which name this machine's paths.
+            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
     nbformat.write(notebook, arguments.notebook)

@@ -108,10 +108,11 @@ class Attempt:
                     replies.put(dumps)
             case m.Notice(text):
                 state.notify(text)
-            case m.Progress(phase, route, spark_ui):
+            case m.Progress(phase, route, spark_ui, stall):
                 state.route, state.spark_ui = route or state.route, spark_ui or state.spark_ui
                 if phase and not self.started:
                     self._set_phase(phase)
+                    state.stall = stall or ""
                     if state.phase == "running":
                         state.status = Status.RUNNING
             case m.Ended():
@@ -162,4 +163,5 @@ class Attempt:
         if time.monotonic() - self._waiting_since > limit:
             detail = f"its ranks did not meet at {self._master}" if self._master else f"it was still {phase}"
             remedy = "To wait longer, raise TorchDistribute.startup_timeout."
-            self._fail(m.Lost(f"The job did not start within {limit:g} s: {detail}. {remedy}", "launch"))
+            sentences = [f"The job did not start within {limit:g} s: {detail}.", self._state.stall, remedy]
+            self._fail(m.Lost(" ".join(filter(None, sentences)), "launch"))

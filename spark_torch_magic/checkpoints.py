@@ -105,10 +105,11 @@ class CheckpointDesk:
             name = ""
             if (newest := folder.newest()) is not None:
                 name = f"resume-{call}.pt"
+                os.makedirs(self._gang.folder, 0o700, exist_ok=True)
                 try:
                     os.link(newest, Path(self._gang.folder, name))
                 except OSError:
                     shutil.copyfile(newest, Path(self._gang.folder, name))
-                self._state.notify(f"Resuming from {newest}.")
+                self._state.notify(f"Resuming from {newest.parent.name}/{newest.name}.")
             self._given[call] = name
         return self._given[call]

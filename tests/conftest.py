@@ -14,6 +14,7 @@ PLACES = [
         for link in ("direct", "spark", "none")
     ),
 ]
+DATA_PLACES = ("spark-cluster", "connect-direct")
 
 
 def _folder(factory):
@@ -70,18 +71,26 @@ def live_place(place):
 
 @pytest.fixture
 def spark_place(place):
-    """The places that have a SparkSession."""
+    """Classic Spark with real executors, and Connect."""
     return place
 
 
+def _place_of(item):
+    return item.callspec.params.get("_any_place") if hasattr(item, "callspec") else None
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     def applies(item):
-        name = getattr(item, "callspec", None) and item.callspec.params.get("_any_place")
-        if "spark_place" in item.fixturenames and name in ("local", "cold"):
-            return False
-        return not ("live_place" in item.fixturenames and name == "connect-none")
+        if "spark_place" in item.fixturenames:
+            return _place_of(item) in DATA_PLACES
+        return not ("live_place" in item.fixturenames and _place_of(item) == "connect-none")
 
     items[:] = filter(applies, items)
+    for item in items:
+        # Tests that share a kernel or a server go to the same xdist worker.
+        shares_server = "connect_server" in item.fixturenames or str(_place_of(item)).startswith("connect-")
+        item.add_marker(pytest.mark.xdist_group("connect" if shares_server else _place_of(item) or item.path.stem))
 
 
 @pytest.fixture

@@ -29,6 +29,7 @@ class Reply:
     error: str = ""  # The exception's class.
     message: str = ""
     traceback: str = ""
+    comm_times: list = field(default_factory=list)
     count: int = 0
     done: bool = False
 
@@ -107,6 +108,8 @@ class Kernel:
         elif kind == "error":
             reply.error, reply.message = content["ename"], content["evalue"]
             reply.traceback = _COLOUR.sub("", "\n".join(content["traceback"]))
+        elif kind.startswith("comm_"):
+            reply.comm_times.append(message["header"]["date"].timestamp())
         elif kind == "execute_input":
             reply.count = content["execution_count"]
         elif kind == "status":

@@ -72,4 +72,4 @@ def _is_runtime(process):
 def _is_warm_or_scout(process):
     # Until it has named itself, a warm process is known by its command line.
     starting = process.name().startswith("python") and "runtime.warm" in " ".join(process.cmdline())
-    return starting or process.name() in ("stm-warm", "stm-scout")
+    return starting or process.name() in ("stm-warm", "stm-scout", "stm-spare")

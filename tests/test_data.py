@@ -57,7 +57,7 @@ def test_functions_get_shards_as_keywords(kernel):
 
 
 @pytest.mark.parametrize("where", ["--spark", "--local"])
-def test_cancel_works_while_loading(kernel, live_place, where):
+def test_cancel_works_while_loading(kernel, where):
     kernel.run("endless = spark.range(0, 1 << 60, 1, 2).where('xxhash64(id) = 0')")
     reply = kernel.start(f"%%torch_distribute {where} --data endless\npass")
     kernel.until_printed(reply, "loading data")

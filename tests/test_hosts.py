@@ -72,7 +72,9 @@ class Remote(Place):
     def assert_no_line_lost(self):
         assert self.kernel.value("str(job.wait())") == "succeeded"
         for rank, count in enumerate(self.kernel.value("count")):
-            assert self.kernel.value(f"job.logs({rank})") == "".join(f"{line}\n" for line in range(count))
+            # These hosts have no DNS, which torch's store mentions.
+            lines = [line for line in self.kernel.value(f"job.logs({rank})").splitlines() if "[c10d]" not in line]
+            assert lines == [str(number) for number in range(count)]
 
 
 def test_a_standalone_cluster(tmp_path):

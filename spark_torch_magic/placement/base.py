@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import queue
+import secrets
 import shutil
 import tempfile
 import threading
@@ -23,8 +25,8 @@ class Gang(ABC):
     def __init__(self) -> None:
         # Bounded, so that a flood of output slows its ranks rather than filling the kernel.
         self.events: queue.Queue[Event | None] = queue.Queue(_MOST_QUEUED_EVENTS)
-        # Private to the user. Files that messages name are in here.
-        self.folder = tempfile.mkdtemp(prefix="spark_torch_magic-")
+        # Files that messages name are in here. It is made, private to the user, when the first one is.
+        self.folder = os.path.join(tempfile.gettempdir(), f"spark_torch_magic-{secrets.token_hex(8)}")
         self._closed = False
         self._thread = threading.Thread(target=self._run_to_end, name="gang", daemon=True)
 

@@ -17,7 +17,7 @@ from typing import IO
 from ..runtime import devices, launcher, layout
 from ..runtime.cluster.network import LOOPBACK_INTERFACE
 from ..runtime.data.spec import DataError
-from ..runtime.messages import Command, Ended, Imported, Launch, Lost, Placed, Stop, Task
+from ..runtime.messages import Command, Ended, Launch, Lost, Placed, Stop, Task
 from ..settings import Settings
 from . import dataframes
 from .base import Gang
@@ -83,7 +83,6 @@ class _LocalGang(Gang):
         self._agent: launcher.AgentLine | None = None
         self._launched = False
         self._stopped = False
-        self._imported: tuple[str, ...] = ()
 
     def _run(self) -> None:
         placement, settings = self._placement, self._placement.settings
@@ -92,6 +91,7 @@ class _LocalGang(Gang):
             return
         self._agent = agent
         agent.claim(self.folder)
+        os.mkdir(self.folder, 0o700)
         if placement.frames and not self._load_data():
             return
         with self._lock, socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
@@ -104,10 +104,8 @@ class _LocalGang(Gang):
         for spec in launch.ranks:
             self.emit(Placed(spec.rank, socket.gethostname(), spec.device, f"{master[0]}:{master[1]}"))
         try:
-            while not isinstance(event := agent.connection.recv(), Ended):
-                if isinstance(event, Imported):
-                    self._imported = event.modules
-                else:
+            while not isinstance(event := agent.receive(), Ended):
+                if event is not None:
                     self.emit(event)
         except (EOFError, OSError):
             reason = f"The agent on {socket.gethostname()} was killed, and its ranks with it."
@@ -161,7 +159,6 @@ class _LocalGang(Gang):
         self._thread.join()
         with self._lock:
             agent, self._agent = self._agent, None
+        super().close()
         if agent is not None:
             agent.close()
-            agent.teach(self._imported)
-        super().close()

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
+import itertools
 import os
 import sys
 import sysconfig
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import machinery
 from types import ModuleType
 from typing import Any
@@ -44,9 +45,13 @@ def is_a(item: object, module: str, name: str) -> bool:
     return kind is not None and issubclass(type(item), kind)
 
 
-def installed_modules_besides(known: Collection[str]) -> tuple[str, ...]:
-    new = [(name, module) for name, module in sys.modules.copy().items() if name not in known]
-    return tuple(name for name, module in new if name != "__mp_main__" and is_installed(file_of(module)))
+def installed_modules_after(count: int) -> tuple[str, ...]:
+    """Those that came after the first `count`. Merely touching the older ones would copy their pages."""
+    try:
+        new = list(itertools.islice(reversed(sys.modules.items()), max(0, len(sys.modules) - count)))
+    except RuntimeError:  # A thread is importing.
+        return ()
+    return tuple(name for name, module in reversed(new) if name != "__mp_main__" and is_installed(file_of(module)))
 
 
 def shadows_loaded_module(path: Sequence[str]) -> bool:
@@ -56,9 +61,10 @@ def shadows_loaded_module(path: Sequence[str]) -> bool:
             names = {name.removesuffix(".py") for name in os.listdir(entry)}
         except OSError:
             continue
-        for name in names.intersection(sys.modules) - {"__main__", "spark_torch_magic"}:
+        for name in filter(sys.modules.__contains__, names - {"__main__", "spark_torch_magic"}):
             spec = machinery.PathFinder.find_spec(name, list(path))
-            if spec and spec.origin and spec.origin != file_of(sys.modules[name]):
+            # Built-in and frozen modules win over any path.
+            if spec and spec.origin and file_of(sys.modules[name]) not in ("", spec.origin):
                 return True
     return False
 

@@ -5,23 +5,31 @@ from __future__ import annotations
 import os
 import shutil
 import signal
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 
 from . import agent, processes, wire
 from .messages import Launch, Ready
 
 
-def run(owner: Connection, ready: Ready) -> None:
-    """Serve one job for `owner`: the kernel, or the stub in a Spark task."""
+def run(owner: Connection, ready: Ready, lifeline: int | None = None) -> None:
+    """Serve one job for `owner`: the kernel, or the stub in a Spark task.
+
+    Both processes may be forked long before their job. Until it comes, they leave when `lifeline` closes.
+    """
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    processes.take_name("keeper")
+    processes.take_name("spare")
     processes.adopt_orphans()
     folder_reader, folder_writer = os.pipe()
 
     def serve() -> None:
-        processes.take_name("agent")
         os.close(folder_reader)
+        if lifeline is not None:
+            if owner not in wait([owner, lifeline]):
+                return
+            os.close(lifeline)
         try:
+            owner.recv_bytes()
+            processes.take_name("agent")
             owner.send(ready)
             with open(folder_writer, "wb") as pipe:
                 pipe.write(os.fsencode(owner.recv()))
@@ -35,6 +43,7 @@ def run(owner: Connection, ready: Ready) -> None:
     os.close(folder_writer)
     with open(folder_reader, "rb") as pipe:
         folder = pipe.read()
+    processes.take_name("keeper")
     os.waitpid(pid, 0)
     processes.end_descendants()
     if folder:

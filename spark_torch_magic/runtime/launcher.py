@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from typing import IO
 
 from . import imports, processes, wire
-from .messages import Launch, Ready
+from .messages import Ended, Event, Imported, Launch, Ready
 
 # Read by the interpreter or by native libraries as they load, where no recording sees it.
 _READ_NATIVELY = re.compile(
@@ -57,6 +57,7 @@ class _WarmProcess(_Interpreter):
         self.idle_timeout = idle_timeout
         self.packages = _packages_stamp()
         self.ready = Ready({})
+        self.spare: Connection | None = None
         super().__init__("warm", env, idle_timeout)
 
     def fits(self, env: Mapping[str, str]) -> bool:
@@ -65,7 +66,29 @@ class _WarmProcess(_Interpreter):
             env.get(name) in values for name, values in self.ready.env_read.items()
         )
 
+    def fork_agent(self) -> Connection:
+        """The one forked ahead of time, if there is one."""
+        with _lock:
+            if self.spare is not None:
+                connection, self.spare = self.spare, None
+                return connection
+            connection, theirs = wire.pair()
+            with theirs, contextlib.suppress(OSError):  # If this process is dead, `connection` says so.
+                self.connection.send(())
+                wire.send_descriptors(self.connection, [theirs.fileno()])
+            return connection
+
+    def prepare(self, modules: Sequence[str]) -> None:
+        """Get ready for a job like the last, which had to import these."""
+        with _lock, contextlib.suppress(OSError):
+            if modules:
+                self.connection.send(modules)  # A spare would be forked too soon to have them.
+            elif self in _pool:
+                self.spare = self.fork_agent()
+
     def close(self) -> None:
+        if self.spare is not None:
+            self.spare.close()
         self.process.kill()  # Its agents are in sessions of their own, and carry on.
         super().close()
 
@@ -86,6 +109,8 @@ class AgentLine:
     def __init__(self, connection: Connection, parent: _Interpreter) -> None:
         self.connection = connection
         self._parent = parent
+        self._has_ended = False
+        self._imported: tuple[str, ...] = ()
 
     @property
     def is_warm(self) -> bool:
@@ -106,10 +131,14 @@ class AgentLine:
         self.connection.send(launch)
         wire.send_descriptors(self.connection, descriptors)
 
-    def teach(self, modules: Sequence[str]) -> None:
-        if modules and self.is_warm:
-            with _lock, contextlib.suppress(OSError):
-                self._parent.connection.send(modules)
+    def receive(self) -> Event | None:
+        """None for an event that was meant for us. Raises EOFError or OSError if the agent was killed."""
+        event: Event = self.connection.recv()
+        self._has_ended = isinstance(event, Ended)
+        if isinstance(event, Imported):
+            self._imported = event.modules
+            return None
+        return event
 
     def last_words(self) -> str:
         if self.is_warm:
@@ -117,14 +146,17 @@ class AgentLine:
         return os.pread(self._parent.log.fileno(), 4000, 0).decode(errors="replace").strip()
 
     def close(self) -> None:
-        """Let the agent go, and wait until it and its keeper have."""
-        with contextlib.suppress(EOFError, OSError):
-            with wire.as_socket(self.connection) as channel:
-                channel.shutdown(socket.SHUT_WR)
-            while True:
-                self.connection.recv_bytes()
+        """When this returns, no rank is left."""
+        if not (self._has_ended and self.is_warm):
+            with contextlib.suppress(EOFError, OSError):
+                with wire.as_socket(self.connection) as channel:
+                    channel.shutdown(socket.SHUT_WR)
+                while True:
+                    self.connection.recv_bytes()
         self.connection.close()
-        if not self.is_warm:
+        if isinstance(self._parent, _WarmProcess):
+            self._parent.prepare(self._imported)
+        else:
             self._parent.close()
 
 
@@ -186,11 +218,9 @@ def open_agent(
         warm = None if idle_timeout is None else warm_up(env, private, idle_timeout)
         if warm is None:
             break
-        connection, theirs = wire.pair()
+        connection = warm.fork_agent()
         try:
-            with _lock, theirs:
-                warm.connection.send(())
-                wire.send_descriptors(warm.connection, [theirs.fileno()])
+            connection.send_bytes(b"")
             while not connection.poll(_CANCEL_CHECK_SECONDS):
                 if cancelled():
                     connection.close()
@@ -206,6 +236,7 @@ def open_agent(
     keeper = _Interpreter("keeper", env)
     line = AgentLine(keeper.connection, keeper)
     try:
+        keeper.connection.send_bytes(b"")
         keeper.connection.recv()
     except (EOFError, OSError):
         words = line.last_words()

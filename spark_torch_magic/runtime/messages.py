@@ -196,6 +196,7 @@ class Progress:
     phase: str | None = None
     route: str | None = None
     spark_ui: str | None = None
+    stall: str | None = None  # Why nothing is happening; shown until something does.
 
 
 @dataclass(frozen=True)

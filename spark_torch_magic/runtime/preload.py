@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -92,12 +93,18 @@ def fitting_values() -> dict[str, tuple[str | None, ...]]:
     return {name: (seen, _env_written.get(name, seen)) for name, seen in _env_read.items()}
 
 
+def disown_finalizers() -> None:
+    """What imports set up belongs to the warm process. Undoing torch's at a rank's exit takes 50 ms."""
+    for finalizer in list(vars(weakref.finalize)["_registry"]):
+        finalizer.atexit = False
+
+
 def become_fresh(env: Mapping[str, str]) -> None:
     """Called first in a forked rank. Python's `random` reseeds itself."""
     wanted = {**_env_written, **env}
     for name in os.environ.keys() - wanted.keys():
         del os.environ[name]
-    os.environ.update(wanted)
+    os.environ.update({name: value for name, value in wanted.items() if os.environ.get(name) != value})
     multiprocessing.current_process().authkey = os.urandom(32)
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()

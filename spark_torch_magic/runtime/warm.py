@@ -7,6 +7,7 @@ that this process only hands over.
 from __future__ import annotations
 
 import gc
+import multiprocessing
 import os
 import signal
 import time
@@ -26,7 +27,8 @@ def main(descriptor: str, idle_timeout: str) -> None:
     if not preload.is_safe_to_fork():
         os._exit(processes.UNSAFE_TO_FORK)
     processes.take_name("warm")
-    learner = Learner(close=[control])
+    lifeline, held_open = multiprocessing.Pipe(duplex=False)
+    learner = Learner(close=[control, held_open])
     signal.signal(signal.SIGCHLD, lambda *_: processes.reap())
     last_used = time.monotonic()
     while (idle_left := last_used + float(idle_timeout) - time.monotonic()) > 0:
@@ -41,7 +43,8 @@ def main(descriptor: str, idle_timeout: str) -> None:
             if modules:
                 learner.want(modules)
             else:
-                _fork_agent(Connection(wire.receive_descriptors(control)[0]), [control, *learner.connections])
+                owner = Connection(wire.receive_descriptors(control)[0])
+                _fork_agent(owner, lifeline.fileno(), [control, held_open, *learner.connections])
         except (EOFError, OSError):
             break
         last_used = time.monotonic()
@@ -67,12 +70,13 @@ def _import_torch() -> None:
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
 
 
-def _fork_agent(owner: Connection, ours: list[Connection]) -> None:
+def _fork_agent(owner: Connection, lifeline: int, ours: list[Connection]) -> None:
     def serve(ready: Ready) -> None:
         os.setsid()
         for connection in ours:
             connection.close()
-        keeper.run(owner, ready)
+        preload.disown_finalizers()
+        keeper.run(owner, ready, lifeline)
 
     with owner:
         processes.fork(partial(serve, Ready(preload.fitting_values())))

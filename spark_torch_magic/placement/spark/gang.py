@@ -190,8 +190,7 @@ class SparkGang(Gang):
                 # With no link, this is the last that is heard until the end.
                 self.emit(m.Progress("running" if not is_live else LOADING if self._placement.frames else "starting"))
             else:
-                self.emit(m.Progress(f"waiting for {self._placement.plan.nodes} slots"))
-                if now - submitted_at > _EXPLAINED_WAIT:
-                    self.emit(m.Notice(_WAITING))
+                causes = _WAITING if now - submitted_at > _EXPLAINED_WAIT else None
+                self.emit(m.Progress(f"waiting for {self._placement.plan.nodes} slots", stall=causes))
 
         return report

@@ -64,7 +64,6 @@ class Bridge:
         """Until the agent's ranks are gone."""
         agent, channel = self._agent, self._channel
         assert agent is not None
-        imported: tuple[str, ...] = ()
         stop_at, shed_at = float("inf"), 0.0
         try:
             while True:
@@ -78,12 +77,10 @@ class Bridge:
                 if is_live and channel.output_bytes > _BACKLOG_BYTES:
                     time.sleep(_TICK / 10)
                 elif agent.connection.poll(_TICK):
-                    event = agent.connection.recv()
+                    event = agent.receive()
                     if isinstance(event, m.Ended):
                         break
-                    if isinstance(event, m.Imported):
-                        imported = event.modules
-                    else:
+                    if event is not None:
                         stop_at = min(stop_at, now + self._pass_on(event, is_linked))
         except (EOFError, OSError):
             channel.post(m.Lost(f"The agent on {socket.gethostname()} was killed, and its ranks with it."))
@@ -93,7 +90,6 @@ class Bridge:
         if stop_at < float("inf"):
             time.sleep(max(0.0, stop_at - time.monotonic()))
             self.stop()
-        agent.teach(imported)
 
     def _pass_on(self, event: m.Event, is_linked: bool) -> float:
         """Returns how soon the whole job must stop because of this event."""

@@ -192,6 +192,7 @@ class Channel:
                 self._deliver(message)
                 return
             try:
+                os.makedirs(self._folder, 0o700, exist_ok=True)
                 with open(os.path.join(self._folder, message.name), "ab" if message.offset else "wb") as file:
                     file.write(message.data)
             except OSError as error:
