@@ -119,6 +119,12 @@ def test_a_module_loaded_by_file_name_travels(kernel):
     assert kernel.value("got") == 42
 
 
+def test_modules_with_a_class_of_their_own_travel_by_name(kernel):
+    kernel.run("from torch.backends import cudnn\ndef add(x): return torch.ops.aten.add(x, x).item()")
+    kernel.run("%%torch_distribute --out got\ngot = cudnn is torch.backends.cudnn, add(torch.ones(1))")
+    assert kernel.value("got") == (True, 2.0)
+
+
 def test_wrappers_come_off_and_a_class_from_the_cell_works(kernel):
     kernel.run("""
         %%torch_distribute --out bundle

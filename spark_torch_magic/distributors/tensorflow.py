@@ -17,8 +17,6 @@ from ..runtime.messages import Task
 from ..settings import Settings
 from . import base
 
-SSL_OVERRIDE = "tensorflow.spark.distributor.ignoreSsl"
-
 
 class MirroredStrategyRunner:
     """Runs a TensorFlow function on `num_slots` GPUs, or on that many CPU workers.
@@ -71,7 +69,7 @@ class MirroredStrategyRunner:
     def _place(self) -> Placement:
         settings, slots = self._settings, self._num_slots
         if settings.on_spark:
-            return SparkPlacement(settings, sessions.active(), SSL_OVERRIDE, self._gpu_resource)
+            return SparkPlacement(settings, sessions.active(), gpu_resource=self._gpu_resource)
         if not settings.use_gpu:
             if slots > 1:
                 raise ValueError(f"local_mode on CPUs is one worker, so num_slots must be 1, not {slots}.")

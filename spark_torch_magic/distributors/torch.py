@@ -12,7 +12,7 @@ from ..placement import local
 from ..placement.base import Placement
 from ..placement.plan import plan_spark
 from ..placement.spark import session as sessions
-from ..placement.spark.placement import TORCH_SSL_OVERRIDE, SparkPlacement, describe_cluster
+from ..placement.spark.placement import SparkPlacement, describe_cluster
 from ..runtime.messages import Task
 from ..settings import Settings
 from . import base
@@ -24,7 +24,7 @@ class TorchDistributor:
     `options` are those of the magic, as keywords: `timeout`, `grace`, `env`, `display` and so on.
     """
 
-    _ssl_override = TORCH_SSL_OVERRIDE
+    _ssl_override: str | None = None  # The framework's own.
 
     def __init__(
         self, num_processes: int = 1, local_mode: bool = True, use_gpu: bool = True, spark: Any = None, **options: Any

@@ -99,7 +99,8 @@ class _LocalGang(Gang):
                 return
             master = listener.getsockname()
             launch = self._describe_launch(agent, master)
-            agent.launch(launch, [self._payload.fileno(), listener.fileno()])
+            store = [listener.fileno()] if settings.framework == "torch" else []
+            agent.launch(launch, [self._payload.fileno(), *store])
             self._launched = True
         for spec in launch.ranks:
             self.emit(Placed(spec.rank, socket.gethostname(), spec.device, f"{master[0]}:{master[1]}"))

@@ -41,7 +41,7 @@ class RankSpec:
 
 @dataclass(frozen=True)
 class Launch:
-    """Followed by two descriptors: the payload, and on node 0 the store's listening socket."""
+    """Followed by two descriptors: the payload, and on node 0 of a torch job the store's listening socket."""
 
     task: Task
     ranks: tuple[RankSpec, ...]

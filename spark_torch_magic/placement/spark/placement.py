@@ -17,7 +17,10 @@ from . import inputs
 from . import session as sessions
 from .gang import SparkGang
 
-TORCH_SSL_OVERRIDE = "pytorch.spark.distributor.ignoreSsl"
+_SSL_OVERRIDES = {
+    "torch": "pytorch.spark.distributor.ignoreSsl",
+    "tensorflow": "tensorflow.spark.distributor.ignoreSsl",
+}
 _EXECUTOR_PATIENCE = 15.0
 
 
@@ -26,7 +29,7 @@ class SparkPlacement:
         self,
         settings: Settings,
         session: sessions.Session | None,
-        ssl_override: str = TORCH_SSL_OVERRIDE,
+        ssl_override: str | None = None,
         gpu_resource: str = "gpu",
     ) -> None:
         self.settings = settings
@@ -48,7 +51,7 @@ class SparkPlacement:
             self.notices.append(f"There is no SparkSession, so this job starts an embedded {self.master} one.")
             return
         self.master, self.driver_host = session.conf("spark.master"), session.conf("spark.driver.host")
-        self._check_settings(session, ssl_override)
+        self._check_settings(session, ssl_override or _SSL_OVERRIDES[settings.framework])
         self.plan = plan_spark(settings, describe_cluster(session, settings, gpu_resource), gpu_resource)
         self._check_slots(session)
 

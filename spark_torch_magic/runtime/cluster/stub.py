@@ -120,7 +120,8 @@ class Stub:
             for spec in launch.ranks:
                 self._channel.post(m.Placed(spec.rank, hellos[self.node].host, spec.device, master))
             payload = until_launch.enter_context(open(os.path.join(self._folder, PAYLOAD_INPUT), "rb"))
-            self._bridge.launch(agent, launch, [payload.fileno(), *(each.fileno() for each in listeners)])
+            store = [listener.fileno() for listener in listeners if orders.plan.framework == "torch"]
+            self._bridge.launch(agent, launch, [payload.fileno(), *store])
         self._bridge.follow(is_linked=self._link.route != "none")
 
     def _say_hello(self, listeners: list[socket.socket], until_launch: contextlib.ExitStack) -> Hello:
