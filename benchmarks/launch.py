@@ -78,7 +78,7 @@ def local_rerun(stack, folder, rounds):
     ours, pyspark = warmed(stack, folder), pyspark_kernel(stack, folder)
     forker = stack.enter_context(Kernel(folder, {"ACCELERATE_USE_CPU": "1"}, load=False))
     forker.run(f"{SAME_IMPORTS}\nfrom accelerate import notebook_launcher\n{STEP_FUNCTION}{FLOOR}")
-    launcher = "notebook_launcher(step, num_processes=2, use_port=None)"
+    launcher = "notebook_launcher(step, num_processes=2)"
     samples = take_turns(
         rounds,
         ours=lambda: reruns(ours, f"{MAGIC}\n{STEP}"),
@@ -220,6 +220,7 @@ def many_ranks(stack, folder, rounds):
     median = show("Launch cost per rank", samples)
     target("times the cost at 2 ranks", median["sixteen"] / median["two"], at_most=1)
     reply = ours.run(f"{MAGIC} -n 16\nimport time\nfor step in range(500): print(step); time.sleep(0.01)")
+    ours.run("import time; time.sleep(2)")  # Its widgets are still being closed.
     busiest = max(sum(start <= at < start + 1 for at in reply.comm_times) for start in reply.comm_times)
     target("messages in the view's busiest second", busiest, at_most=100)
 

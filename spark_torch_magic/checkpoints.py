@@ -78,6 +78,7 @@ class CheckpointDesk:
         self._gang = gang
         self._state = state
         self._worker = ThreadPoolExecutor(1, "checkpoints")
+        self._has_saved = False
         self._given: dict[int, str] = {}
 
     def submit(self, request: SaveCheckpoint | LoadCheckpoint) -> None:
@@ -93,6 +94,7 @@ class CheckpointDesk:
                 error = "This job has no folder for checkpoints. Pass --checkpoint-dir DIR (checkpoint_dir=...)."
             elif isinstance(request, SaveCheckpoint):
                 self._folder.add(Path(self._gang.folder, request.file))
+                self._has_saved = True
             else:
                 file = self._offer(self._folder, request.call)
         except OSError as problem:
@@ -110,6 +112,7 @@ class CheckpointDesk:
                     os.link(newest, Path(self._gang.folder, name))
                 except OSError:
                     shutil.copyfile(newest, Path(self._gang.folder, name))
-                self._state.notify(f"Resuming from {newest.parent.name}/{newest.name}.")
+                if not self._has_saved:
+                    self._state.notify(f"Resuming from {newest.parent.name}/{newest.name}.")
             self._given[call] = name
         return self._given[call]

@@ -6,7 +6,7 @@ import contextlib
 import linecache
 import re
 import signal
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from .errors import DistributeError, JobCancelled, LaunchError, RankError
 from .runtime import frames, payload
@@ -14,6 +14,7 @@ from .runtime.messages import Exited, Lost, Raised
 from .state import RankState
 
 Fault = Raised | Exited | Lost
+_MISSING_NAME = re.compile(r"(?:name|variable|get attribute) '(\w+)' (?:is not defined|on <module '__main__')")
 _LAST_LINES = 10
 _RED, _GREEN, _PLAIN = "\x1b[31m", "\x1b[32m", "\x1b[0m"
 _SIGNAL_HINTS = {
@@ -75,6 +76,7 @@ def explain(
     started: bool,
     context: payload.Context,
     labels: Mapping[str, str],
+    unsent: Collection[str],
 ) -> DistributeError:
     """`started` says whether any of the user's code ran."""
     if isinstance(fault, Lost):
@@ -98,7 +100,7 @@ def explain(
         error = LaunchError(f"{who} could not start: {detail}{_missing_module_hint(cause, rank.host)}")
     else:
         heading = _explain_lost_peer(fault, ranks) or f"{who} raised"
-        hint = _missing_module_hint(cause, rank.host)
+        hint = _missing_module_hint(cause, rank.host) or _hint(fault.summary, unsent)
         first_line = fault.summary.partition("\n")[0]
         message = f"{heading} {first_line}\n\n{fault.traceback}{hint}"
         error = RankError(message, rank.rank, rank.host, 1)
@@ -129,6 +131,14 @@ def _explain_exit(fault: Exited, rank: RankState, who: str, labels: Mapping[str,
     if lines := rank.log.last_lines(_LAST_LINES):
         message += "\nIts last lines:\n" + "\n".join(f"    {line}" for line in lines)
     return message
+
+
+def _hint(summary: str, unsent: Collection[str]) -> str:
+    if (match := _MISSING_NAME.search(summary)) and match[1] in unsent:
+        return f"\nThe notebook has `{match[1]}`, but the cell's code does not name it. Add --in {match[1]}."
+    if summary.startswith(("EOFError: EOF when reading a line", "bdb.BdbQuit")):
+        return "\nRanks have no keyboard, so input() and debuggers cannot work there. Print, or see job.stacks()."
+    return ""
 
 
 def _missing_module_hint(cause: object, host: str) -> str:

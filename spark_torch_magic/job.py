@@ -29,6 +29,8 @@ from .state import JobState, RankState, Status
 
 _STACKS_PATIENCE = 5.0
 _TIMEOUT_STACKS_PATIENCE = 1.5
+# Takes each rank's values, and returns notices to show.
+OnSuccess = Callable[[list[dict[str, Any]]], list[str]]
 _ids = itertools.count(1)
 # Failed jobs whose other ranks are using their grace period. They may still hold the GPUs.
 _lingering: set[threading.Thread] = set()
@@ -43,6 +45,7 @@ class Work:
     context: Context = field(default_factory=Context)
     labels: dict[str, str] = field(default_factory=dict)  # File name to "Cell In[3]".
     texts: dict[str, str] = field(default_factory=dict)  # File name to source.
+    unsent_names: frozenset[str] = frozenset()  # What `--in` could add.
 
 
 class Job:
@@ -63,7 +66,7 @@ class Job:
         self._grace = settings.grace
         self._inspector: threading.Thread | None = None
         self._next_silence = settings.silence_timeout
-        self._on_success: Callable[[list[dict[str, Any]]], None] | None = None
+        self._on_success: OnSuccess | None = None
         self._settled = threading.Event()
         self._finished: Future[Status] = Future()
         self._finished.set_running_or_notify_cancel()  # So that a cancelled `await` leaves it alone.
@@ -141,7 +144,7 @@ class Job:
     def __repr__(self) -> str:
         return f"<Job {self.id}: {self._state.title}, {len(self._state.ranks)} ranks, {self.status}>"
 
-    def _start(self, on_success: Callable[[list[dict[str, Any]]], None] | None = None) -> None:
+    def _start(self, on_success: OnSuccess | None = None) -> None:
         self._on_success = on_success
         self._thread.start()
 
@@ -212,7 +215,7 @@ class Job:
         work, ranks = self._work, self._state.ranks
         if attempt.faults:
             cause = diagnosis.root_cause(attempt.faults)
-            return diagnosis.explain(cause, ranks, attempt.started, work.context, work.labels)
+            return diagnosis.explain(cause, ranks, attempt.started, work.context, work.labels, work.unsent_names)
         if unfinished := [rank.rank for rank in ranks if rank.phase != "finished"]:
             return DistributeError(f"Job {self.id} ended early: {diagnosis.name_ranks(unfinished)} did not finish.")
         self._state.phase = "fetching results"
@@ -253,7 +256,7 @@ class Job:
             return
         if error is None and self._on_success is not None:
             assert self._values is not None
-            self._on_success(self._values)
+            self._state.notices.extend(self._on_success(self._values))
         if error is not None:
             error.job = self
         self._error = error

@@ -8,10 +8,9 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from .cell.work import Prepared
-from .job import Job
+from .job import Job, OnSuccess
 from .placement.base import Placement
 from .placement.local import LocalPlacement
 from .placement.spark import session
@@ -50,7 +49,7 @@ def start(
     placement: Placement,
     settings: Settings,
     before_launch: Callable[[Job], None] | None = None,
-    on_success: Callable[[list[dict[str, Any]]], None] | None = None,
+    on_success: OnSuccess | None = None,
 ) -> Job:
     try:
         job = Job(prepared.work, placement, settings)

@@ -30,7 +30,12 @@ def spark_home():
 
 
 def spark_env(address="127.0.0.1", python=sys.executable):
-    return {"SPARK_HOME": str(spark_home()), "SPARK_LOCAL_IP": address, "PYSPARK_PYTHON": str(python), "LC_ALL": "C.UTF-8"}
+    return {
+        "SPARK_HOME": str(spark_home()),
+        "SPARK_LOCAL_IP": address,
+        "PYSPARK_PYTHON": str(python),
+        "LC_ALL": "C.UTF-8",
+    }
 
 
 def start_session(kernel, master, conf=None):

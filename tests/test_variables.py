@@ -125,6 +125,66 @@ def test_modules_with_a_class_of_their_own_travel_by_name(kernel):
     assert kernel.value("got") == (True, 2.0)
 
 
+def test_imported_random_functions_use_the_ranks_own_generator(kernel):
+    kernel.run("import random, numpy; from random import random as draw, randint; from numpy.random import rand")
+    kernel.run("""
+        %%torch_distribute --gather got
+        got = []
+        for functions in ((draw, randint, rand), (random.random, random.randint, numpy.random.rand)):
+            random.seed(rank); numpy.random.seed(rank)
+            got.append((functions[0](), functions[1](0, 1 << 30), functions[2]()))
+    """)
+    (imported, direct), (other_rank, _) = kernel.value("got")
+    assert imported == direct != other_rank
+
+
+def test_cached_dispatching_and_parametrized_things_travel_both_ways(kernel):
+    kernel.run("""
+        import functools
+        @functools.cache
+        def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
+        @functools.singledispatch
+        def kind(value): return "other"
+        kind.register(int, lambda value: "int")
+        class Box:
+            @functools.cached_property
+            def size(self): return fib(10)
+        normed = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
+    """)
+    kernel.run("""
+        %%torch_distribute --out got,again,normed,spectral
+        @functools.lru_cache(3)
+        def again(n): return n and again(n - 1) + 1
+        spectral = nn.utils.parametrizations.spectral_norm(nn.Linear(2, 2))
+        got = Box().size, kind(1), kind(""), normed.weight.tolist()
+    """)
+    assert kernel.value("got == (55, 'int', 'other', normed.weight.tolist()), again(4)") == (True, 4)
+    assert kernel.value("list(spectral(torch.ones(2)).shape)") == [2]
+
+
+def test_what_cannot_travel_is_pointed_out(kernel):
+    kernel.run("""
+        class Net(nn.Linear): pass
+        model = Net(1, 1); model.weight.register_hook(print)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        class Net(nn.Linear): pass
+        @torch.compile
+        def fast(x): return x
+        threshold = 1
+    """)
+    text = kernel.run(
+        "%%torch_distribute --out model\noptimizer.step(); scheduler.step(); torch.save(model, os.devnull)"
+    ).text
+    assert "register_hook" in text
+    assert "`optimizer` still holds the parameters of the old `model`" in text
+    assert "overridden" not in text
+    assert "without the decorator" in kernel.fail("%%torch_distribute\nfast(1)", "LaunchError").message
+    assert "Add --in threshold" in kernel.fail("%%torch_distribute\neval('threshold')", "RankError").traceback
+    assert "no keyboard" in kernel.fail("%%torch_distribute\ninput()", "RankError").traceback
+    assert len(kernel.fail("%%torch_distribute\ndef f(): f()\nf()", "RankError").traceback) < 1000
+
+
 def test_wrappers_come_off_and_a_class_from_the_cell_works(kernel):
     kernel.run("""
         %%torch_distribute --out bundle

@@ -74,3 +74,6 @@ class Clock:
     def __init__(self, monkeypatch):
         self.now = time.monotonic()
         monkeypatch.setattr(time, "monotonic", lambda: self.now)
+
+    def sleep(self, seconds):
+        self.now += seconds + 1e-6

@@ -45,6 +45,10 @@ class Browser:
     def until_shown(self, text):
         self.until(lambda message: text in str(message["content"]))
 
+    def until_all_closed(self):
+        if self.widgets:
+            self.until(lambda _: not self.widgets)
+
     def finish(self, request):
         """The contents of a request's outputs, once it has ended."""
 
@@ -105,7 +109,7 @@ def test_controls_work_while_the_cell_blocks_and_queued_cells_keep_their_order(b
     assert emptied["data"] == {"text/plain": ""}
     assert set(saved["data"]) == {"text/plain", "text/html"}
     assert "cancelled after" in saved["data"]["text/plain"]
-    assert browser.widgets == {}
+    browser.until_all_closed()
     printed = browser.printed(browser.start("print(order, job.calls)"))
     assert printed == "[False, 'queued before', 'queued during'] ['cancel']\n"
 
@@ -136,7 +140,7 @@ print(view.watch(job, 'auto'), job.calls)
     browser.until_shown("asked to stop")
     browser.manager.interrupt_kernel()
     assert browser.printed(request) == "True ['cancel', 'cancel', 'kill']\n"
-    assert browser.widgets == {}
+    browser.until_all_closed()
 
 
 @pytest.mark.parametrize("hooked", [True, False])
@@ -148,7 +152,7 @@ def test_a_background_panel_is_live_and_ends_as_a_record_in_its_own_cell(browser
     browser.click("Cancel")
     saved = browser.until(lambda message: "cancelled after" in str(message["content"]))
     assert (saved["msg_type"], saved["content"]["transient"]) == ("update_display_data", place)
-    browser.until(lambda _: not browser.widgets)
+    browser.until_all_closed()
 
 
 def test_a_headless_run_gets_text(browser):
@@ -187,7 +191,7 @@ print(census() == before, len(jobs))
     outputs = browser.finish(browser.start(code))
     assert sum(WIDGET_VIEW in output.get("data", {}) for output in outputs) == 20
     assert "".join(output.get("text", "") for output in outputs) == "True 0\n"
-    assert browser.widgets == {}
+    browser.until_all_closed()
 
 
 def test_a_headless_notebook_keeps_a_background_jobs_record(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 import gc
 import re
+import threading
 
 import comm
 import pytest
@@ -149,7 +150,7 @@ def test_choices_of_ranks(text, numbers):
 
 
 @pytest.mark.parametrize("ranks", [8, 16])
-def test_a_flood_stays_within_the_message_budget_and_leaks_nothing(ranks, show):
+def test_a_flood_stays_within_the_message_budget_and_leaks_nothing(ranks, show, monkeypatch):
     gc.collect()
     before = set(open_widgets)
     screen = show(job := FakeJob(ranks))
@@ -168,9 +169,15 @@ def test_a_flood_stays_within_the_message_budget_and_leaks_nothing(ranks, show):
     assert screen.html().count("tick 59") == len(ranks_with_cards(screen.html())) == (8 if ranks == 8 else 4)
     assert len(screen.html()) < 1_000_000
     job.end()
+    monkeypatch.setattr("time.sleep", screen.clock.sleep)
     screen.view.finish()
+    for thread in threading.enumerate():
+        if thread.name == "closing":
+            thread.join()
     assert set(open_widgets) == before
     assert clicks.listeners == {}
+    times = [time for time, _ in screen.messages]
+    assert min(later - time for time, later in zip(times, times[100:], strict=False)) >= 1
 
 
 def test_an_idle_panel_sends_only_its_clock(show):

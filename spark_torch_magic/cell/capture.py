@@ -30,6 +30,7 @@ class Capture(payload.Writer):
         super().__init__(file, payload.Context(notebook.namespace))
         self.sizes: dict[str, int] = {}
         self.hidden: list[str] = []  # Provided names that would otherwise have been sent.
+        self.drops_hooks = False
         self.modules: set[str] = set()
         self.codes: list[types.CodeType] = []
         self.manifest = Manifest()
@@ -50,6 +51,9 @@ class Capture(payload.Writer):
     def add_value(self, name: str, value: object, shown_as: str) -> None:
         self._add_or_refuse(name, value, shown_as)
         self._add_pending()
+
+    def unsent_names(self) -> frozenset[str]:
+        return frozenset(self._notebook.namespace.keys() - self.sizes.keys())
 
     def _is_needed(self, name: str) -> bool:
         if name in self._rebound or not self._notebook.has(name):
@@ -82,14 +86,18 @@ class Capture(payload.Writer):
         if issubclass(kind, types.ModuleType):
             self.modules.add(item.__name__)
             self._sent_modules.append(item)
+        if imports.is_a(item, "torch", "Tensor") and item._backward_hooks:
+            self.drops_hooks = True
         if not payload.is_definition(item):
             return super().reducer_override(item)
         if (item.__module__, item.__name__) == ("IPython.core.display_functions", "display"):
             return getattr, (builtins, "display")  # Executors may have no IPython.
+        if item.__module__ == "__main__" and "_torchdynamo_orig_callable" in vars(item):
+            raise payload.Unsendable(item, "torch.compile has tied it to this process")
         reduced = super().reducer_override(item)
         if reduced is NotImplemented:
             self.modules.add(item.__module__)
-        elif kind is types.FunctionType:
+        elif kind is types.FunctionType and len(reduced) > 2:
             self._note_function(item, globals_sent=reduced[2][1]["__globals__"])
         else:
             self.manifest.originals.append(item)
@@ -124,7 +132,10 @@ class Capture(payload.Writer):
             if not imports.is_installed(filename) and (text := excerpt(filename, lines)):
                 manifest.sources[filename] = (text, notebook.label(filename))
         for original in manifest.originals:
-            name = original.__qualname__ if self._is_bound_by_name(original) else ""
+            # Also a class that its cell has defined again since: `torch.save` needs its name to lead to it.
+            is_top_level_class = isinstance(original, type) and original.__qualname__.isidentifier()
+            is_named = (is_top_level_class and original.__module__ == "__main__") or self._is_bound_by_name(original)
+            name = original.__qualname__ if is_named else ""
             manifest.qualified_names.append(name)
             if isinstance(original, type) and name.isidentifier() and (text := notebook.class_source(original)):
                 manifest.class_sources[name] = text
@@ -151,6 +162,8 @@ def _submodules_used(modules: list[types.ModuleType], codes: list[types.CodeType
 
 
 def _remedy(error: payload.Unsendable, name: str) -> str:
+    if "torch.compile" in str(error):
+        return "Define it without the decorator, and call torch.compile on it in the code that the ranks run."
     if not type(error.culprit).__module__.startswith("pyspark."):
         return "Create it in the code that the ranks run, or remove it from what that code uses."
     if type(error.culprit).__name__ == "DataFrame":

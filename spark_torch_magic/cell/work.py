@@ -102,6 +102,8 @@ def from_cell(body: str, notebook: Notebook, wanted: Names, plan: Plan, limit: i
         for name in capture.hidden
         if name in provided and _differs_on_ranks(name, notebook.namespace[name], plan)
     ]
+    if capture.drops_hooks:
+        notices.append("Hooks from `register_hook` do not travel with a tensor. Register them in this cell.")
     return Prepared(_work(task, file, capture, {title: (source, title)}), capture.sizes, notices)
 
 
@@ -163,7 +165,14 @@ def _work(task: Task, file: IO[bytes], capture: Capture, own: dict[str, tuple[st
     sources = {**capture.manifest.sources, **own}
     labels = {filename: label for filename, (_, label) in sources.items() if label}
     texts = {filename: text for filename, (text, _) in sources.items()}
-    return Work(task, file, Context(originals=capture.manifest.originals), labels, texts)
+    return Work(
+        task,
+        file,
+        Context(originals=capture.manifest.originals),
+        labels,
+        texts,
+        capture.unsent_names() if own else frozenset(),
+    )
 
 
 def _module_fields(modules: set[str]) -> dict[str, Any]:

@@ -136,7 +136,7 @@ class _Reader:
             return _AFTER_ENV
         shown = self._word.typed.partition("=")[0]
         if self._last_action and self._last_action.type is name_list and shown.isidentifier():
-            remedy = f"Separate names with commas: {self._last_action.option_strings[0]} a,{shown}"
+            remedy = f"Separate names with commas: {self.arguments[-1].replace('=', ' ', 1)},{shown}"
         elif "=" in self._word.typed and shown.isupper():
             remedy = f"To set a variable, write --env {shown}=VALUE."
         elif shown.isdigit():

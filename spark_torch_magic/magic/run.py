@@ -13,6 +13,7 @@ from ..errors import LaunchError
 from ..job import Job
 from ..placement.base import Placement
 from ..placement.plan import describe
+from ..runtime.imports import is_a
 from ..settings import Settings
 from ..sizes import format_size
 from .options import Options
@@ -48,10 +49,12 @@ def run(shell: Any, options: Options, settings: Settings, cell: str | None) -> N
         if options.job:
             shell.user_ns[options.job] = job
 
-    def bind_results(values: list[dict[str, Any]]) -> None:
+    def bind_results(values: list[dict[str, Any]]) -> list[str]:
         bound = {name: values[0][name] for name in options.out}
         bound |= {name: [each[name] for each in values] for name in options.gather}
+        notices = _left_behind(shell.user_ns, bound)
         shell.user_ns.update(bound)
+        return notices
 
     job = launch.start(prepared, placement, settings, bind_job, bind_results)
     if options.background:
@@ -61,6 +64,26 @@ def run(shell: Any, options: Options, settings: Settings, cell: str | None) -> N
         job.result()
         if interrupted:
             raise KeyboardInterrupt  # Too late to cancel the job, but Run All must stop.
+
+
+def _left_behind(namespace: dict[str, Any], bound: dict[str, Any]) -> list[str]:
+    """An optimizer that keeps the parameters of a replaced model would silently train nothing next time."""
+    replaced = {
+        id(parameter): name
+        for name in bound
+        if is_a(namespace.get(name), "torch.nn", "Module")
+        for parameter in namespace[name].parameters()
+    }
+    notices = []
+    for name, value in list(namespace.items()) if replaced else ():
+        if name not in bound and not name.startswith("_") and is_a(value, "torch.optim", "Optimizer"):
+            held = (replaced.get(id(each)) for group in value.param_groups for each in group["params"])
+            if model := next(filter(None, held), None):
+                notices.append(
+                    f"`{name}` still holds the parameters of the old `{model}`, and would not train the new one. "
+                    f"Make it again, and next time use `--out {model},{name}`."
+                )
+    return notices
 
 
 def _dry_run_report(prepared: work.Prepared, placement: Placement, settings: Settings) -> str:

@@ -33,6 +33,8 @@ def report(step: Any = None, **values: Any) -> None:
         raise ValueError("A metric cannot be called `rank` or `time`: job.metrics has those columns. Rename it.")
     if step is None:
         step = next(_automatic_steps)
+    elif isinstance(step, dict):
+        raise TypeError("report() takes its values as keywords. For a dict, write report(**values).")
     elif type(step) is not int:
         step = float(_number("step", step))
         step = int(step) if step.is_integer() else step

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import linecache
 import re
 import traceback
@@ -67,7 +68,10 @@ def _format_chain(error: BaseException, depth: int) -> str:
     elif depth and error.__context__ is not None and not error.__suppress_context__:
         parts.append(_format_chain(error.__context__, depth - 1))
         parts.append("During handling of the above exception, another exception occurred:")
-    shown = [_format_frame(frame) for frame in _frames(error)]
+    shown = []
+    for frame, repeats in itertools.groupby(_frames(error)):
+        more = len(list(repeats)) - 1
+        shown.append(_format_frame(frame) + (f"\n[the same frame {more} more times]" if more else ""))
     if (skipped := len(shown) - 2 * _FRAMES_AT_EACH_END) > 0:
         shown[_FRAMES_AT_EACH_END:-_FRAMES_AT_EACH_END] = [f"[{skipped} more frames]"]
     parts += [*shown, _summary(error)]

@@ -7,10 +7,8 @@ one object stay one object; large buffers, each on a page boundary; a JSON index
 from __future__ import annotations
 
 import contextvars
-import importlib
 import io
 import json
-import marshal
 import mmap
 import pickle
 import struct
@@ -22,7 +20,7 @@ from typing import IO, Any
 
 import cloudpickle
 
-from . import tensors
+from . import reducers, tensors
 
 HEADER = b"spark_torch_magic payload 1\n"
 _PYTHON = "{}.{}".format(*sys.version_info)
@@ -140,22 +138,9 @@ class Writer(cloudpickle.Pickler):
         self._latest = item
         if (index := self._original_index.get(id(item))) is not None:
             return _original, (index,)
-        if _is_loaded_module_of_own_type(item):
-            return importlib.import_module, (item.__name__,)
-        if type(item) is types.CodeType:
-            # cloudpickle would drop the file name, which is all that ties a traceback to its cell.
-            return marshal.loads, (marshal.dumps(item),)
-        if (reduced := tensors.reduce_storage(item, _storage)) is not None:
+        if (reduced := reducers.reduce(item) or tensors.reduce_storage(item, _storage)) is not None:
             return reduced
         return super().reducer_override(item)
-
-
-def _is_loaded_module_of_own_type(item: Any) -> bool:
-    """Like `torch.backends.cudnn` or `torch.ops`. cloudpickle knows only plain modules."""
-    kind = type(item)
-    return (
-        kind is not types.ModuleType and issubclass(kind, types.ModuleType) and sys.modules.get(item.__name__) is item
-    )
 
 
 def _collector(buffers: list[memoryview]) -> Any:

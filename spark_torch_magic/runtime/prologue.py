@@ -5,10 +5,11 @@ from __future__ import annotations
 import importlib
 import importlib.machinery
 import os
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import display, exiting, frameworks, groups, payload, sources, workers
+from . import display, exiting, frameworks, groups, imports, payload, sources, workers
 from .frameworks import tensorflow
 
 PAYLOAD_FILE = "train_payload.bin"
@@ -70,6 +71,9 @@ def restore_variables(namespace: dict[str, Any], device: str = "cpu") -> None:
     # With this, multiprocessing does not run the script again in the workers that it spawns.
     namespace["__spec__"] = importlib.machinery.ModuleSpec("__main__", None)
     workers.install(namespace)
+    if any(imports.is_a(value, "torch.optim.lr_scheduler", "LRScheduler") for value in namespace.values()):
+        # An optimizer is pickled without the mark that its scheduler looks for.
+        warnings.filterwarnings("ignore", r"Seems like `optimizer.step\(\)` has been overridden")
     frameworks.adopt(list(namespace.values()), int(os.environ.get("WORLD_SIZE", 1)))
 
 

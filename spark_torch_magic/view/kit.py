@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextvars
+import threading
 import time
 from collections import deque
 from collections.abc import Iterable
@@ -54,7 +56,18 @@ class Kit:
             widget.close()
 
     def close(self) -> None:
-        self.discard([widget for widget in reversed(self._widgets.values()) if widget.comm is not None])
+        """What there is no room for now is closed on a thread, so that the cell need not wait for it."""
+        left = [widget for widget in self._widgets.values() if widget.comm is not None]
+        while left and self.has_room:
+            self.discard([left.pop()])
+        if left:
+            in_this_cell = contextvars.copy_context().run
+            threading.Thread(target=in_this_cell, args=(self._close_slowly, left), name="closing", daemon=True).start()
+
+    def _close_slowly(self, widgets: list[Any]) -> None:
+        for widget in reversed(widgets):
+            time.sleep(max(0.0, self._sent[0] + 1 - time.monotonic()))
+            self.discard([widget])
 
     def _own(self, widget: Any) -> Any:
         self._sent.append(time.monotonic())
