@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 INSTALL := -m pip install --quiet --no-compile --constraint constraints.txt
 ASIDE := $(BIN)/python -m pip install --quiet --no-compile --upgrade --no-deps --target
 FRAMEWORKS := $(CURDIR)/.venv-frameworks/bin
-NBVAL := pytest --nbval --nbval-current-env --nbval-sanitize-with example_notebooks/sanitize.cfg
+NBVAL := JAVA_TOOL_OPTIONS=-XX:TieredStopAtLevel=1 pytest --nbval --nbval-current-env --nbval-sanitize-with example_notebooks/sanitize.cfg
 export PATH := $(BIN):$(PATH)
 export IPYKERNEL6_PATH := $(CURDIR)/.venv/ipykernel6
 export PYSPARK_CLIENT_PATH := $(CURDIR)/.venv/pyspark-client

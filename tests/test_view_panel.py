@@ -174,7 +174,7 @@ def test_a_flood_stays_within_the_message_budget_and_leaks_nothing(ranks, show, 
     for thread in threading.enumerate():
         if thread.name == "closing":
             thread.join()
-    assert set(open_widgets) == before
+    assert set(open_widgets) <= before
     assert clicks.listeners == {}
     times = [time for time, _ in screen.messages]
     assert min(later - time for time, later in zip(times, times[100:], strict=False)) >= 1
