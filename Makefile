@@ -47,7 +47,7 @@ faults: .venv/peers.stamp
 	pytest tests/faults.py
 
 test-spark35: .venv/peers.stamp
-	$(ASIDE) .venv/pyspark35 pyspark==3.5.7 py4j==0.10.9.7 "pandas<3" pytz setuptools
+	$(ASIDE) .venv/pyspark35 pyspark==3.5.10 py4j==0.10.9.9 setuptools
 	PYTHONPATH=$(CURDIR)/.venv/pyspark35 pytest -m "spark and not connect and not namespaces"
 
 .venv/pip.stamp:
