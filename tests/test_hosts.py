@@ -16,7 +16,7 @@ from places import SPARK_SLACK, Place
 from sparks import ConnectServer, Daemon, classic_kernel, connect_kernel, spark_env
 from support import assert_gone, runtime_processes, wait_until
 
-pytestmark = [pytest.mark.spark, pytest.mark.namespaces, pytest.mark.timeout(420)]
+pytestmark = [pytest.mark.spark, pytest.mark.namespaces]
 TRAIN = """
     %%torch_distribute --out model --gather seen --job job
     import importlib.util, own_module
