@@ -6,6 +6,8 @@ ASIDE := $(BIN)/python -m pip install --quiet --no-compile --upgrade --no-deps -
 FRAMEWORKS := $(CURDIR)/.venv-frameworks/bin
 NBVAL := JAVA_TOOL_OPTIONS=-XX:TieredStopAtLevel=1 pytest --nbval --nbval-current-env --nbval-sanitize-with example_notebooks/sanitize.cfg
 export PATH := $(BIN):$(PATH)
+# pip compiles nothing here, so without a cache every kernel and rank would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 export IPYKERNEL6_PATH := $(CURDIR)/.venv/ipykernel6
 export PYSPARK_CLIENT_PATH := $(CURDIR)/.venv/pyspark-client
 
