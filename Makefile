@@ -4,7 +4,9 @@ BIN := $(CURDIR)/.venv/bin
 INSTALL := -m pip install --quiet --no-compile --constraint constraints.txt
 ASIDE := $(BIN)/python -m pip install --quiet --no-compile --upgrade --no-deps --target
 FRAMEWORKS := $(CURDIR)/.venv-frameworks/bin
-NBVAL := JAVA_TOOL_OPTIONS=-XX:TieredStopAtLevel=1 pytest --nbval --nbval-current-env --nbval-sanitize-with example_notebooks/sanitize.cfg
+# Outputs are compared, so a first download must not draw bars.
+NBVAL := HF_HUB_DISABLE_PROGRESS_BARS=1 JAVA_TOOL_OPTIONS=-XX:TieredStopAtLevel=1 \
+	pytest --nbval --nbval-current-env --nbval-sanitize-with example_notebooks/sanitize.cfg
 export PATH := $(BIN):$(PATH)
 # pip compiles nothing here, so without a cache every kernel and rank would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
