@@ -15,6 +15,7 @@ from sparks import QUIET, classic_kernel
 from support import warm_processes
 
 GIB = 1 << 30
+SPARK_FORGETS_WORKERS = 75  # Seconds: it looks every 10 s for workers that have been idle for 60.
 MAGIC = "%%torch_distribute --cpu --display widgets"
 SET_UP = """\
 import torch
@@ -124,6 +125,19 @@ def spark_rerun(stack, folder, rounds):
     target("times faster than TorchDistributor", median["TorchDistributor"] / median["ours"], at_least=12)
 
 
+def spark_rerun_after_a_pause(stack, folder, rounds):
+    ours = stack.enter_context(classic_kernel(folder, "local[2]", FULL_JVM))
+    pyspark = pyspark_kernel(stack, folder)
+    reruns(ours, f"{MAGIC}\n{STEP}", 3)
+    samples = take_turns(
+        rounds,
+        ours=lambda: time.sleep(SPARK_FORGETS_WORKERS) or timed(ours, f"{MAGIC}\n{STEP}"),
+        TorchDistributor=lambda: timed(pyspark, "Peer(2, local_mode=False, use_gpu=False).run(step)"),
+    )
+    median = show("Spark rerun on local[2], after Spark has ended its idle Python workers", samples)
+    target("times faster than TorchDistributor", median["TorchDistributor"] / median["ours"], at_least=12)
+
+
 def large_tensor(stack, folder, rounds):
     ours, pyspark = warmed(stack, folder), pyspark_kernel(stack, folder)
     for kernel in (ours, pyspark):
@@ -226,4 +240,7 @@ def many_ranks(stack, folder, rounds):
 
 
 if __name__ == "__main__":
-    main(__doc__, [local_rerun, first_run, spark_rerun, large_tensor, training, output, many_ranks])
+    main(
+        __doc__,
+        [local_rerun, first_run, spark_rerun, spark_rerun_after_a_pause, large_tensor, training, output, many_ranks],
+    )

@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 from places import open_place
-from support import wait_until
+from support import executor_of, wait_until
 
 TRAIN = """
     %%torch_distribute --background --job job --out weights --restarts 2 --grace 0.5 --checkpoint-dir {}
@@ -52,7 +52,7 @@ def assert_survives(place, seed, victims):
         if kind == "agent":
             victim = victim.parent()
         elif kind == "executor":
-            victim = next(parent for parent in victim.parents() if parent.name() == "java")
+            victim = executor_of(victim.pid)
         time.sleep(chance.uniform(0, 1))  # The random moment.
         with contextlib.suppress(psutil.NoSuchProcess):
             victim.kill()

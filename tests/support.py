@@ -65,6 +65,17 @@ def warm_processes(marker):
     return found
 
 
+def worker_daemon_of(pid):
+    """The parent of Spark's Python workers. A warm rank need not descend from it, but its command line names it."""
+    return psutil.Process(int(psutil.Process(pid).cmdline()[-1].partition("-")[0]))
+
+
+def executor_of(pid):
+    executor = worker_daemon_of(pid).parent()
+    assert executor.name() == "java"
+    return executor
+
+
 def _is_runtime(process):
     return any("spark_torch_magic.runtime." in word for word in process.cmdline())
 

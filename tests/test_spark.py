@@ -9,7 +9,7 @@ import pytest
 from kernels import Kernel
 from places import MASTERS, SPARK_SLACK, Place
 from sparks import classic_kernel, spark_env
-from support import assert_gone, require, wait_until
+from support import assert_gone, executor_of, require, wait_until
 
 pytestmark = pytest.mark.spark
 RESIST = "%%torch_distribute --grace 0.5 --job job {}\nresist(f'rank{{rank}}')"
@@ -138,22 +138,19 @@ def test_the_spark_ui_describes_the_job_and_a_cancel_in_spark_ends_it(cluster):
 
 def test_a_lost_executor_ends_the_job_once_and_a_restart_survives_one(cluster):
     kernel = cluster.kernel
-
-    def kill_executor_of(pid):
-        # The agent's keeper has the warm process as its parent, and that a Python worker of the executor.
-        next(parent for parent in psutil.Process(pid).parents() if parent.name() == "java").kill()
-
     reply = kernel.start("""
         %%torch_distribute --grace 0.5
         with open(f"{HERE}/starts", "a") as file: file.write("x")
         resist(f"rank{rank}")
     """)
     pids = cluster.pids("rank0", "rank1")
-    kill_executor_of(cluster.pids("rank1")[0])
+    victim = cluster.pids("rank1")[0]
+    warm = next(parent for parent in psutil.Process(victim).parents() if parent.name() == "stm-warm")
+    executor_of(victim).kill()
     assert kernel.finish(reply).error == "DistributeError"
     assert "executor" in reply.message
     assert_plain(reply)
-    assert_gone(pids, cluster.slack)
+    assert_gone([*pids, warm.pid], cluster.slack)
     assert (kernel.folder / "starts").read_text() == "xx"
 
     wait_until(lambda: kernel.value("spark.sparkContext._jsc.sc().getExecutorMemoryStatus().size()") == 3)
@@ -163,7 +160,7 @@ def test_a_lost_executor_ends_the_job_once_and_a_restart_survives_one(cluster):
         if attempt == "0":
             check_in(f"again{rank}"); time.sleep(600)
     """)
-    kill_executor_of(cluster.pids("again0", "again1")[0])
+    executor_of(cluster.pids("again0", "again1")[0]).kill()
     assert not kernel.finish(reply).error, reply.traceback
     assert kernel.value("attempt") == ["1", "1"]
 

@@ -131,5 +131,5 @@ def unload(shell: Any) -> None:
     package = __name__.partition(".")[0]
     if view := sys.modules.get(f"{package}.view"):
         view.uninstall()
-    if launcher := sys.modules.get(f"{package}.runtime.launcher"):
-        launcher.cool_down()
+    if pool := sys.modules.get(f"{package}.runtime.pool"):
+        pool.cool_down()

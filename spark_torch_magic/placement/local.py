@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
-from ..runtime import devices, launcher, layout
+from ..runtime import devices, launcher, layout, pool
 from ..runtime.cluster.network import LOOPBACK_INTERFACE
 from ..runtime.data.spec import DataError
 from ..runtime.messages import Command, Ended, Launch, Lost, Placed, Stop, Task
@@ -65,8 +65,8 @@ class LocalPlacement:
         threads = devices.usable_cores() // self.plan.world_size
         self.env = layout.node_environment(os.environ, settings.env, self.plan.gpus, threads, LOOPBACK_INTERFACE)
 
-    def warm_up(self) -> None:
-        launcher.warm_up(self.env, self.settings.env, self.settings.warm_idle_timeout)
+    def warm_up(self) -> launcher.WarmProcess | None:
+        return pool.warm_up(self.env, self.settings.env, self.settings.warm_for)
 
     def open(self, task: Task, payload: IO[bytes], attempt: int) -> Gang:
         return _LocalGang(self, task, payload, attempt)
@@ -86,7 +86,7 @@ class _LocalGang(Gang):
 
     def _run(self) -> None:
         placement, settings = self._placement, self._placement.settings
-        agent = launcher.open_agent(placement.env, settings.env, settings.warm_for, lambda: self._stopped)
+        agent = launcher.open_agent(placement.env, placement.warm_up, lambda: self._stopped)
         if agent is None:
             return
         self._agent = agent

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import sys
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
 
 from . import preload, processes, wire
@@ -39,8 +39,8 @@ def _load(module: str) -> None:
 
 
 class Learner:
-    def __init__(self, close: list[Connection]) -> None:
-        self._close_in_scout = close
+    def __init__(self, in_scout: Callable[[], None]) -> None:
+        self._in_scout = in_scout
         self._refused = set(_NEVER)
         self._wanted: list[str] = []
         self._approved: deque[str] = deque()
@@ -88,8 +88,7 @@ class Learner:
         processes.die_with_parent()
         processes.take_name("scout")
         os.nice(10)
-        for connection in self._close_in_scout:
-            connection.close()
+        self._in_scout()
         files, printed = preload.open_files(), os.fstat(2).st_size
         for position, name in enumerate(self._wanted):
             loaded = set(sys.modules) if name not in sys.modules else None

@@ -77,11 +77,15 @@ class Reply:
 # Events, towards the job.
 
 
+RECIPE_VARIABLE = "SPARK_TORCH_MAGIC_RECIPE"
+
+
 @dataclass(frozen=True)
 class Ready:
     """An agent's first word: the variables that its libraries read while they were imported."""
 
     env_read: dict[str, tuple[str | None, ...]] = field(repr=False)  # With the values that fit.
+    recipe: str = ""  # What the task that started the warm process put in RECIPE_VARIABLE.
 
 
 @dataclass(frozen=True)

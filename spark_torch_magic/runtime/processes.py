@@ -79,6 +79,20 @@ def stat_fields(pid: int | str) -> list[bytes]:
         return []
 
 
+def parent_of(pid: int) -> int:
+    return int(fields[1]) if (fields := stat_fields(pid)) else 0
+
+
+def identity(pid: int | str) -> str:
+    """Unlike a pid, it never comes to mean another process. Empty if the process has ended."""
+    fields = stat_fields(pid)
+    return f"{pid}-{int(fields[19])}" if fields and fields[0] != b"Z" else ""
+
+
+def is_running(known: str) -> bool:
+    return bool(known) and identity(known.partition("-")[0]) == known
+
+
 def _parents() -> dict[int, int]:
     if LINUX:
         pids = filter(str.isdigit, os.listdir("/proc"))

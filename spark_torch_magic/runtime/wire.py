@@ -1,9 +1,10 @@
-"""Connections between our own processes on one machine. They have no address, so nobody can dial them."""
+"""Connections between our own processes on one machine. A pair has no address, so nobody can dial it."""
 
 from __future__ import annotations
 
 import os
 import socket
+import struct
 import weakref
 from multiprocessing.connection import Connection
 from typing import Any
@@ -41,6 +42,13 @@ def as_socket(connection: Connection) -> socket.socket:
     duplicate = socket.socket(fileno=os.dup(connection.fileno()))
     duplicate.setblocking(True)
     return duplicate
+
+
+def own_peer(unix_socket: socket.socket) -> int:
+    """The pid at the other end, or 0 if it is another user's or in another container."""
+    credentials = unix_socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
+    pid, user, _ = struct.unpack("iII", credentials)
+    return int(pid) if user == os.geteuid() else 0
 
 
 def send_descriptors(connection: Connection, descriptors: list[int]) -> None:

@@ -34,7 +34,7 @@ def task_function(orders: bytes) -> Callable[[Iterator[Any]], Iterator[Any]]:
         import sys
         import tempfile
 
-        # A reused worker keeps the runtime, and with it the warm process.
+        # A reused worker keeps the runtime.
         package = "spark_torch_magic"
         home = getattr(sys.modules.get(package), "__file__", "")
         if name not in home or not os.path.exists(home.partition(name)[0] + name):

@@ -83,7 +83,7 @@ class StageRun:
         return [node for node in self._unfinished() if self.channels[node].heard_within(_LIVE_SILENCE)]
 
     def _must_cancel_in_spark(self) -> bool:
-        """Stopping over the link is better: logs come back, and workers stay warm."""
+        """Stopping over the link is better: logs come back, and Spark keeps its workers."""
         if self._stop_deadline is None or not self._unfinished():
             return False
         can_stop_itself = self._live_nodes() == self._unfinished() and self._launched.issuperset(self._unfinished())

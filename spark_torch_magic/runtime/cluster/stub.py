@@ -30,6 +30,7 @@ from .channel import Channel
 from .link import Link
 from .orders import PAYLOAD_INPUT, Hello, InputsSent, Orders, Roster, Routed, WantInputs
 from .peers import Peers, Stopped
+from .shared import SharedWarmProcess
 
 ROW_SCHEMA = "node int, number long, frame binary"
 _FRAMES_PER_BATCH = 8
@@ -106,7 +107,8 @@ class Stub:
             self._peers.meet(hellos, orders.startup_timeout)
             devices = self._assign_gpus(hellos)
             env = setup.environment(orders, self._context, hellos[self.node].address, devices)
-            agent = launcher.open_agent(env, orders.env, orders.warm_for, self._stopped.is_set)
+            warm = SharedWarmProcess(env, orders.env, orders.warm_for)
+            agent = launcher.open_agent(env, warm.find, self._stopped.is_set)
             if agent is None:
                 raise Stopped
             self.resources.callback(agent.close)
