@@ -2,10 +2,12 @@
 
 import errno
 import os
+import shutil
 from unittest import mock
 
 import pytest
-from support import wait_until
+from kernels import Kernel
+from support import require, wait_until
 
 from spark_torch_magic import report
 from spark_torch_magic.checkpoints import CheckpointFolder
@@ -99,6 +101,22 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path):
     with mock.patch("os.fsync", side_effect=OSError(errno.ENOSPC, "No space")), pytest.raises(OSError, match="space"):
         _add(folder, tmp_path, "torn")
     assert [file.read_text() for file in folder.path.iterdir()] == ["good"]
+
+
+@pytest.mark.slow
+@pytest.mark.namespaces
+def test_a_disk_that_really_fills_up_tells_the_rank_and_loses_nothing(tmp_path):
+    require(os.geteuid() == 0 and shutil.which("unshare"), "root and unshare")
+    (disk := tmp_path / "disk").mkdir()
+    small_disk = ("unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=1m small "$0" && exec "$@"', str(disk))
+    with Kernel(tmp_path, prefix=small_disk) as kernel:
+        kernel.run("from spark_torch_magic import load_checkpoint, save_checkpoint")
+        line = "%%torch_distribute --checkpoint-dir disk"
+        reply = kernel.fail(f"{line}\nsave_checkpoint('good')\nsave_checkpoint(bytes(2 << 20))", "RankError")
+        assert "No space left" in reply.message
+        kernel.run(f"{line} --out saved\nsaved = load_checkpoint()")
+        assert kernel.value("saved, __import__('os').listdir('disk')") == ("good", ["checkpoint-000001.stm-v1.pt"])
+        kernel.assert_no_job_is_left()
 
 
 def test_ranks_are_named_briefly():

@@ -1,7 +1,9 @@
 """What only classic Spark has: its checks before launch, its GPUs, and its ways to end a job."""
 
 import os
+import re
 import signal
+import urllib.parse
 import urllib.request
 
 import psutil
@@ -121,15 +123,24 @@ def test_waiting_for_busy_slots_is_visible_and_cancel_touches_only_our_job(clust
     assert not (kernel.folder / "second.pids").exists()
 
 
-def test_the_spark_ui_describes_the_job_and_a_cancel_in_spark_ends_it(cluster):
+@pytest.mark.parametrize("how", ["cancelAllJobs", "the kill link"])
+def test_the_spark_ui_describes_the_job_and_a_cancel_in_spark_ends_it(cluster, how):
     kernel = cluster.kernel
     url = kernel.value("spark.sparkContext.uiWebUrl")
     kernel.run(RESIST.format("--background"))
     pids = cluster.pids("rank0", "rank1")
     assert kernel.value("job._state.spark_ui") == f"{url}/jobs/"
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    assert "torch_distribute: Cell In[" in opener.open(f"{url}/jobs/").read().decode()
-    kernel.run("spark.sparkContext.cancelAllJobs()")
+    # The UI hears of jobs a moment late, so it may still list the one before.
+    kernel.run("spark.sparkContext._jsc.sc().listenerBus().waitUntilEmpty()")
+    page = opener.open(f"{url}/jobs/").read().decode()
+    assert "torch_distribute: Cell In[" in page
+    if how == "cancelAllJobs":
+        kernel.run("spark.sparkContext.cancelAllJobs()")
+    else:
+        (number,) = kernel.value("spark.sparkContext.statusTracker().getActiveJobsIds()")
+        form = {"id": number, **dict(re.findall(r'name="(csrfToken)" value="(\w+)"', page))}
+        opener.open(f"{url}/jobs/job/kill/", urllib.parse.urlencode(form).encode())
     reply = kernel.fail("job.result()", "JobCancelled")
     assert "cancelled in Spark" in reply.message
     assert_plain(reply)
