@@ -32,7 +32,8 @@ def test_ranks_do_not_outlive_the_kernel(fresh_kernel, end):
     fresh_kernel.run("%%torch_distribute --grace 0.2 --background\nresist(f'rank{rank}')")
     pids = place.pids("rank0", "rank1")
     # A fork of the kernel, like a DataLoader worker, must not keep the job's connection open.
-    fork = fresh_kernel.value("os.fork() or (os.setsid(), time.sleep(600))")
+    fresh_kernel.run("fork = os.fork() or (os.setsid(), time.sleep(600))")
+    fork = fresh_kernel.value("fork")
     try:
         if end == "sigkill":
             os.kill(fresh_kernel.pid, signal.SIGKILL)
