@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from spark_torch_magic.placement.spark.faults import why_no_relay
 from spark_torch_magic.runtime.cluster import doors, network
 from spark_torch_magic.runtime.cluster.channel import RECONNECTED, Channel
 from spark_torch_magic.runtime.cluster.relay import Relay
@@ -92,3 +93,14 @@ def test_a_repeated_poll_gets_the_same_answer_and_delivers_once():
 @pytest.mark.parametrize(("given", "host"), [("10.0.0.1:7", "10.0.0.1"), ("[fd00::1]:7", "fd00::1"), ("node", "node")])
 def test_spark_addresses_are_split(given, host):
     assert network.host_of(given) == host
+
+
+@pytest.mark.parametrize(
+    ("cause", "words"),
+    [
+        ("Python in worker has different version: 3.13 than that in driver: 3.11", "3.13 and the notebook's is 3.11"),
+        ("PermissionError: no subprocesses here", "table functions (PermissionError: no subprocesses here)"),
+    ],
+)
+def test_a_relay_that_cannot_start_names_the_cause(cause, words):
+    assert words in why_no_relay(RuntimeError(f"Failed to analyze: Traceback (most recent call last):\n{cause}"))

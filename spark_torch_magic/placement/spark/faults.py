@@ -24,9 +24,10 @@ def explain(error: BaseException) -> Lost:
     text = _describe(error)
     where = f" on {match[1]}" if (match := _HOST.search(text)) else ""
     if match := _MISMATCH.search(text):
+        theirs, ours = f"{match[1]}.{match[2]}", match[3]
         return Lost(
-            f"The executors' Python is {match[1]}.{match[2]}{where}, and the notebook's is {match[3]}. They must "
-            f"match: point PYSPARK_PYTHON at a Python {match[3]} before the session starts.",
+            f"The executors' Python is {theirs}{where}, and the notebook's is {ours}. They must match: run the "
+            f"notebook on Python {theirs}, or start Spark with PYSPARK_PYTHON set to a Python {ours}.",
             "launch",
         )
     # After `stop()`, pyspark's own clean-up fails on the missing context and hides the real error.
@@ -49,6 +50,13 @@ def explain(error: BaseException) -> Lost:
     if _DRIVER_LOST.search(text.partition("\n")[0]):
         return Lost("The connection to Spark's driver was lost. Check that it is running.")
     return Lost(f"Spark could not run the job{where}: {_first_cause(text)}")
+
+
+def why_no_relay(error: BaseException) -> str:
+    text = _describe(error)
+    if match := _MISMATCH.search(text):
+        return f"Spark's Python is {match[1]}.{match[2]} and the notebook's is {match[3]}, and they must match"
+    return f"a relay needs Spark 4.0 or later and Python table functions ({_first_cause(text)[:200]})"
 
 
 def _describe(error: BaseException) -> str:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from ...runtime.cluster import doors, relay
 from ...runtime.cluster.channel import Channel
 from ...runtime.cluster.orders import Door
-from . import carried
+from . import carried, faults
 from .session import Session, is_local_master
 
 ROUTE_NAMES = {"direct": "direct link", "spark": "link through Spark", "none": "no live link"}
@@ -59,8 +59,7 @@ class RelayRoute:
             started = self._call(0, (carried.runtime_zip(), bind, len(channels), relay.CLIENT_PATIENCE))
             _, port, poll_port = started.split()
         except Exception as error:
-            reason = str(error).strip().partition("\n")[0][:200]
-            raise OSError(f"a relay needs Spark 4.0 or later and Python table functions ({reason})") from None
+            raise OSError(faults.why_no_relay(error)) from None
         self._poll_port = int(poll_port)
         self.door = Door("spark", host.strip("[]"), int(port))
         self._thread = threading.Thread(target=self._poll, name="relay", daemon=True)
