@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from typing import Any
 
@@ -20,7 +21,6 @@ _WRAPPERS = (
 # Split between ranks in ways that only their own collectives undo.
 _NOT_GATHERED = (
     ("torch.distributed.fsdp", "FullyShardedDataParallel"),
-    ("torch.distributed.fsdp._flat_param", "FlatParameter"),
     ("torch.distributed._shard.sharded_tensor", "ShardedTensor"),
     ("deepspeed.runtime.pipe.module", "PipelineModule"),
     ("deepspeed.moe.layer", "MoE"),
@@ -54,9 +54,13 @@ def make_plain(item: Any, whole: dict[int, Any]) -> Any:
     `whole` has the gathered form of sharded tensors, by their id.
     """
     is_module = is_a(item, "torch.nn", "Module")
-    if not is_module and not is_a(item, "torch", "Tensor"):
+    if not (is_module or is_a(item, "torch", "Tensor") or is_a(item, "torch.optim", "Optimizer")):
         return item
-    _refuse_if_not_gathered(item)
+    if kind := split_by(item):
+        reason = f"holds only this rank's part of a {kind}. Gather a full state dict yourself, and ask for that"
+        raise Fragment(item, reason)
+    if is_a(item, "torch.optim", "Optimizer"):
+        return item
     if not is_module:
         return _plain_tensor(item, whole)
     if (inner := unwrap(item)) is item:
@@ -64,11 +68,36 @@ def make_plain(item: Any, whole: dict[int, Any]) -> Any:
     return inner
 
 
-def _refuse_if_not_gathered(item: Any) -> None:
+def split_by(item: Any) -> str | None:
+    """What has split this module, tensor or optimizer between the ranks, if we cannot put it together."""
     for module, name in _NOT_GATHERED:
         if is_a(item, module, name):
-            reason = f"holds only this rank's part of a {name}. Gather a full state dict yourself, and ask for that"
-            raise Fragment(item, reason)
+            return name
+    if "torch.distributed.fsdp" in sys.modules and _is_inside_fsdp1(item):
+        return "FullyShardedDataParallel model"
+    if "deepspeed" in sys.modules and is_a(item, "torch.optim", "Optimizer"):
+        # ZeRO swaps the parameters of the user's optimizer for partitions, and leaves no mark on it.
+        zero = (each for each in gc.get_objects() if is_a(each, "deepspeed.runtime.base_optimizer", "ZeROOptimizer"))
+        if any(getattr(each, "optimizer", None) is item for each in zero):
+            return "ZeRO optimizer"
+    return None
+
+
+def _is_inside_fsdp1(item: Any) -> bool:
+    """It hollows out the module that it wraps: weights become slices, or views of memory that it has freed."""
+    if is_a(item, "torch.nn", "Module"):
+        return any(map(_is_inside_fsdp1, [*item._parameters.values(), *filter(_is_tensor, vars(item).values())]))
+    if not _is_tensor(item):
+        return False
+    # The base is the flat parameter, for a view that has kept its graph.
+    return any(
+        each is not None and (vars(each).get("_is_flat_param") or vars(each).get("_fsdp_flattened"))
+        for each in (item, item._base)
+    )
+
+
+def _is_tensor(item: Any) -> bool:
+    return is_a(item, "torch", "Tensor")
 
 
 def _plain_tensor(tensor: Any, whole: dict[int, Any]) -> Any:
@@ -134,7 +163,7 @@ def with_state_dicts(value: Any) -> Any:
     if not is_a(value, "torch.nn", "Module"):
         return value
     model = unwrap(value)
-    if any(is_a(module, *kind) for module in model.modules() for kind in _NOT_GATHERED):
+    if any(map(split_by, model.modules())):
         return value
     for module in model.modules():
         _strip(module)

@@ -109,5 +109,5 @@ def _forgotten_model(namespace: dict[str, Any], returned: dict[str, Any]) -> str
     for name, value in namespace.items():
         is_model = issubclass(type(value), torch.nn.Module)
         if is_model and any(id(p) in optimized or p.grad is not None for p in value.parameters()):
-            return name
+            return None if any(map(models.split_by, value.modules())) else name
     return None

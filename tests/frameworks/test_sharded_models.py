@@ -69,6 +69,50 @@ def test_fsdp2_and_tensor_parallel_come_back_plain(either):
     assert "`locked` came back with a full state dict" in reply.text
 
 
+def test_an_fsdp2_optimizer_comes_back_whole_and_trains_the_returned_model(local):
+    kernel = local.kernel
+    kernel.run(NET)
+    kernel.run("""
+        def adam_step(model, optimizer, x):
+            optimizer.zero_grad(); model(x).square().mean().backward(); optimizer.step()
+        expected = Net()
+        reference = torch.optim.Adam(expected.parameters(), 0.1)
+        for _ in range(2):
+            adam_step(expected, reference, X)
+    """)
+    kernel.run("""
+        %%torch_distribute -n 2 --out model,optimizer
+        model = torch.distributed.fsdp.fully_shard(Net(), mesh=dist.init_device_mesh("cpu", (2,)))
+        optimizer = torch.optim.Adam(model.parameters(), 0.1)
+        adam_step(model, optimizer, X.chunk(2)[rank])
+    """)
+    kernel.run("""
+        adam_step(model, optimizer, X)
+        check(model)
+        torch.testing.assert_close(optimizer.state_dict()["state"], reference.state_dict()["state"])
+    """)
+
+
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_no_part_of_an_fsdp1_model_passes_for_the_whole(local, use_orig_params):
+    kernel = local.kernel
+    kernel.run(NET)
+    reply = kernel.fail(
+        f"""
+        %%torch_distribute -n 2 --out wrapper,inner,layer,weight,optimizer,weights --job job
+        from torch.distributed.fsdp import FullyShardedDataParallel
+        wrapper = FullyShardedDataParallel(inner := Net(), device_id=device, use_orig_params={use_orig_params})
+        optimizer = torch.optim.SGD(step(wrapper, X.chunk(2)[rank]).parameters(), 0.1)
+        layer, weight = inner.up, inner.up.weight
+        weights = wrapper.state_dict()
+        """,
+        "RankError",
+    )
+    for name in ("wrapper", "inner", "layer", "weight", "optimizer"):
+        assert f"`{name}` holds only this rank's part" in reply.message
+    kernel.run("torch.testing.assert_close(dict(job.results[0]['weights']), dict(expected.state_dict()))")
+
+
 def test_a_function_returns_a_whole_model_or_none_at_all(local):
     local.kernel.run(NET)
     local.kernel.run("""
@@ -91,6 +135,7 @@ def test_deepspeed_trains_at_each_zero_stage(either):
     kernel.run(f"""
         def train():
             import json, deepspeed
+            from spark_torch_magic.runtime import models
             from deepspeed.ops import __compatible_ops__
             # Or else DeepSpeed spends a minute compiling an optional all-reduce.
             __compatible_ops__["deepspeed_shm_comm"] = False
@@ -105,6 +150,7 @@ def test_deepspeed_trains_at_each_zero_stage(either):
                 engine.backward(engine(X.chunk(2)[dist.get_rank()]).square().mean())
                 engine.step()
                 engines.append(engine)
+                assert models.split_by(optimizer) == "ZeRO optimizer"
             return engines, dist.get_world_size(), sys.argv[3]
 
         config = {config if is_local else "zero.json"!r}

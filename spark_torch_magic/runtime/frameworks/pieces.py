@@ -65,6 +65,11 @@ def find(value: Any, path: str, parents: tuple[int, ...] = ()) -> Iterator[tuple
             if is_a(module, "torch.distributed.fsdp", "FSDPModule"):
                 module.reshard()  # After a forward pass it shows working copies, perhaps of lower precision.
         parts = [*value.named_parameters(), *value.named_buffers()]
+    elif is_a(value, "torch.optim", "Optimizer"):
+        # Its state is keyed by parameter, and only their positions are the same on other ranks.
+        parts = enumerate((each, value.state.get(each)) for group in value.param_groups for each in group["params"])
+    elif is_a(value, "torch.optim.lr_scheduler", "LRScheduler"):
+        parts = [("optimizer", value.optimizer)]
     elif isinstance(value, dict):
         parts = value.items()
     elif isinstance(value, list | tuple):
