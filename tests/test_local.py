@@ -132,6 +132,31 @@ def test_a_cell_can_make_its_own_group(kernel, code):
     assert kernel.value("total.item()") == 2
 
 
+@pytest.mark.parametrize("ending", ["cancel", "killed agent"])
+def test_a_killed_rank_leaves_no_lock_of_torchs_extension_builds(local, ending):
+    kernel = local.kernel
+    (theirs := kernel.folder / "their lock").touch()
+    kernel.run("""
+        %%torch_distribute -n 1 --background --job job
+        from torch.utils.file_baton import FileBaton
+        assert not FileBaton("their lock").try_acquire() and FileBaton("our lock").try_acquire()
+        assert (passed_on := FileBaton("passed on")).try_acquire()
+        passed_on.release(); open("passed on", "w").close()
+        check_in("rank0"); time.sleep(600)
+    """)
+    (pid,) = local.pids("rank0")
+    assert (kernel.folder / "our lock").exists()
+    if ending == "cancel":
+        kernel.run("%torch_cancel")
+    else:
+        psutil.Process(pid).parent().kill()
+    kernel.run("job.wait()")
+    local.assert_idle()
+    assert not (kernel.folder / "our lock").exists()
+    for kept in (theirs, kernel.folder / "passed on"):
+        kept.unlink()
+
+
 def test_backend_none_makes_no_group(kernel):
     kernel.run("%%torch_distribute --backend none --out made\nmade = dist.is_initialized()")
     assert kernel.value("made") is False

@@ -24,7 +24,7 @@ from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection
 
-from . import groups, imports, processes, rank
+from . import build_locks, groups, imports, processes, rank
 from .child import Child
 from .messages import (
     DumpStacks,
@@ -77,6 +77,7 @@ class Agent:
             detail = str(error) if isinstance(error, OSError) else traceback.format_exc()
             self._events.put(Lost(f"The agent on {socket.gethostname()} could not go on: {detail}"))
         processes.end_descendants()
+        build_locks.release_abandoned(self._launch.folder)  # Before a restart can meet them.
         self._events.put(Ended())
         sender.join()
         # The keeper removes the folder when we exit, and the owner still has results to read from it.

@@ -7,7 +7,7 @@ import shutil
 import signal
 from multiprocessing.connection import Connection, wait
 
-from . import agent, processes, wire
+from . import agent, build_locks, processes, wire
 from .messages import Launch, Ready
 
 
@@ -47,6 +47,7 @@ def run(owner: Connection, ready: Ready, lifeline: int | None = None) -> None:
     os.waitpid(pid, 0)
     processes.end_descendants()
     if folder:
+        build_locks.release_abandoned(os.fsdecode(folder))
         shutil.rmtree(folder, ignore_errors=True)
     # Only now does the owner see the connection close, so a closed one means that all is gone.
     owner.close()

@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from . import (
+    build_locks,
     display,
     exiting,
     failure,
@@ -110,6 +111,7 @@ def _prepare(launch: Launch, spec: RankSpec, payload: int) -> dict[str, Any]:
     prologue.assign(payload, spec.device, _open_shards(launch, spec.rank))
     display.install()
     groups.install()
+    build_locks.track(launch.folder)
     frameworks.install(on_gpu=spec.device != "cpu")
     return vars(module)
 
