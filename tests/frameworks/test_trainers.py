@@ -1,6 +1,7 @@
 """Lightning, Accelerate and Transformers. Half the rows pull a weight to 0 and half to 2, and each rank
 sees one half, so only shared gradients bring it to 1."""
 
+import pytest
 from support import wait_until
 
 SETUP = """
@@ -100,6 +101,31 @@ def test_each_library_joins_the_ranks(either):
     assert kernel.value("type(lit) is Lit, lit._trainer, [*vars(prepared).keys() - vars(Net())]") == (True, None, [])
     assert "Epoch 0" in reply.text
     assert "20/20" in reply.text
+
+
+@pytest.mark.spark
+def test_accelerate_and_transformers_do_not_split_a_shard_again(on_spark):
+    kernel = on_spark.kernel
+    kernel.run(SETUP)
+    kernel.run("train_df = spark.range(26).selectExpr('id', 'array(1.0F) as x')")
+    kernel.run("""
+        %%torch_distribute -n 2 --data train_df --gather epochs,steps --out tuned
+        accelerator = Accelerator()
+        batches = accelerator.prepare(train_df.loader(4, ["id"], shuffle=True))
+        epochs = [[i for b in batches for i in accelerator.gather_for_metrics(b["id"]).tolist()] for _ in range(2)]
+
+        args = TrainingArguments(
+            "out", num_train_epochs=2, learning_rate=0.25, optim="sgd", lr_scheduler_type="constant",
+            max_grad_norm=0, save_strategy="no", report_to=[],
+        )
+        trainer = Trainer(tuned := Net(), args, train_dataset=train_df)
+        trainer.get_train_dataloader = lambda: trainer.accelerator.prepare(train_df.loader(1, ["x"], shuffle=True))
+        steps = trainer.train().global_step
+    """)
+    (first, second), _ = kernel.value("epochs")
+    assert sorted(first) == sorted(second) == list(range(26))
+    assert first != second
+    assert kernel.value("steps, round(tuned.weight.item(), 2)") == ([26, 26], 1.0)
 
 
 def test_separate_copies_are_refused(local):

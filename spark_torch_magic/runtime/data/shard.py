@@ -60,6 +60,12 @@ class Shard:
                 "loader(), to_arrow() and to_pandas(). Use Spark's methods before the job."
             )
 
+        def __getitem__(self, key: object) -> Any:
+            raise TypeError(
+                f"A Shard cannot be indexed or used as a Dataset. Iterate over {self._spec.name}.loader(batch_size), "
+                "which is a DataLoader, or use to_arrow() or to_pandas()."
+            )
+
     def to_arrow(self) -> pyarrow.Table:
         """The rows as a table that points into the mapped file. Vectors keep Spark's struct layout."""
         import pyarrow as pa

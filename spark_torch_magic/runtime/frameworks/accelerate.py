@@ -15,6 +15,7 @@ def install(on_gpu: bool) -> None:
     world_size = int(os.environ.get("WORLD_SIZE", 1))
     if world_size > 1 and not on_gpu:
         imports.when_imported("accelerate.state", _share_gradients_on_cpu)
+    imports.when_imported("accelerate.accelerator", _leave_shards_whole)
     imports.when_imported("accelerate", functools.partial(_launch_in_place, world_size=world_size))
 
 
@@ -31,6 +32,23 @@ def _share_gradients_on_cpu(state: ModuleType) -> None:
 
     state.PartialState._prepare_backend = prepare_backend
     os.environ.setdefault("ACCELERATE_TORCH_DEVICE", "cpu")
+
+
+def _leave_shards_whole(accelerator: ModuleType) -> None:
+    """A shard's loader is this rank's part already. Split again, most rows would never be seen."""
+    real = accelerator.prepare_data_loader
+
+    @functools.wraps(real)
+    def prepare_data_loader(loader: Any, *args: Any, **options: Any) -> Any:
+        if not imports.is_a(getattr(loader, "sampler", None), "spark_torch_magic.runtime.data.loader", "Epochs"):
+            return real(loader, *args, **options)
+        options.update(num_processes=1, process_index=0, split_batches=False, dispatch_batches=False)
+        options.pop("torch_device_mesh", None)
+        prepared = real(loader, *args, **options)
+        prepared._drop_last = True  # Or `gather_for_metrics` cuts off padding that nobody added.
+        return prepared
+
+    vars(accelerator)["prepare_data_loader"] = prepare_data_loader
 
 
 def _launch_in_place(accelerate: ModuleType, world_size: int) -> None:
