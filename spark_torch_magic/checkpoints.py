@@ -21,7 +21,8 @@ _PARTIAL = re.compile(r"\.checkpoint-(\d{1,9})-\w+\.stm-v1\.partial")
 
 class CheckpointFolder:
     def __init__(self, path: str, keep: int) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.given = Path(path)
+        self.path = self.given.expanduser().absolute()
         self._keep = keep
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -113,6 +114,6 @@ class CheckpointDesk:
                 except OSError:
                     shutil.copyfile(newest, Path(self._gang.folder, name))
                 if not self._has_saved:
-                    self._state.notify(f"Resuming from {newest.parent.name}/{newest.name}.")
+                    self._state.notify(f"Resuming from {folder.given / newest.name}.")
             self._given[call] = name
         return self._given[call]

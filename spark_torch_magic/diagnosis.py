@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import linecache
+import os
 import re
+import shlex
 import signal
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -100,7 +102,7 @@ def explain(
         error = LaunchError(f"{who} could not start: {detail}{_missing_module_hint(cause, rank.host)}")
     else:
         heading = _explain_lost_peer(fault, ranks) or f"{who} raised"
-        hint = _missing_module_hint(cause, rank.host) or _hint(fault.summary, unsent)
+        hint = _missing_module_hint(cause, rank.host) or _missing_file_hint(cause) or _hint(fault.summary, unsent)
         first_line = fault.summary.partition("\n")[0]
         message = f"{heading} {first_line}\n\n{fault.traceback}{hint}"
         error = RankError(message, rank.rank, rank.host, 1)
@@ -138,6 +140,13 @@ def _hint(summary: str, unsent: Collection[str]) -> str:
         return f"\nThe notebook has `{match[1]}`, but the cell's code does not name it. Add --in {match[1]}."
     if summary.startswith(("EOFError: EOF when reading a line", "bdb.BdbQuit")):
         return "\nRanks have no keyboard, so input() and debuggers cannot work there. Print, or see job.stacks()."
+    return ""
+
+
+def _missing_file_hint(cause: object) -> str:
+    name = cause.filename if isinstance(cause, FileNotFoundError) else None
+    if isinstance(name, str) and not os.path.isabs(name) and os.path.exists(name):
+        return f"\nThe notebook's folder has {name}. To have it on Spark, add --files {shlex.quote(name)}."
     return ""
 
 

@@ -293,7 +293,7 @@ def test_a_checkpoint_from_a_sigterm_handler_is_what_the_next_run_resumes_from(l
     assert "cancelled" in kernel.run("%torch_cancel").text
     reply = kernel.run(f"{line} --gather got\ngot = load_checkpoint()['from']")
     assert kernel.value("got") == [0, 0]
-    assert reply.text.count("Resuming from") == 1
+    assert reply.text.count("Resuming from on cancel/checkpoint-") == 1
     (file,) = (kernel.folder / "on cancel").iterdir()
     assert kernel.value(f"torch.load({str(file)!r})['weights'].sum().item()") == 1 << 20
 

@@ -40,11 +40,14 @@ def test_each_row_lands_once_and_ddp_takes_equal_steps(kernel, where):
 def test_refusals_name_the_remedy(kernel):
     assert "add --data train_df" in kernel.fail("%%torch_distribute\nlen(train_df)", "LaunchError").message
     assert "Did you mean `val_df`" in kernel.fail("%%torch_distribute --data val_fd\npass", "LaunchError").message
-    kernel.run("tiny = spark.range(1); broken = spark.range(4).select(F.raise_error('bad row').cast('int').alias('x'))")
+    kernel.run("WHY = 'bad row. Consider\\ndropping it'")
+    kernel.run("tiny = spark.range(1); broken = spark.range(4).select(F.raise_error(WHY).cast('int').alias('x'))")
     assert "fewer than the 2 ranks" in kernel.fail("%%torch_distribute --data tiny\npass", "LaunchError").message
     message = kernel.fail("%%torch_distribute --data broken\npass", "LaunchError").message
-    assert "bad row" in message
+    assert "bad row. Consider dropping it" in message
     assert "org.apache" not in message
+    cell = "%%torch_distribute --data val_df\nnext(iter(torch.utils.data.DataLoader(val_df)))"
+    assert "Iterate over val_df.loader(" in kernel.fail(cell, "RankError").message
 
 
 def test_functions_get_shards_as_keywords(kernel):

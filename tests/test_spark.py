@@ -1,5 +1,6 @@
 """What only classic Spark has: its checks before launch, its GPUs, and its ways to end a job."""
 
+import contextlib
 import os
 import re
 import signal
@@ -11,7 +12,7 @@ import pytest
 from kernels import Kernel
 from places import MASTERS, SPARK_SLACK, Place
 from sparks import classic_kernel, spark_env
-from support import assert_gone, executor_of, require, wait_until
+from support import assert_gone, executor_of, marked_processes, require, wait_until
 
 pytestmark = pytest.mark.spark
 RESIST = "%%torch_distribute --grace 0.5 --job job {}\nresist(f'rank{{rank}}')"
@@ -93,12 +94,16 @@ def test_files_land_in_each_tasks_folder(cluster):
     (kernel.folder / "inputs" / "deep").mkdir(parents=True)
     (kernel.folder / "inputs" / "deep" / "a.txt").write_text("A")
     (kernel.folder / "inputs" / "b c.txt").write_text("B")
-    kernel.run("""
+    reply = kernel.run("""
         %%torch_distribute --files inputs/deep --files "inputs/b c.txt" --gather got
         got = [open(name).read() for name in ("deep/a.txt", "inputs/deep/a.txt", "b c.txt", "inputs/b c.txt")]
+        torch.save(got, "deep/model.pt")
     """)
     assert kernel.value("got") == [["A", "A", "B", "B"]] * 2
-    assert "no such file" in kernel.fail("%%torch_distribute --files nowhere\npass", "LaunchError").message
+    assert reply.text.count("Removed with the working folder of --files: deep/model.pt. ") == 1
+    assert "repeat --files" in kernel.fail("%%torch_distribute --files a,b\npass", "LaunchError").message
+    reply = kernel.fail("%%torch_distribute\nopen('inputs/b c.txt')", "RankError")
+    assert "add --files 'inputs/b c.txt'" in reply.traceback
 
 
 def test_a_gibibyte_goes_there_and_back(cluster):
@@ -164,7 +169,7 @@ def test_a_lost_executor_ends_the_job_once_and_a_restart_survives_one(cluster):
     assert_gone([*pids, warm.pid], cluster.slack)
     assert (kernel.folder / "starts").read_text() == "xx"
 
-    wait_until(lambda: kernel.value("spark.sparkContext._jsc.sc().getExecutorMemoryStatus().size()") == 3)
+    # Its replacement may not have registered yet, and the job then waits for it.
     reply = kernel.start("""
         %%torch_distribute --restarts 1 --gather attempt
         attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
@@ -174,6 +179,32 @@ def test_a_lost_executor_ends_the_job_once_and_a_restart_survives_one(cluster):
     executor_of(cluster.pids("again0", "again1")[0]).kill()
     assert not kernel.finish(reply).error, reply.traceback
     assert kernel.value("attempt") == ["1", "1"]
+
+
+def test_a_job_waits_visibly_for_an_executor_that_is_slow_to_register(cluster):
+    kernel = cluster.kernel
+
+    def executors():
+        found = {}
+        for process in marked_processes(kernel.marker):
+            with contextlib.suppress(psutil.Error):
+                if "org.apache.spark.executor.CoarseGrainedExecutorBackend" in process.cmdline():
+                    found[process] = process.parent()
+        # For a moment, a JVM's child has its parent's command line.
+        return {process for process, parent in found.items() if parent not in found}
+
+    kernel.run("%%torch_distribute\npass")
+    before = executors()
+    next(iter(before)).kill()
+    (replacement,) = wait_until(lambda: executors() - before)
+    replacement.suspend()
+    try:
+        wait_until(lambda: kernel.value("spark.sparkContext._jsc.sc().getExecutorMemoryStatus().size()") == 2)
+        reply = kernel.start("%%torch_distribute\ndist.barrier()")
+        kernel.until_printed(reply, "waiting for 2 slots")
+    finally:
+        replacement.resume()
+    assert not kernel.finish(reply).error, reply.traceback
 
 
 def test_an_embedded_session_starts_and_stopping_it_ends_the_job(tmp_path):

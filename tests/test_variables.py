@@ -244,6 +244,8 @@ def test_rank_names_win_with_a_notice_only_when_that_matters(kernel):
     assert kernel.value("got, rank") == ([(0, "cpu", 2), (1, "cpu", 2)], 8)
     assert reply.text.count("hides the notebook's") == 1
     assert "`rank` (8)" in reply.text
+    kernel.run("from json import dumps as rank")
+    assert "hides" not in kernel.run("%%torch_distribute\nrank").text
 
 
 def test_in_sends_hidden_names_and_the_body_is_never_expanded(kernel):

@@ -6,6 +6,7 @@ import ast
 import contextlib
 import difflib
 import functools
+import inspect
 import os
 import sys
 import tempfile
@@ -217,6 +218,8 @@ def _cannot_be_pickled(value: ast.expr) -> bool:
 
 
 def _differs_on_ranks(name: str, value: object, plan: Plan) -> bool:
+    if inspect.isfunction(value) and imports.is_installed(value.__code__.co_filename):
+        return False  # Not the user's: `from pyspark.sql.functions import *` brings a `rank`.
     if name == "strategy":
         return True
     if name == "device":

@@ -47,6 +47,7 @@ def describe(error: BaseException, rank: int) -> Raised:
 
 def _summary(error: BaseException) -> str:
     text = "".join(traceback.format_exception_only(error)).rstrip()
+    text = re.sub(r"^spark_torch_magic\.[\w.]+\.", "", text)  # Those modules are private.
     if len(text) > _MOST_MESSAGE_CHARACTERS:
         text = text[:_MOST_MESSAGE_CHARACTERS] + " [cut]"
     return text.encode(errors="backslashreplace").decode()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 
 from ...runtime.messages import Lost
@@ -11,6 +12,7 @@ _MISMATCH = re.compile(
 )
 _HOST = re.compile(r"\(TID \d+\) \(([^ ()]+) executor")
 _PYTHON_ERROR = re.compile(r"^\s*((?:\w+\.)*\w*(?:Error|Exception): .*)$", re.MULTILINE)
+_AFTER_A_MESSAGE = re.compile(r"$|\s|Caused by|Driver stacktrace|== ")
 _STOPPED = re.compile(
     r"SparkContext (was|has been) (shut ?down|stopped)|stopped SparkContext|SESSION_CLOSED|NO_ACTIVE_SESSION"
     r"|[Cc]hannel closed|closed channel"
@@ -69,5 +71,8 @@ def _describe(error: BaseException) -> str:
 def _first_cause(text: str) -> str:
     lines = [line for line in text.partition("JVM stacktrace")[0].splitlines() if not line.strip().startswith("at ")]
     causes = [cause for cause in _PYTHON_ERROR.findall("\n".join(lines[1:])) if not cause.startswith(("org.", "java."))]
-    wanted = causes[-1] if causes else next((line for line in lines if line.startswith(": ")), lines[0])
+    start = next((index for index, line in enumerate(lines) if line.startswith(": ")), 0)
+    # Spark wraps some messages, and the remedy is then on the second line.
+    rest = itertools.takewhile(lambda line: not _AFTER_A_MESSAGE.match(line), lines[start + 1 :])
+    wanted = causes[-1] if causes else " ".join([lines[start], *rest])
     return re.sub(r"^: |\b(org|java)\.[\w.]+\.", "", wanted).strip()[:1000]

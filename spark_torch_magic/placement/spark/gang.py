@@ -80,7 +80,13 @@ class SparkGang(Gang):
     def _wait_for_executors(self, session: Session) -> None:
         """Spark itself would look again only every 15 s."""
         needed = self._placement.plan.nodes
-        while self._attempt and (slots := session.slots()) is not None and slots < needed:
+
+        def must_wait() -> bool:
+            if not self._attempt:
+                return self._placement.awaits_slots(session)
+            return (slots := session.slots()) is not None and slots < needed  # It has fitted before.
+
+        while must_wait():
             self.emit(m.Progress(f"waiting for {needed} slots"))
             if self._stopped.wait(0.2):
                 return

@@ -20,10 +20,11 @@ def find_files(paths: Sequence[str]) -> dict[str, Path]:
     for given in paths:
         path = Path(os.path.abspath(os.path.expanduser(given)))
         if not path.exists():
-            raise LaunchError(f"--files {given}: there is no such file or folder in {path.parent}.")
+            remedy = " For several paths, repeat --files." if "," in given else ""
+            raise LaunchError(f"--files {given}: there is no such file or folder in {path.parent}.{remedy}")
         relative = os.path.normpath(given)
         is_below = not relative.startswith(("/", "..", "~"))
-        for name in [relative] if relative == "." else {path.name, relative if is_below else path.name}:
+        for name in [relative] if relative == "." else [path.name, relative if is_below else path.name]:
             if found.setdefault(name, path) != path:
                 raise LaunchError(f"--files has two entries called {name}: {found[name]} and {path}. Rename one.")
     return found

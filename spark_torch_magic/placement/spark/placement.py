@@ -53,7 +53,7 @@ class SparkPlacement:
         self.master, self.driver_host = session.conf("spark.master"), session.conf("spark.driver.host")
         self._check_settings(session, ssl_override or _SSL_OVERRIDES[settings.framework])
         self.plan = plan_spark(settings, describe_cluster(session, settings, gpu_resource), gpu_resource)
-        self._check_slots(session)
+        self.awaits_slots(session)
 
     def _check_settings(self, session: sessions.Session, ssl_override: str) -> None:
         if session.is_on("spark.ssl.enabled"):
@@ -69,16 +69,21 @@ class SparkPlacement:
                 "with it set to false."
             )
 
-    def _check_slots(self, session: sessions.Session) -> None:
+    def awaits_slots(self, session: sessions.Session) -> bool:
+        """Whether the job must wait for executors that are on their way. Raises if it can never fit."""
         needed, deadline = self.plan.nodes, time.monotonic() + _EXECUTOR_PATIENCE
         while (slots := session.slots()) is not None and slots < needed:
+            if session.awaits_executors():
+                return True
             may_grow = not sessions.is_local_master(self.master) and session.is_young()
-            if not may_grow or time.monotonic() > deadline:
+            # The count again, in case the last executor has just arrived.
+            if (not may_grow or time.monotonic() > deadline) and session.slots() == slots:
                 raise LaunchError(
                     f"The job needs {needed} task slots at once, and {self.master} has {slots}. Use fewer ranks, "
                     "or start a session with more cores or executors."
                 )
             time.sleep(0.2)
+        return False
 
     def connect(self, on_phase: Callable[[str], None]) -> sessions.Session:
         if self._session is None:

@@ -52,6 +52,10 @@ class Session:
         """How many tasks can run at once, if that can be known."""
         return None
 
+    def awaits_executors(self) -> bool:
+        """Fewer have registered than it is known to have asked for."""
+        return False
+
     def is_young(self) -> bool:
         """Its executors may still be registering."""
         return False
@@ -86,6 +90,16 @@ class Classic(Session):
             context = self.spark.sparkContext._jsc.sc()
             return int(context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile()))
         return None
+
+    def awaits_executors(self) -> bool:
+        master = self.conf("spark.master")
+        if match := re.match(r"local-cluster\[\s*(\d+)", master):
+            wanted = int(match[1])
+        elif master.startswith(("yarn", "k8s:")):
+            wanted = int(self.conf("spark.executor.instances", "2"))
+        else:
+            return False
+        return bool(self.spark.sparkContext._jsc.sc().getExecutorMemoryStatus().size() - 1 < wanted)  # Less the driver.
 
     def is_young(self) -> bool:
         return bool(time.time() - self.spark.sparkContext.startTime / 1000 < _YOUNG_SECONDS)

@@ -68,6 +68,13 @@ def unpack(folder: str) -> None:
     os.unlink(os.path.join(folder, FILES_INPUT))
 
 
+def work_files(folder: str) -> set[str]:
+    """What is in the private working folder that a job with `--files` has."""
+    work = os.path.join(folder, WORK_FOLDER)
+    paths = (os.path.join(parent, name) for parent, _, names in os.walk(work) for name in names)
+    return {os.path.relpath(path, work) for path in paths if "__pycache__" not in path}
+
+
 def describe_launch(
     orders: Orders,
     hellos: Sequence[Hello],

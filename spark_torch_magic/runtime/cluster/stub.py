@@ -115,6 +115,7 @@ class Stub:
             agent.claim(self._folder)  # From here on the keeper removes it, even if Spark kills this worker.
             os.mkdir(self._folder, 0o700)
             self._fetch_inputs()
+            given_files = setup.work_files(self._folder)
             self._load_data(batches)
             cold = agent.needs_fresh_ranks(orders.task.script)
             launch = setup.describe_launch(orders, hellos, self.node, devices, self._folder, env, cold)
@@ -125,6 +126,13 @@ class Stub:
             store = [listener.fileno() for listener in listeners if orders.plan.framework == "torch"]
             self._bridge.launch(agent, launch, [payload.fileno(), *store])
         self._bridge.follow(is_linked=self._link.route != "none")
+        self._name_lost_files(sorted(setup.work_files(self._folder) - given_files))
+
+    def _name_lost_files(self, written: list[str]) -> None:
+        if written:
+            names = ", ".join(written[:3]) + (f" and {len(written) - 3:,} more" if len(written) > 3 else "")
+            remedy = "Use --out, save_checkpoint or an absolute path."
+            self._channel.post(m.Notice(f"Removed with the working folder of --files: {names}. {remedy}"))
 
     def _say_hello(self, listeners: list[socket.socket], until_launch: contextlib.ExitStack) -> Hello:
         hello = setup.describe_node(self._orders, self._context, self._link.route)
