@@ -157,6 +157,32 @@ def test_a_killed_rank_leaves_no_lock_of_torchs_extension_builds(local, ending):
         kept.unlink()
 
 
+def test_rich_bars_show_while_they_move_and_stay_out_of_files(local):
+    kernel = local.kernel
+    reply = kernel.start("""
+        %%torch_distribute -n 1
+        from rich.console import Console
+        from rich.progress import Progress
+        with open("plain.txt", "w") as file:
+            Console(file=file).print("[red]plain")
+        with Progress() as bars:
+            tasks = [bars.add_task(name, total=100) for name in ("upper", "middle", "lower")]
+            while not os.path.exists("go.pids"):
+                time.sleep(0.01)
+            for _ in range(100):
+                for task in tasks:
+                    bars.advance(task)
+                time.sleep(0.01)
+    """)
+    kernel.until(lambda: reply.done or "lower" in reply.text)
+    (kernel.folder / "go.pids").touch()
+    assert not kernel.finish(reply).error
+    middle = [line for line in reply.text.splitlines() if "middle" in line and not line.endswith("[...]")]
+    assert "100%" in middle[-1]
+    assert len(middle) <= 3  # While the display grew, its lines may have been taken for finished ones.
+    assert (kernel.folder / "plain.txt").read_text() == "plain\n"
+
+
 def test_backend_none_makes_no_group(kernel):
     kernel.run("%%torch_distribute --backend none --out made\nmade = dist.is_initialized()")
     assert kernel.value("made") is False

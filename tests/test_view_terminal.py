@@ -179,3 +179,12 @@ def test_displays_come_in_their_place_among_the_lines():
     job.say(0, "after\n")
     items = [item.plain() if isinstance(item, Line) else item.data for item in Feed(rank).advance(4096)]
     assert items == ["before", FIGURE, "# heading", "after"]
+
+
+def test_a_display_that_climbs_over_taken_lines_leaves_only_its_first_drawing():
+    terminal, taken = Terminal(), []
+    for step in range(5):
+        climb = "\r\x1b[2K" + "\x1b[1A\x1b[2K" * 2 if step else ""
+        terminal.feed(f"{climb}a{step}\nb{step}\nc{step}".encode())
+        taken += terminal.take_settled()
+    assert [line.text for line in taken + terminal.take_all()] == ["a0", "b0", "a4", "b4", "c4"]

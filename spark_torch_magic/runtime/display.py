@@ -83,6 +83,21 @@ def install() -> None:
     for name in ("IPython.core.display_functions", "IPython.display"):
         imports.when_imported(name, lambda module: vars(module).update(display=display))
     imports.when_imported("tqdm.notebook", _use_text_bars)
+    imports.when_imported("rich.console", _draw_live)
+
+
+def _draw_live(module: ModuleType) -> None:
+    """On a pipe, Rich shows a bar only once it is complete. Lightning uses Rich wherever it is installed.
+
+    TTY_COMPATIBLE would not do: it also puts escape codes into files.
+    """
+    real = module.Console.is_terminal.fget
+
+    def is_terminal(console: Any) -> bool:
+        is_card = console._force_terminal is None and console.file in (sys.__stdout__, sys.__stderr__)
+        return (is_card and os.environ.get("TTY_COMPATIBLE") != "0") or real(console)
+
+    module.Console.is_terminal = property(is_terminal)
 
 
 def _use_text_bars(module: ModuleType) -> None:

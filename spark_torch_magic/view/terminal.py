@@ -30,6 +30,7 @@ class Terminal:
         self._style = PLAIN
         self._moved_back = False
         self._reach = 0
+        self._overshoot = 0  # Lines that the cursor meant to climb over, but that had been taken.
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._unfinished = ""
 
@@ -71,14 +72,14 @@ class Terminal:
         self._print(self._decoder.decode(b"", final=True))
         lines = self.take_settled() + self.unsettled()
         self.lines = [Line()]
-        self._row = self._column = 0
+        self._row = self._column = self._overshoot = 0
         self._style, self._moved_back, self._unfinished = PLAIN, False, ""
         return lines
 
     def _print(self, text: str) -> None:
         first, *others = text.split("\n")
         self._write(first)
-        if len(others) > 1 and self._style is PLAIN and self._row == len(self.lines) - 1:
+        if len(others) > 1 and self._style is PLAIN and self._row == len(self.lines) - 1 and not self._overshoot:
             self.lines += map(Line, others[:-1])  # Floods take this road.
             self._row = len(self.lines) - 1
             others = others[-1:]
@@ -97,6 +98,8 @@ class Terminal:
     def _go_to_row(self, row: int) -> None:
         while row >= len(self.lines):
             self.lines.append(Line())
+            if self._overshoot:
+                self.lines[-1].redrawn, self._overshoot = True, self._overshoot - 1
         self._row = max(row, 0, len(self.lines) - 1 - MAX_REACH)
 
     def _obey(self, control: re.Match[str]) -> None:
@@ -113,8 +116,9 @@ class Terminal:
     def _command(self, command: str, number: int) -> None:
         count = min(max(number, 1), MAX_COLUMNS)
         if command in "AF":
-            self._reach = min(MAX_REACH, max(self._reach, len(self.lines) - 1 - self._row + count))
+            self._overshoot = min(MAX_REACH, self._overshoot + max(0, count - self._row))
             self._go_to_row(self._row - count)
+            self._reach = min(MAX_REACH, max(self._reach, len(self.lines) - 1 - self._row + self._overshoot))
             self._moved_back = True
         elif command in "BE":
             self._go_to_row(min(self._row + count, len(self.lines)))
@@ -125,6 +129,7 @@ class Terminal:
             self._moved_back = True
         elif command == "K":
             line = self.lines[self._row]
+            line.redrawn |= self._moved_back  # Rich erases its lines on the way up, and writes them on the way down.
             if number == 1:
                 line.write(0, " " * min(self._column + 1, len(line.text)), PLAIN)
             else:
