@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import mmap
 import os
 import signal
 import subprocess
@@ -19,6 +20,8 @@ UNSAFE_TO_FORK = 3  # The exit code of a warm process that cannot serve.
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
+_MADV_HUGEPAGE = 14
+_HUGE_PAGES_FROM = 4 << 20
 _TIDY_UP_SECONDS = 0.2
 _libc = ctypes.CDLL(None)
 
@@ -64,6 +67,13 @@ def adopt_orphans() -> None:
     """Keep daemonised descendants below this process, where `end_descendants` finds them."""
     if LINUX:
         _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    """For memory that is about to be filled, where a fault for each small page costs more than the copy."""
+    if LINUX and size >= _HUGE_PAGES_FROM:
+        skipped = -address % mmap.PAGESIZE
+        _libc.madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(size - skipped), _MADV_HUGEPAGE)
 
 
 def flush_native_streams() -> None:

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from . import processes
+
 
 class StorageBytes:
     """Marks the ctypes arrays that expose a storage's memory."""
@@ -46,6 +48,7 @@ def allocate_storage(size: int) -> tuple[Any, Any]:
     import torch
 
     storage = torch.UntypedStorage(size)
+    processes.prefer_huge_pages(storage.data_ptr(), size)
     return storage, _memory_of(storage)
 
 
