@@ -187,6 +187,18 @@ def test_a_large_shard_is_shuffled_throughout():
     assert np.bincount(rows[:1000] // 10_000).min() > 60
 
 
+@seeded
+@given(st.integers(1, 30), st.integers(1, 12), st.integers(1, 12), st.booleans())
+def test_batches_hold_their_own_rows_wherever_chunks_end(rows, chunk, batch_size, shuffle):
+    grids = [[[row, row + 0.5], [-row, 7.0]] for row in range(rows)]
+    with tempfile.TemporaryDirectory() as folder:
+        (shard,) = deal(folder, {"id": range(rows), "grid": grids}, chunk=chunk)
+        batches = list(shard.loader(batch_size, shuffle=shuffle))
+    assert sorted(row for batch in batches for row in batch["id"].tolist()) == list(range(rows))
+    for batch in batches:
+        assert batch["grid"].tolist() == [grids[row] for row in batch["id"]]
+
+
 def test_shuffling_depends_on_seed_epoch_and_rank(tmp_path):
     notices = []
     shard, other = deal(tmp_path, {"id": range(100)}, 2, chunk=100, notices=notices)

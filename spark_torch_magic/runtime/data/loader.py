@@ -82,11 +82,25 @@ class Rows(Dataset):
         return batch
 
     def _gather(self, indices: list[int]) -> dict[str, Any]:
-        rows = np.fromiter(indices, np.int64, len(indices))
-        return {
-            name: reader.take(rows) if dtype is None else torch.from_numpy(reader.take(rows)).to(dtype)
-            for name, (reader, dtype) in self._sources.items()
-        }
+        neighbours, rows, batch = _as_range(indices), None, {}
+        for name, (reader, dtype) in self._sources.items():
+            if neighbours and isinstance(reader, readers.Numbers):
+                values = reader.take_range(neighbours)
+            else:
+                rows = np.fromiter(indices, np.int64, len(indices)) if rows is None else rows
+                values = reader.take(rows)
+            if dtype is not None:
+                values = torch.from_numpy(values)
+                values = values if values.dtype == dtype else values.to(dtype)
+            batch[name] = values
+        return batch
+
+
+def _as_range(indices: list[int]) -> range | None:
+    if not isinstance(indices, list) or not indices:
+        return None
+    span = range(indices[0], indices[-1] + 1)
+    return span if len(span) == len(indices) and indices == list(span) else None
 
 
 class Epochs(DistributedSampler):

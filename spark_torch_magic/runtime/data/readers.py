@@ -51,6 +51,15 @@ class Numbers(_Reader):
         places = self._shifts[self._later_starts.searchsorted(rows, "right")] + rows * self._width
         return self._mapped[places].view(self._dtype).reshape(len(rows), *self._shape)
 
+    def take_range(self, rows: range) -> Any:
+        """Neighbours in one run are a single copy."""
+        run = self._later_starts.searchsorted(rows.start, "right")
+        if not self._width or (run < len(self._later_starts) and rows.stop > self._later_starts[run]):
+            return self.take(np.arange(rows.start, rows.stop))
+        first = int(self._shifts[run]) + rows.start * self._width
+        found = self._mapped[first : first + len(rows) * self._width : self._width]
+        return found.copy().view(self._dtype).reshape(len(rows), *self._shape)
+
 
 class SparseVectors:
     """Kept sparse on disk: only a batch is ever made dense."""
