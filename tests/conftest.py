@@ -90,7 +90,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         # Tests that share a kernel or a server go to the same xdist worker.
         shares_server = "connect_server" in item.fixturenames or str(_place_of(item)).startswith("connect-")
-        item.add_marker(pytest.mark.xdist_group("connect" if shares_server else _place_of(item) or item.path.stem))
+        # Those across hosts share nothing, are the longest and come last, so they must not queue on one worker.
+        own = item.name if item.get_closest_marker("namespaces") else item.path.stem
+        item.add_marker(pytest.mark.xdist_group("connect" if shares_server else _place_of(item) or own))
 
 
 @pytest.fixture
