@@ -58,9 +58,9 @@ def torchrun(folder, code):
     return time.perf_counter() - start
 
 
-def reruns(kernel, code, count=7):
+def reruns(kernel, code, count=7, pause=0.3):
     """With a pause before each, as when somebody edits the cell."""
-    return [time.sleep(0.3) or timed(kernel, code) for _ in range(count)]
+    return [time.sleep(pause) or timed(kernel, code) for _ in range(count)]
 
 
 def warmed(stack, folder):
@@ -112,30 +112,26 @@ def first_run(stack, folder, rounds):
     target("seconds for %load_ext", median["%load_ext"], at_most=0.3)
 
 
-def spark_rerun(stack, folder, rounds):
+def against_pyspark_on_spark(stack, folder, rounds, title, **pace):
     ours = stack.enter_context(classic_kernel(folder, "local[2]", FULL_JVM))
     pyspark = pyspark_kernel(stack, folder)
     reruns(ours, f"{MAGIC}\n{STEP}", 3)
     samples = take_turns(
         rounds,
-        ours=lambda: reruns(ours, f"{MAGIC}\n{STEP}"),
+        ours=lambda: reruns(ours, f"{MAGIC}\n{STEP}", **pace),
         TorchDistributor=lambda: timed(pyspark, "Peer(2, local_mode=False, use_gpu=False).run(step)"),
     )
-    median = show("Spark rerun on local[2]", samples)
+    median = show(title, samples)
     target("times faster than TorchDistributor", median["TorchDistributor"] / median["ours"], at_least=12)
+
+
+def spark_rerun(stack, folder, rounds):
+    against_pyspark_on_spark(stack, folder, rounds, "Spark rerun on local[2]")
 
 
 def spark_rerun_after_a_pause(stack, folder, rounds):
-    ours = stack.enter_context(classic_kernel(folder, "local[2]", FULL_JVM))
-    pyspark = pyspark_kernel(stack, folder)
-    reruns(ours, f"{MAGIC}\n{STEP}", 3)
-    samples = take_turns(
-        rounds,
-        ours=lambda: time.sleep(SPARK_FORGETS_WORKERS) or timed(ours, f"{MAGIC}\n{STEP}"),
-        TorchDistributor=lambda: timed(pyspark, "Peer(2, local_mode=False, use_gpu=False).run(step)"),
-    )
-    median = show("Spark rerun on local[2], after Spark has ended its idle Python workers", samples)
-    target("times faster than TorchDistributor", median["TorchDistributor"] / median["ours"], at_least=12)
+    title = "Spark rerun on local[2], after Spark has ended its idle Python workers"
+    against_pyspark_on_spark(stack, folder, rounds, title, count=1, pause=SPARK_FORGETS_WORKERS)
 
 
 def large_tensor(stack, folder, rounds):
