@@ -25,6 +25,7 @@ class Reply:
 
     id: str
     text: str = ""
+    stderr: str = ""  # Apart from `text`, since a JVM's log lines land here at any time.
     displays: list = field(default_factory=list)
     error: str = ""  # The exception's class.
     message: str = ""
@@ -82,16 +83,22 @@ class Kernel:
 
     def run(self, code):
         reply = self.finish(self.start(code))
-        assert not reply.error, f"{reply.text}\n{reply.traceback}"
+        assert not reply.error, f"{reply.text}\n{reply.stderr}\n{reply.traceback}"
         return reply
 
     def fail(self, code, error):
         reply = self.finish(self.start(code))
-        assert reply.error == error, f"{reply.text}\n{reply.traceback}"
+        assert reply.error == error, f"{reply.text}\n{reply.stderr}\n{reply.traceback}"
         return reply
 
     def value(self, expression):
-        return ast.literal_eval(self.run(f"print(repr(({expression})))").text)
+        """Evaluate a literal in the kernel. It returns on the shell channel, which no output can enter."""
+        request = self.client.execute("", silent=True, user_expressions={"value": f"repr(({expression}))"})
+        while (reply := self.client.get_shell_msg(timeout=180))["parent_header"]["msg_id"] != request:
+            pass  # The replies to cells, which are followed on the other channel.
+        answer = reply["content"]["user_expressions"]["value"]
+        assert answer["status"] == "ok", _COLOUR.sub("", "\n".join(answer["traceback"]))
+        return ast.literal_eval(ast.literal_eval(answer["data"]["text/plain"]))
 
     def interrupt(self):
         self.manager.interrupt_kernel()
@@ -101,7 +108,9 @@ class Kernel:
         kind, content = message["msg_type"], message["content"]
         if reply is None:
             return
-        if kind == "stream":
+        if kind == "stream" and content["name"] == "stderr":
+            reply.stderr += content["text"]
+        elif kind == "stream":
             reply.text += content["text"]
         elif kind in ("display_data", "update_display_data", "execute_result"):
             reply.displays.append(content["data"])

@@ -61,7 +61,7 @@ def test_own_modules_are_read_afresh_and_variables_are_forwarded(place):
         """)
         got = kernel.value("got")
         assert [each[:3] for each in got] == [(value, "from the kernel", "hunter2")] * 2
-        assert "hunter2" not in got[0][3] + kernel.value("job.script") + reply.text
+        assert "hunter2" not in got[0][3] + kernel.value("job.script") + reply.text + reply.stderr
 
 
 def test_the_error_is_the_root_cause_and_reads_like_a_local_one(place):

@@ -308,3 +308,10 @@ def test_bad_scripts_and_arguments_are_refused(kernel):
     assert "'timeout'" in kernel.fail("TorchDistributor(timeuot=3)", "TypeError").message
     kernel.fail("TorchDistributor(0, use_gpu=False)", "ValueError")
     kernel.fail("TorchDistributor(1, use_gpu=False).run('broken.py', lr=1)", "ValueError")
+
+
+def test_values_reach_the_tests_whatever_else_the_kernel_prints(kernel):
+    # Spark's JVM shares the kernel's descriptors, and may log about a job long after that has ended.
+    assert (
+        kernel.value("print('WARN TaskSetManager: Lost task', file=sys.stderr, flush=True) or [1] * 2000") == [1] * 2000
+    )

@@ -238,7 +238,7 @@ def test_driver_gpus_python_mismatch_and_a_killed_kernel(tmp_path):
             got = TorchDistributor(4).run(lambda: [os.environ[name] for name in names])
         """)
         assert kernel.value("got") == ["3,5", "2"]
-        assert "only 2 GPUs" in reply.text
+        assert "only 2 GPUs" in reply.stderr
 
         # Spark compares this with its workers' version.
         kernel.run("real, spark.sparkContext.pythonVer = spark.sparkContext.pythonVer, '3.2'")
