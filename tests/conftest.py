@@ -45,22 +45,10 @@ def _any_place(request, tmp_path_factory):
             yield place
 
 
-def _use(place):
-    place.reset()
-    yield place
-    try:
-        place.assert_idle()
-    except AssertionError:
-        # So that one failure does not hold the kernel, and fail the tests after it.
-        place.kernel.interrupt()
-        place.kernel.run("%torch_cancel --all")
-        raise
-
-
 @pytest.fixture
 def place(_any_place):
     """Each place in turn, with a clean namespace. Afterwards no process of a job may be left."""
-    yield from _use(_any_place)
+    yield from _any_place.lend()
 
 
 @pytest.fixture
@@ -92,12 +80,14 @@ def pytest_collection_modifyitems(items):
         shares_server = "connect_server" in item.fixturenames or str(_place_of(item)).startswith("connect-")
         # Those across hosts share nothing, are the longest and come last, so they must not queue on one worker.
         own = item.name if item.get_closest_marker("namespaces") else item.path.stem
+        if "package_set" in item.fixturenames:
+            own = item.callspec.params["package_set"]
         item.add_marker(pytest.mark.xdist_group("connect" if shares_server else _place_of(item) or own))
 
 
 @pytest.fixture
 def local(_local):
-    yield from _use(_local)
+    yield from _local.lend()
 
 
 @pytest.fixture

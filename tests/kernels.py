@@ -31,6 +31,7 @@ class Reply:
     message: str = ""
     traceback: str = ""
     comm_times: list = field(default_factory=list)
+    widgets: dict = field(default_factory=dict)  # The last state of each, by comm id.
     count: int = 0
     done: bool = False
 
@@ -60,9 +61,9 @@ class Kernel:
         if load:
             self.run("%load_ext spark_torch_magic")
 
-    def start(self, code):
+    def start(self, code, in_browser=False):
         code = textwrap.dedent(code).lstrip("\n")
-        reply = Reply(self.client.execute(code, allow_stdin=False, stop_on_error=False))
+        reply = Reply(self.client.execute(code, allow_stdin=in_browser, stop_on_error=False))
         self._replies[reply.id] = reply
         return reply
 
@@ -100,6 +101,12 @@ class Kernel:
         assert answer["status"] == "ok", _COLOUR.sub("", "\n".join(answer["traceback"]))
         return ast.literal_eval(ast.literal_eval(answer["data"]["text/plain"]))
 
+    def click(self, reply, description):
+        """Press a button of the cell's widgets, as a browser would."""
+        (button,) = (key for key, state in reply.widgets.items() if state.get("description") == description)
+        content = {"comm_id": button, "data": {"method": "custom", "content": {"event": "click"}}}
+        self.client.shell_channel.send(self.client.session.msg("comm_msg", content))
+
     def interrupt(self):
         self.manager.interrupt_kernel()
 
@@ -119,6 +126,7 @@ class Kernel:
             reply.traceback = _COLOUR.sub("", "\n".join(content["traceback"]))
         elif kind.startswith("comm_"):
             reply.comm_times.append(message["header"]["date"].timestamp())
+            reply.widgets.setdefault(content["comm_id"], {}).update(content["data"].get("state", {}))
         elif kind == "execute_input":
             reply.count = content["execution_count"]
         elif kind == "status":

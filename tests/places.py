@@ -59,6 +59,18 @@ class Place:
     def assert_idle(self):
         self.kernel.assert_no_job_is_left(20, self.executor_marker)
 
+    def lend(self):
+        """The body of a fixture: a clean namespace before the test, and no process of a job after it."""
+        self.reset()
+        yield self
+        try:
+            self.assert_idle()
+        except AssertionError:
+            # So that one failure does not hold the kernel, and fail the tests after it.
+            self.kernel.interrupt()
+            self.kernel.run("%torch_cancel --all")
+            raise
+
 
 @contextlib.contextmanager
 def open_place(name, folder, connect_server=None):

@@ -29,9 +29,9 @@ def spark_home():
     return Path(spec.origin).parent
 
 
-def spark_env(address="127.0.0.1", python=sys.executable):
+def spark_env(address="127.0.0.1", python=sys.executable, home=None):
     return {
-        "SPARK_HOME": str(spark_home()),
+        "SPARK_HOME": str(home or spark_home()),
         "SPARK_LOCAL_IP": address,
         "PYSPARK_PYTHON": str(python),
         "LC_ALL": "C.UTF-8",

@@ -49,9 +49,7 @@ def _cluster(tmp_path_factory):
 
 @pytest.fixture
 def cluster(_cluster):
-    _cluster.reset()
-    yield _cluster
-    _cluster.assert_idle()
+    yield from _cluster.lend()
 
 
 def test_tasks_use_exactly_the_gpus_that_spark_gave_them(cluster):

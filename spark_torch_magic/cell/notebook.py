@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..runtime.script import FUTURE_FLAGS
+from ..versions.ipython import cell_label
 
 # IPython puts these in every namespace. They belong to the kernel, not to the user.
 _SHELL_NAMES = frozenset({"open", "exit", "quit", "get_ipython", "In", "Out"})
@@ -37,8 +38,7 @@ class Notebook:
 
     def label(self, filename: str) -> str:
         """ "Cell In[3]" for a cell's file name, and empty for any other."""
-        name = self._shell.compile.format_code_name(filename) if self._shell else None
-        return " ".join(name) if name else ""
+        return cell_label(self._shell, filename) if self._shell else ""
 
     def running_cell(self) -> str:
         label, frame = "", sys._getframe()

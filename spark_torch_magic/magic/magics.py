@@ -14,13 +14,14 @@ from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class
 
 from ..errors import LaunchError
 from ..settings import CHOICES, Settings, parse_duration
+from ..versions.traitlets import AnyTrait
 from . import options
 
 _DEFAULTS = Settings()
 _LINE_MAGICS = ("torch_distribute", "torch_jobs", "torch_cancel")
 
 
-class _Duration(traitlets.TraitType[Any, Any]):
+class _Duration(AnyTrait):
     info_text = "a duration such as 90, '90s', '10m' or '1.5h'"
 
     def validate(self, owner: Any, value: Any) -> float:

@@ -11,7 +11,7 @@ from datetime import timedelta
 from types import ModuleType
 from typing import Any
 
-from . import imports
+from . import imports, torch_versions
 
 # If a DDP model is a gloo group's last owner, freeing it joins a thread that needs the GIL: a deadlock.
 _kept_alive: list[Any] = []
@@ -25,7 +25,7 @@ def host_store(listener: int) -> Any:
 
     with socket.socket(fileno=os.dup(listener)) as bound:
         host, port = bound.getsockname()[:2]
-    return TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
+    return TCPStore(host, port, is_master=True, wait_for_workers=False, **torch_versions.store_server_options(listener))
 
 
 def make_default(backend: str) -> None:

@@ -15,8 +15,6 @@ from pathlib import Path
 from . import processes
 from .layout import RANK_VARIABLES
 
-# torch, and what a first training step imports on top of it.
-TORCH_MODULES = ("torch", "torch._dynamo", "torch.profiler._cupti_monitor", "numpy.random")
 # Its owner handles forks, and the child does without it.
 _HARMLESS_THREADS = {"jemalloc_bg_thd"}
 

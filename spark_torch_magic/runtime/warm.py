@@ -15,7 +15,7 @@ import time
 from functools import partial
 from multiprocessing.connection import Connection, wait
 
-from . import keeper, preload, processes, wire
+from . import keeper, preload, processes, torch_versions, wire
 from .learning import Learner
 from .messages import RECIPE_VARIABLE, Ready
 
@@ -41,7 +41,7 @@ def _import_torch(host: str) -> None:
     signal.signal(signal.SIGALRM, exit_if_orphaned)
     signal.setitimer(signal.ITIMER_REAL, _ORPHAN_CHECK_SECONDS, _ORPHAN_CHECK_SECONDS)
     gc.disable()  # Collecting while torch imports finds next to nothing, and takes a tenth of the time.
-    for name in preload.TORCH_MODULES:
+    for name in torch_versions.FIRST_STEP_MODULES:
         preload.load(name)
     gc.freeze()
     gc.enable()

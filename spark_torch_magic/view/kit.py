@@ -11,6 +11,7 @@ from typing import Any
 
 import ipywidgets
 
+from ..versions.ipywidgets import spell_traits
 from . import clicks
 
 # The server drops messages beyond its rate limit, whoever sent them. What is left of 100 is for the
@@ -37,7 +38,7 @@ class Kit:
             if kind not in self._styles:
                 self._styles[kind] = self._own(widget_class.style.klass())
             traits["style"] = self._styles[kind]
-        return self._own(widget_class(layout=self._layout, _dom_classes=classes, **traits))
+        return self._own(widget_class(layout=self._layout, _dom_classes=classes, **spell_traits(widget_class, traits)))
 
     def set(self, widget: Any, **traits: Any) -> None:
         """One message, or none if nothing differs."""

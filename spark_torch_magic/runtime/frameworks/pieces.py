@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from ..imports import is_a, when_imported
+from ..torch_versions import DTENSOR_MODULES
 
 # Where a piece belongs: for each dimension its positions, or None for all of them. Then its values.
 # A ZeRO-3 piece is one run of the flattened tensor, so it names its first position only.
@@ -46,9 +47,7 @@ def _is_zero_3(item: object) -> bool:
 
 
 def is_sharded(item: object) -> bool:
-    return _is_zero_3(item) or any(
-        is_a(item, module, "DTensor") for module in ("torch.distributed.tensor", "torch.distributed._tensor")
-    )
+    return _is_zero_3(item) or any(is_a(item, module, "DTensor") for module in DTENSOR_MODULES)
 
 
 def full_shape(tensor: Any) -> tuple[int, ...]:
