@@ -17,10 +17,15 @@ from .state import RankState
 
 Fault = Raised | Exited | Lost
 _MISSING_NAME = re.compile(r"(?:name|variable|get attribute) '(\w+)' (?:is not defined|on <module '__main__')")
+_WATCHDOG = re.compile(r"Watchdog caught collective operation timeout.*|watchdog thread terminated with exception.*")
+_NATIVE_FRAME = re.compile(r"(\[rank\d+\]: ?)?(frame #\d+: |Exception raised from )")
 _LAST_LINES = 10
+_LINES_SEARCHED = 300
+_SAME_CALLS = "Every rank must make the same collective calls, so give each the same number of steps."
 _RED, _GREEN, _PLAIN = "\x1b[31m", "\x1b[32m", "\x1b[0m"
 _SIGNAL_HINTS = {
-    "SIGKILL": "That is most often the system running out of memory: try smaller batches or fewer ranks.",
+    "SIGKILL": "That is most often the system running out of memory: try smaller batches or fewer ranks. "
+    "In a container of YARN or Kubernetes, raise spark.executor.memoryOverhead.",
     "SIGSEGV": "That is a crash in native code.",
     "SIGBUS": "That often means that shared memory (/dev/shm) or the disk is full.",
 }
@@ -88,7 +93,8 @@ def explain(
     rank = ranks[fault.rank]
     who = f"rank {rank.rank} on {rank.host}"
     if isinstance(fault, Exited):
-        return RankError(_explain_exit(fault, rank, who, labels), rank.rank, rank.host, fault.code)
+        message = _explain_watchdog(fault, ranks) or _explain_exit(fault, rank, who, labels)
+        return RankError(message, rank.rank, rank.host, fault.code)
 
     cause = None
     with contextlib.suppress(Exception):  # Many exceptions cannot be rebuilt from their arguments.
@@ -116,9 +122,26 @@ def _explain_lost_peer(fault: Raised, ranks: Sequence[RankState]) -> str:
     if not (fault.lost_peer and finished):
         return ""
     return (
-        f"{name_ranks(finished)} finished while rank {fault.rank} was waiting {fault.where}. Every rank must "
-        f"make the same collective calls, so give each the same number of steps. Rank {fault.rank} raised"
+        f"{name_ranks(finished)} finished while rank {fault.rank} was waiting {fault.where}. {_SAME_CALLS} "
+        f"Rank {fault.rank} raised"
     )
+
+
+def _explain_watchdog(fault: Exited, ranks: Sequence[RankState]) -> str:
+    """NCCL raises nothing when a peer stays away. After its timeout, a thread of torch's aborts the rank that waits."""
+    lines = ranks[fault.rank].log.last_lines(_LINES_SEARCHED)
+    found = _WATCHDOG.search("\n".join(lines).rpartition("\n---- attempt ")[2])
+    if found is None or fault.code != -signal.SIGABRT:
+        return ""
+    waiting = f"rank {fault.rank} on {ranks[fault.rank].host} was waiting in a collective"
+    if finished := [rank.rank for rank in ranks if rank.phase == "finished"]:
+        cause = f"{name_ranks(finished)} finished while {waiting}. {_SAME_CALLS}"
+    else:
+        cause = (
+            f"{waiting} that another rank did not join in time. Every rank must make the same collective calls. If "
+            "one is only slow, call init_process_group with a longer timeout."
+        )
+    return f"{cause}\nNCCL's watchdog ended rank {fault.rank}:\n    {found[0]}"
 
 
 def _explain_exit(fault: Exited, rank: RankState, who: str, labels: Mapping[str, str], where: str = "") -> str:
@@ -130,8 +153,8 @@ def _explain_exit(fault: Exited, rank: RankState, who: str, labels: Mapping[str,
         # An older dump, from a look at the stacks, says nothing about the death.
         where = f" {where}" if where and "Fatal Python error" in fault.crash_dump else ""
         message = f"{who} was killed by {name}{where}. {_SIGNAL_HINTS.get(name, '')}".rstrip()
-    if lines := rank.log.last_lines(_LAST_LINES):
-        message += "\nIts last lines:\n" + "\n".join(f"    {line}" for line in lines)
+    if lines := [line for line in rank.log.last_lines(_LINES_SEARCHED) if not _NATIVE_FRAME.match(line)]:
+        message += "\nIts last lines:\n" + "\n".join(f"    {line}" for line in lines[-_LAST_LINES:])
     return message
 
 
@@ -140,6 +163,8 @@ def _hint(summary: str, unsent: Collection[str]) -> str:
         return f"\nThe notebook has `{match[1]}`, but the cell's code does not name it. Add --in {match[1]}."
     if summary.startswith(("EOFError: EOF when reading a line", "bdb.BdbQuit")):
         return "\nRanks have no keyboard, so input() and debuggers cannot work there. Print, or see job.stacks()."
+    if "invalid device ordinal" in summary:
+        return "\nA rank's GPU need not be number `local_rank`: ranks may share one. In a cell, use `device`."
     return ""
 
 

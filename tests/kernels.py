@@ -95,6 +95,8 @@ class Kernel:
     def value(self, expression):
         """Evaluate a literal in the kernel. It returns on the shell channel, which no output can enter."""
         request = self.client.execute("", silent=True, user_expressions={"value": f"repr(({expression}))"})
+        self._replies[request] = Reply(request)
+        self.finish(self._replies[request])  # Left unread, the other channel would fill up and drop messages.
         while (reply := self.client.get_shell_msg(timeout=180))["parent_header"]["msg_id"] != request:
             pass  # The replies to cells, which are followed on the other channel.
         answer = reply["content"]["user_expressions"]["value"]

@@ -141,6 +141,11 @@ def test_the_chart_is_live_and_is_saved(lab, expect):
     lab.open("chart.ipynb")
     expect(chart.locator("img")).to_have_js_property("naturalWidth", 340)
 
+    # As on a dark theme of VS Code, whose widget style sheet fixes this variable.
+    colours = "output => { output.style.setProperty('--jp-ui-font-color1', 'black'); output.style.color = 'white' }"
+    lab.output(1).locator(".jp-RenderedHTMLCommon").evaluate(colours)
+    expect(lab.output(1).locator(".stm-title b")).to_have_css("color", "rgb(255, 255, 255)")
+
 
 def test_scrolling_selecting_and_choosing_ranks(lab, expect):
     def print_up_to(count):

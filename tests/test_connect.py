@@ -19,9 +19,7 @@ def _client(tmp_path_factory, connect_server):
 
 @pytest.fixture
 def client(_client):
-    _client.reset()
-    yield _client
-    _client.assert_idle()
+    yield from _client.lend()
 
 
 def test_the_direct_route_is_found_and_then_no_relay_starts(client):
@@ -34,6 +32,18 @@ def test_the_direct_route_is_found_and_then_no_relay_starts(client):
         """)
         assert client.kernel.value("job._state.route, relays") == ("direct link", 0 if has_tried else 1)
         client.assert_idle()
+
+
+def test_the_notebooks_tags_cancel_a_job_too(client):
+    client.kernel.run("spark.addTag('mine')")
+    client.kernel.run("%%torch_distribute --background --job job --grace 0\nresist(f'rank{rank}')")
+    pids = client.pids("rank0", "rank1")
+    assert client.kernel.value("len(spark.interruptTag('mine')), spark.clearTags(), str(job.wait())") == (
+        1,
+        None,
+        "cancelled",
+    )
+    assert_gone(pids, client.slack)
 
 
 @pytest.mark.parametrize("link", ["direct", "spark"])

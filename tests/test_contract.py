@@ -140,6 +140,17 @@ def test_uneven_steps_say_who_finished_and_where_the_other_waits(place):
     assert f"rank 1 finished while rank 0 was waiting in all_reduce at Cell In[{reply.count}], line 3" in reply.message
 
 
+def test_a_rank_that_ends_on_a_collective_in_flight_stays_for_it(place):
+    place.kernel.run("""
+        %%torch_distribute --gather total
+        total = torch.ones(1)
+        if rank == 0:
+            time.sleep(0.5)  # Long enough for the other rank to have left.
+        dist.all_reduce(total, async_op=rank == 1)
+    """)
+    assert place.kernel.value("[each.item() for each in total]") == [2, 2]
+
+
 def test_output_of_every_kind_reaches_the_logs(place):
     place.kernel.run(r"""
         %%torch_distribute --job job

@@ -183,6 +183,30 @@ def test_rich_bars_show_while_they_move_and_stay_out_of_files(local):
     assert (kernel.folder / "plain.txt").read_text() == "plain\n"
 
 
+def test_a_collective_that_nobody_joins_or_waits_for_is_only_a_notice(kernel):
+    reply = kernel.run("%%torch_distribute --out done\nif rank == 0: dist.barrier(async_op=True)\ndone = True")
+    assert "Rank 0 ended on an async collective" in reply.text
+    assert kernel.value("done")
+
+
+def test_finished_collectives_do_not_keep_their_tensors(kernel):
+    kernel.run("""
+        %%torch_distribute --out kept
+        from torch.multiprocessing.reductions import StorageWeakRef
+        storages = []
+        for is_async in (True, True, False):
+            storages.append(StorageWeakRef((tensor := torch.ones(9)).untyped_storage()))
+            work = dist.all_reduce(tensor, async_op=is_async)
+            while work and not work.is_completed():
+                time.sleep(0.001)
+        del tensor, work
+        deadline = time.monotonic() + 10  # gloo's thread lets go a moment after it has finished.
+        while (kept := [not each.expired() for each in storages]) != [False] * 3 and time.monotonic() < deadline:
+            time.sleep(0.001)
+    """)
+    assert kernel.value("kept") == [False] * 3
+
+
 def test_backend_none_makes_no_group(kernel):
     kernel.run("%%torch_distribute --backend none --out made\nmade = dist.is_initialized()")
     assert kernel.value("made") is False
@@ -221,8 +245,8 @@ def test_made_up_gpus_are_shared_out(kernel):
     line = "%%torch_distribute --env CUDA_VISIBLE_DEVICES=2,3,5"
     kernel.run(f"{line} --backend gloo --cold -n 1 --gather got\ngot = str(device), os.environ['CUDA_VISIBLE_DEVICES']")
     assert kernel.value("got") == [("cuda:0", "2")]
-    assert "3 ranks on this machine, on GPUs 2, 3, 5, backend nccl" in kernel.run(f"{line} --dry-run\npass").text
-    assert "4 ranks need 4 GPUs" in kernel.fail(f"{line} -n 4\npass", "LaunchError").message
+    assert "3 ranks on this machine, on GPUs 2, 3, 5, backend cpu:gloo," in kernel.run(f"{line} --dry-run\npass").text
+    assert "4 ranks on this machine, on GPUs 2, 3, 5, backend gloo" in kernel.run(f"{line} --dry-run -n 4\npass").text
 
 
 def test_figures_displays_and_the_trailing_expression_are_shown(kernel):

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spark_torch_magic import LaunchError
-from spark_torch_magic.placement.plan import Cluster, plan_local, plan_spark
+from spark_torch_magic.placement.plan import Cluster, plan_local, plan_spark, unused_gpu_notices
 from spark_torch_magic.runtime import devices, layout
 from spark_torch_magic.runtime.cluster import gpus
 from spark_torch_magic.runtime.cluster.orders import Hello
@@ -47,7 +47,7 @@ def test_indices_are_read_as_torch_reads_them(entries):
 
 def test_the_default_is_a_rank_for_each_gpu_or_else_two():
     assert (plan := plan_local(Settings(), ["2", "3", "5"])).world_size == 3
-    assert (plan.backend, plan.gpus) == ("nccl", ("2", "3", "5"))
+    assert (plan.backend, plan.gpus) == (layout.GPU_BACKEND, ("2", "3", "5"))
     for plan in (plan_local(Settings(), []), plan_local(Settings(use_gpu=False), ["0"])):
         assert (plan.world_size, plan.backend, plan.gpus) == (2, "gloo", ())
 
@@ -55,7 +55,9 @@ def test_the_default_is_a_rank_for_each_gpu_or_else_two():
 @pytest.mark.parametrize(
     ("chosen", "gpus", "words"),
     [
-        ({"num_processes": 3}, ["0", "1"], "3 ranks need 3 GPUs, but this machine shows 2"),
+        ({"num_processes": 3, "backend": "nccl"}, ["0", "1"], "3 ranks need 3 GPUs, but this machine shows 2"),
+        ({"num_processes": 2, "backend": "cpu:gloo,cuda:NCCL"}, ["0"], "NCCL ranks cannot share"),
+        ({"num_processes": 2, "framework": "tensorflow"}, ["0"], "TensorFlow workers cannot share"),
         ({"use_gpu": True}, [], "shows none"),
         ({"backend": "nccl"}, [], "needs GPUs"),
     ],
@@ -75,18 +77,39 @@ def test_each_rank_gets_its_own_mig_instance():
 
 
 @pytest.mark.parametrize(
-    ("amount", "nodes", "per_node", "backend"),
-    [("", 4, 1, "gloo"), ("0.25", 4, 1, "nccl"), ("1", 4, 1, "nccl"), ("1.0", 4, 1, "nccl"), ("2", 2, 2, "nccl")],
+    ("amount", "nodes", "per_node"), [("", 4, 1), ("0.25", 4, 1), ("1", 4, 1), ("1.0", 4, 1), ("2", 2, 2)]
 )
-def test_spark_tasks_follow_the_gpu_amount(amount, nodes, per_node, backend):
+def test_spark_tasks_follow_the_gpu_amount(amount, nodes, per_node):
     plan = plan_spark(Settings(4), Cluster(False, amount))
-    assert (plan.nodes, plan.ranks_per_node, plan.backend) == (nodes, per_node, backend)
+    assert (plan.nodes, plan.ranks_per_node, plan.backend) == (
+        nodes,
+        per_node,
+        layout.GPU_BACKEND if amount else "gloo",
+    )
     assert plan_spark(Settings(4, use_gpu=False), Cluster(False, amount)).nodes == 4
+
+
+@pytest.mark.parametrize(
+    ("amount", "slots", "per_executor", "executors", "ranks", "notice"),
+    [
+        ("0.001", 64, 1, 4, 4, ""),
+        ("0.5", 16, 2, 4, 8, ""),
+        ("0.001", None, 1, None, 1, "cannot count its GPUs, so the job uses 1"),
+        ("1", 6, 2, 3, 6, ""),
+        ("", 64, 1, 4, 2, "executors have GPUs, but this job runs on CPUs"),
+    ],
+)
+def test_the_default_on_a_cluster_counts_the_executors_gpus(amount, slots, per_executor, executors, ranks, notice):
+    cluster = Cluster(False, amount, None, slots, per_executor, executors)
+    assert (plan := plan_spark(Settings(), cluster)).world_size == ranks
+    assert [notice in each for each in unused_gpu_notices(plan, Settings(), cluster)] == [True] * bool(notice)
 
 
 def test_a_local_master_shares_out_the_drivers_gpus():
     plan = plan_spark(Settings(), Cluster(True, "2", ("1", "2", "5", "6")))
     assert [plan.gpus_of(node) for node in range(plan.nodes)] == [("1", "2"), ("5", "6")]
+    plan = plan_spark(Settings(2), Cluster(True, "", ("7",)))
+    assert (plan.gpus_of(0), plan.gpus_of(1), plan.backend) == (("7",), ("7",), "gloo")
 
 
 def _assign(*tasks):

@@ -10,7 +10,7 @@ import urllib.request
 import psutil
 import pytest
 from kernels import Kernel
-from places import MASTERS, SPARK_SLACK, Place
+from places import SPARK_SLACK, Place
 from sparks import classic_kernel, spark_env
 from support import assert_gone, executor_of, marked_processes, require, wait_until
 
@@ -26,7 +26,7 @@ def assert_plain(reply):
 
 @pytest.fixture(scope="module")
 def _cluster(tmp_path_factory):
-    """Two executors, each with two made-up GPUs, which go to one task."""
+    """Two executors, each with two cores and two made-up GPUs, which all go to one task."""
     folder = tmp_path_factory.mktemp("cluster")
     script = folder / "gpus.sh"
     # Each worker claims the next two addresses.
@@ -40,9 +40,10 @@ def _cluster(tmp_path_factory):
         "spark.worker.resource.gpu.discoveryScript": str(script),
         "spark.executor.resource.gpu.amount": "2",
         "spark.task.resource.gpu.amount": "2",
+        "spark.task.cpus": "2",
         "spark.sql.legacy.setCommandRejectsSparkCoreConfs": "false",
     }
-    with classic_kernel(folder, MASTERS["spark-cluster"], conf) as kernel:
+    with classic_kernel(folder, "local-cluster[2,2,1024]", conf) as kernel:
         kernel.run("%config TorchDistribute.use_gpu = False")
         yield Place("spark-cluster", kernel, slack=SPARK_SLACK)
 
@@ -62,6 +63,37 @@ def test_tasks_use_exactly_the_gpus_that_spark_gave_them(cluster):
     assert "(3) must be a multiple of spark.task.resource.gpu.amount (2)" in message
     assert kernel.value("issubclass(LaunchError, RuntimeError)")
     kernel.fail("TorchDistributor(3, local_mode=False)", "LaunchError")
+
+
+def test_the_ranks_of_a_task_share_its_cores(cluster):
+    kernel, cell = cluster.kernel, "%%torch_distribute {} --out threads\nthreads = os.environ['OMP_NUM_THREADS']"
+    for options, expected in (("--gpu -n 4 --backend gloo", "1"), ("-n 1", "2")):
+        kernel.run(cell.format(options))
+        assert kernel.value("threads") == expected
+
+
+def test_the_default_rank_count_comes_from_the_executors_gpus(cluster):
+    kernel, key = cluster.kernel, "spark.task.resource.gpu.amount"
+    try:
+        kernel.run(f"%config TorchDistribute.use_gpu = None\nspark.conf.set({key!r}, '0.001')")
+        assert "2 ranks in 2 Spark barrier tasks, on the GPUs" in kernel.run("%%torch_distribute --dry-run\npass").text
+        kernel.run(f"spark.conf.set({key!r}, '')")
+        assert "have GPUs, but this job runs on CPUs" in kernel.run("%%torch_distribute --dry-run\npass").text
+    finally:
+        kernel.run(f"%config TorchDistribute.use_gpu = False\nspark.conf.set({key!r}, '2')")
+
+
+@pytest.mark.parametrize("place_option", ["--spark", "--local"])
+def test_spark_work_inherits_the_notebooks_local_properties(cluster, place_option):
+    kernel = cluster.kernel
+    kernel.run("""
+        import pyspark
+        spark.sparkContext.setLocalProperty("spark.scheduler.pool", "training")
+        pool = pyspark.sql.functions.udf(lambda: pyspark.TaskContext.get().getLocalProperty("spark.scheduler.pool"))
+        df = spark.range(2).select(pool().alias("pool"))
+    """)
+    kernel.run(f"%%torch_distribute {place_option} --data df --out got\ngot = df.to_arrow()['pool'].to_pylist()")
+    assert kernel.value("got, spark.sparkContext.getJobTags() - {'my tag'} or None") == (["training"], None)
 
 
 def test_too_few_slots_are_refused_with_both_numbers(cluster):
@@ -214,6 +246,9 @@ def test_an_embedded_session_starts_and_stopping_it_ends_the_job(tmp_path):
         reply = kernel.run(f"%%torch_distribute --spark --backend gloo --gather seen\n{SEEN}")
         assert "embedded local[" in reply.text
         assert kernel.value("seen") == [(0, 0, "cuda:0", "4"), (1, 0, "cuda:0", "6")]
+        reply = kernel.run(f"%%torch_distribute --spark -n 2 --env CUDA_VISIBLE_DEVICES=4 --gather seen\n{SEEN}")
+        assert kernel.value("seen") == [(0, 0, "cuda:0", "4"), (1, 0, "cuda:0", "4")]
+        assert "2 ranks share 1 GPU," in reply.text
         kernel.run(RESIST.format("--spark --backend gloo --background"))
         pids = place.pids("rank0", "rank1")
         kernel.run("from pyspark.sql import SparkSession; SparkSession.active().stop()")

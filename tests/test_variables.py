@@ -289,6 +289,8 @@ def test_a_saved_script_runs_under_plain_torchrun_with_torchruns_own_variables(k
         ours = {{k: v for k, v in os.environ.items() if k.endswith(("RANK", "SIZE")) or k.startswith("ROLE")}}
         with open(f"rank{{rank}}.txt", "w") as file:
             file.write(repr((X.item(), saved_helper.WORD, "train_support" in spark_torch_magic.__file__, ours)))
+        time.sleep(0.5 * (rank == 0))
+        dist.barrier(async_op=rank == 1)  # Rank 1 ends with it in flight.
     """)
     torchrun = [
         sys.executable,

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from typing import IO, Any
 
 from ..errors import LaunchError
-from ..runtime import blame, imports, payload
+from ..runtime import blame, display, imports, payload
 from ..runtime.prologue import MANIFEST, Manifest
 from ..sizes import format_size
 from . import names
@@ -36,6 +36,7 @@ class Capture(payload.Writer):
         self.manifest = Manifest()
         self._notebook = notebook
         self._provided = provided
+        self._displays = notebook.platform_displays()
         self._limit = limit
         self._pending: deque[str] = deque()
         self._rebound: Collection[str] = ()
@@ -81,9 +82,11 @@ class Capture(payload.Writer):
 
     def reducer_override(self, item: Any) -> Any:
         kind = type(item)
+        if (ours := self._displays.get(id(item))) is not None:
+            return getattr, (display, ours.__name__)
         if kind.__name__ in _SPARK_CLASSES and re.match(r"pyspark\.(sql|core|context|rdd)", kind.__module__):
             raise payload.Unsendable(item, "it only works on the Spark driver")
-        if issubclass(kind, types.ModuleType):
+        if issubclass(kind, types.ModuleType) and item is not display:
             self.modules.add(item.__name__)
             self._sent_modules.append(item)
         if imports.is_a(item, "torch", "Tensor") and item._backward_hooks:

@@ -11,11 +11,16 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import cloudpickle
+
+from ..runtime import display
 from ..runtime.script import FUTURE_FLAGS
 from ..versions.ipython import cell_label
 
 # IPython puts these in every namespace. They belong to the kernel, not to the user.
 _SHELL_NAMES = frozenset({"open", "exit", "quit", "get_ipython", "In", "Out"})
+_RANKS_DISPLAYS = {"display": display.display, "displayHTML": display.display_html}
+_PLATFORM_PACKAGES = ("dbruntime", "databricks", "notebookutils", "synapse")
 
 
 def current_shell() -> Any:
@@ -35,6 +40,11 @@ class Notebook:
             return False
         hidden = self._shell.user_ns_hidden if self._shell else {}
         return not (name in _SHELL_NAMES and hidden.get(name) is self.namespace[name])
+
+    def platform_displays(self) -> dict[int, Any]:
+        """By the id of each display function that a hosted platform has put here, the one that ranks use instead."""
+        present = {name: self.namespace[name] for name in _RANKS_DISPLAYS if callable(self.namespace.get(name))}
+        return {id(value): _RANKS_DISPLAYS[name] for name, value in present.items() if _is_a_platforms(value)}
 
     def label(self, filename: str) -> str:
         """ "Cell In[3]" for a cell's file name, and empty for any other."""
@@ -61,6 +71,19 @@ class Notebook:
                     if isinstance(node, ast.ClassDef) and node.name == cls.__name__:
                         return "\n".join(text.split("\n")[lines.start - 1 : lines.stop - 1])
         return ""
+
+
+def _is_a_platforms(function: Any) -> bool:
+    if str(getattr(function, "__module__", "")).partition(".")[0] in _PLATFORM_PACKAGES:
+        return True
+    if isinstance(function, types.FunctionType | type):
+        return False
+    # Other platforms' are objects tied to the kernel. One that can travel may well be the user's.
+    try:
+        cloudpickle.dumps(function, buffer_callback=lambda _: None)
+    except Exception:
+        return True
+    return False
 
 
 def excerpt(filename: str, wanted: Iterable[int]) -> str:

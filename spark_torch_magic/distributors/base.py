@@ -16,6 +16,7 @@ from ..job import Job
 from ..placement import local
 from ..placement.base import Placement
 from ..placement.spark.session import Session
+from ..runtime import devices
 from ..runtime.cluster import gpus
 from ..runtime.messages import Task
 from ..settings import Settings, parse_duration
@@ -63,7 +64,7 @@ def local_gpus(session: Session | None, settings: Settings, resource: str) -> li
     addresses = session.driver_gpus(resource) if session is not None and not session.is_remote else []
     if not addresses:
         return local.visible_gpus(settings)
-    variable = os.environ.get("CUDA_VISIBLE_DEVICES")
+    variable = devices.selection(os.environ)
     try:
         return list(gpus.translate(addresses, variable, addresses))
     except ValueError as error:

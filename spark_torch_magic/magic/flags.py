@@ -131,7 +131,9 @@ def parser() -> Parser:
         type=path,
         action="append",
     )
-    table.option("--backend", "B", "Default: nccl on GPUs, else gloo. With none, no process group is made.")
+    table.option(
+        "--backend", "B", "Default: nccl for GPU tensors, gloo for others. With none, no process group is made."
+    )
     table.choice("display", "Default: widgets in a browser, else text with rank prefixes.")
     table.switch("--dry-run", "Show the plan, the names to be sent and the script. Launch nothing.")
     table.option("--save-script", "DIR", "Also write train.py and its payload to DIR, for torchrun.", type=path)

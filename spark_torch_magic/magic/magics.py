@@ -15,7 +15,7 @@ from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class
 from ..errors import LaunchError
 from ..settings import CHOICES, Settings, parse_duration
 from ..versions.traitlets import AnyTrait
-from . import options
+from . import options, sparkmagic
 
 _DEFAULTS = Settings()
 _LINE_MAGICS = ("torch_distribute", "torch_jobs", "torch_cancel")
@@ -42,7 +42,7 @@ class TorchDistribute(Magics):
     grace = _Duration(_DEFAULTS.grace, help="Time between SIGTERM and SIGKILL.")
     env = traitlets.Dict(traitlets.Unicode(), help="Variables to set on every rank.")
     files = traitlets.List(traitlets.Unicode(), help="Files to copy into each Spark task's folder.")
-    backend = traitlets.Unicode(None, allow_none=True, help="None: nccl on GPUs, else gloo.")
+    backend = traitlets.Unicode(None, allow_none=True, help="None: nccl for GPU tensors, gloo for others.")
     display = traitlets.Enum(CHOICES["display"], _DEFAULTS.display, help="How a job is shown.")
     link = traitlets.Enum(CHOICES["link"], _DEFAULTS.link, help="The route for live output from executors.")
     framework = traitlets.Enum(CHOICES["framework"], _DEFAULTS.framework, help="What a cell trains with.")
@@ -106,6 +106,8 @@ def load(shell: Any) -> None:
         raise LaunchError("spark_torch_magic needs Linux or macOS. On Windows, run the kernel in WSL.")
     magics = TorchDistribute(shell)
     shell.register_magics(magics)
+    if sparkmagic.is_kernel_of(shell):
+        print(sparkmagic.WARNING, file=sys.stderr)
     if magics.warm_on_load and not (magics.cold or magics.spark):
         # On a thread, since asking for the machine's GPUs can take a second.
         magics.warming = threading.Thread(target=_warm_up, args=(magics,), name="warm up", daemon=True)

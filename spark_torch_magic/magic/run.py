@@ -13,9 +13,11 @@ from ..errors import LaunchError
 from ..job import Job
 from ..placement.base import Placement
 from ..placement.plan import describe
+from ..placement.spark import session
 from ..runtime.imports import is_a
 from ..settings import Settings
 from ..sizes import format_size
+from . import sparkmagic
 from .options import Options
 
 
@@ -24,6 +26,9 @@ def run(shell: Any, options: Options, settings: Settings, cell: str | None) -> N
         raise LaunchError("--save-script is for cells: a script that is run by its path is saved already.")
     if options.data and options.save_script:
         raise LaunchError("--save-script cannot be used with --data: plain torchrun has no Spark to read from.")
+    in_sparkmagic = sparkmagic.is_kernel_of(shell)
+    if in_sparkmagic and (settings.on_spark or options.data) and session.active() is None:
+        raise LaunchError(sparkmagic.WARNING)
     for name in options.data:
         if name not in shell.user_ns:
             raise LaunchError(f"--data {name}: the notebook has no such name.{work.suggest(name, shell.user_ns)}")
@@ -37,6 +42,8 @@ def run(shell: Any, options: Options, settings: Settings, cell: str | None) -> N
         prepared = work.from_cell(
             cell, Notebook(shell), wanted, placement.plan, settings.max_variable_bytes, measure_only
         )
+    if in_sparkmagic:
+        prepared.notices.append(sparkmagic.WARNING)
     if options.save_script:
         folder = save_script(prepared.work, options.save_script)
         prepared.notices.append(f"Saved as {folder / 'train.py'}.")

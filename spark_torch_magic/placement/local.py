@@ -21,7 +21,7 @@ from ..runtime.messages import Command, Ended, Launch, Lost, Placed, Stop, Task
 from ..settings import Settings
 from . import dataframes
 from .base import Gang
-from .plan import plan_local
+from .plan import plan_local, sharing_notices
 from .spark import faults, session
 from .spark.stage import TaggedWork
 
@@ -29,7 +29,7 @@ _CANCEL_CHECK_SECONDS = 0.05
 
 
 def visible_gpus(settings: Settings) -> list[str]:
-    variable = settings.env.get("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
+    variable = devices.selection({**os.environ, **settings.env})
     if settings.use_gpu is False or (variable is None and settings.framework == "torch" and _torch_is_a_cpu_build()):
         return []
     return devices.visible_gpus(variable, devices.machine_gpus())
@@ -42,7 +42,7 @@ def _torch_is_a_cpu_build() -> bool:
         return False
     with contextlib.suppress(OSError):
         version = Path(spec.origin).with_name("version.py").read_text()
-        return bool(re.search(r"^cuda\b.*= None$", version, re.MULTILINE))
+        return not re.search(r"""^(cuda|hip)\b.*= ['"]""", version, re.MULTILINE)
     return False
 
 
@@ -57,8 +57,12 @@ class LocalPlacement:
     def __init__(self, settings: Settings, gpus: Sequence[str] | None = None) -> None:
         self.settings = settings
         self.plan = plan_local(settings, visible_gpus(settings) if gpus is None else gpus)
-        self.notices: list[str] = []
+        self.notices = sharing_notices(self.plan)
+        may_miss_gpus = settings.use_gpu is None and settings.framework == "torch" and not self.plan.gpus
+        if may_miss_gpus and _torch_is_a_cpu_build() and devices.machine_gpus():
+            self.notices.append("This machine has GPUs, but torch is a CPU build. Install a GPU build, or pass --cpu.")
         self.frames = dataframes.describe(settings.data)
+        self.session = session.of_frames(settings.data) if settings.data else None
         # Taken now: the notebook may change these while a background job waits or restarts.
         self.cwd = os.getcwd()
         self.sys_path = search_path()
@@ -125,7 +129,8 @@ class _LocalGang(Gang):
             batches = dataframes.stream(data, frames, is_stopped)
             return load_shards(self.folder, frames, ranks, batches, lambda own: [own], self.emit, is_stopped)
 
-        work = TaggedWork(session.of_frames(data), f"torch_distribute: data for {self._task.title}", load)
+        assert self._placement.session is not None
+        work = TaggedWork(self._placement.session, f"torch_distribute: data for {self._task.title}", load)
         while not work.finished.wait(_CANCEL_CHECK_SECONDS):
             if self._stopped:
                 work.cancel()

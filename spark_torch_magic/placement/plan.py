@@ -7,17 +7,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..errors import LaunchError
-from ..runtime.layout import Plan
+from ..runtime.layout import GPU_BACKEND, Plan
 from ..settings import Settings
 
 DEFAULT_CPU_RANKS = 2
 
 
-def _backend(settings: Settings, on_gpu: bool) -> str:
+def _backend(settings: Settings, on_gpu: bool, gpus: Sequence[str]) -> str:
     if settings.framework != "torch":
         return "none"
-    backend = (settings.backend or ("nccl" if on_gpu else "gloo")).lower()
-    if backend == "nccl" and not on_gpu:
+    has_own_gpus = on_gpu and len(set(gpus)) == len(gpus)
+    backend = (settings.backend or (GPU_BACKEND if has_own_gpus else "gloo")).lower()
+    if "nccl" in backend and not on_gpu:
         raise LaunchError("The nccl backend needs GPUs, and this job runs on CPUs. Use --backend gloo.")
     return backend
 
@@ -27,20 +28,24 @@ def _ranks_on_one_machine(settings: Settings, gpus: Sequence[str], machine: str)
     if on_gpu and not gpus:
         raise LaunchError(
             f"GPUs were asked for, but {machine} shows none. Check CUDA_VISIBLE_DEVICES and that torch is a "
-            "CUDA build, or pass --cpu (use_gpu=False)."
+            "CUDA or ROCm build, or pass --cpu (use_gpu=False)."
         )
     ranks = settings.num_processes or (len(gpus) if on_gpu else DEFAULT_CPU_RANKS)
     if on_gpu and ranks > len(gpus):
-        raise LaunchError(
-            f"{ranks} ranks need {ranks} GPUs, but {machine} shows {len(gpus)} ({', '.join(gpus)}), and ranks "
-            f"cannot share one. Pass -n {len(gpus)}, or --cpu."
-        )
+        shortage = f"{ranks} ranks need {ranks} GPUs, but {machine} shows {len(gpus)} ({', '.join(gpus)})"
+        if settings.framework != "torch":
+            raise LaunchError(f"{shortage}, and TensorFlow workers cannot share one. Pass -n {len(gpus)}, or --cpu.")
+        if "nccl" in (settings.backend or "").lower():
+            raise LaunchError(
+                f"{shortage}, and NCCL ranks cannot share one. Pass -n {len(gpus)}, or leave out --backend to share "
+                "over gloo."
+            )
     if ranks > settings.max_local_ranks:
         raise LaunchError(
             f"{ranks} ranks on one machine is over the limit of {settings.max_local_ranks}. Pass a smaller -n, "
             "or raise TorchDistribute.max_local_ranks."
         )
-    return ranks, tuple(gpus[:ranks]) if on_gpu else ()
+    return ranks, tuple(gpus[rank % len(gpus)] for rank in range(ranks)) if on_gpu else ()
 
 
 def plan_local(settings: Settings, visible_gpus: Sequence[str]) -> Plan:
@@ -51,7 +56,7 @@ def plan_local(settings: Settings, visible_gpus: Sequence[str]) -> Plan:
         # One TensorFlow worker drives all of a machine's GPUs.
         ranks_per_node=1 if gpus and settings.framework == "tensorflow" else ranks,
         gpus_per_node=(len(gpus),) if gpus else (),
-        backend=_backend(settings, bool(gpus)),
+        backend=_backend(settings, bool(gpus), gpus),
         gpus=gpus,
         framework=settings.framework,
         restarts=settings.restarts,
@@ -64,6 +69,8 @@ class Cluster:
     task_gpu_amount: str = ""
     driver_gpus: tuple[str, ...] | None = None  # None if they cannot be seen from here.
     slots: int | None = None
+    gpus_per_executor: int = 0
+    executors: int | None = None
 
 
 def plan_spark(settings: Settings, cluster: Cluster, gpu_resource: str = "gpu") -> Plan:
@@ -83,8 +90,7 @@ def plan_spark(settings: Settings, cluster: Cluster, gpu_resource: str = "gpu") 
         on_gpu = amount > 0 if settings.use_gpu is None else settings.use_gpu
         if on_gpu and amount <= 0:
             raise LaunchError(f"GPUs were asked for, but {key} is unset. Set it, or pass --cpu (use_gpu=False).")
-        every_gpu = max(1, int((cluster.slots or DEFAULT_CPU_RANKS) * amount))
-        count = settings.num_processes or (every_gpu if on_gpu else DEFAULT_CPU_RANKS)
+        count = settings.num_processes or (_every_gpu(cluster, amount) if on_gpu else DEFAULT_CPU_RANKS)
     per_task = per_task if on_gpu else 1
     if count % per_task and settings.framework == "torch":
         raise LaunchError(
@@ -99,7 +105,7 @@ def plan_spark(settings: Settings, cluster: Cluster, gpu_resource: str = "gpu") 
         nodes=nodes,
         ranks_per_node=per_task if settings.framework == "torch" else 1,
         gpus_per_node=shares if on_gpu else (),
-        backend=_backend(settings, on_gpu),
+        backend=_backend(settings, on_gpu, gpus),
         gpus=gpus,
         framework=settings.framework,
         restarts=settings.restarts,
@@ -107,10 +113,42 @@ def plan_spark(settings: Settings, cluster: Cluster, gpu_resource: str = "gpu") 
     )
 
 
+def _every_gpu(cluster: Cluster, task_amount: float) -> int:
+    if task_amount < 1 and cluster.gpus_per_executor:
+        # Cores limit the slots here, so those say nothing about the number of GPUs.
+        count = (cluster.executors or 1) * cluster.gpus_per_executor
+        return min(count, cluster.slots or count)
+    return max(1, int((cluster.slots or DEFAULT_CPU_RANKS) * task_amount))
+
+
+def sharing_notices(plan: Plan) -> list[str]:
+    if not plan.shares_gpus:
+        return []
+    count = len(set(plan.gpus))
+    return [
+        f"{plan.world_size} ranks share {count} GPU{'s' * (count > 1)}, so they talk over gloo in place of NCCL. "
+        f"That suits trying code out; -n {count} is faster."
+    ]
+
+
+def unused_gpu_notices(plan: Plan, settings: Settings, cluster: Cluster) -> list[str]:
+    """Say so where executors have GPUs that the job leaves idle, unless the user chose that."""
+    if cluster.on_one_machine or not cluster.gpus_per_executor:
+        return []
+    if not plan.gpus_per_node and settings.use_gpu is None:
+        return [
+            f"The executors have GPUs, but this job runs on CPUs: spark.task.resource.{plan.gpu_resource}.amount is "
+            "unset. Start Spark with that set to 1, or pass --cpu."
+        ]
+    if plan.gpus_per_node and settings.num_processes is None and cluster.executors is None:
+        return [f"This session cannot count its GPUs, so the job uses {sum(plan.gpus_per_node)}. Pass -n for more."]
+    return []
+
+
 def describe(plan: Plan) -> str:
     ranks = f"{plan.world_size} rank{'s' * (plan.world_size != 1)}"
     where = f"in {plan.nodes} Spark barrier task{'s' * (plan.nodes != 1)}" if plan.on_spark else "on this machine"
     devices = "CPU"
     if plan.gpus_per_node:
-        devices = f"GPUs {', '.join(plan.gpus)}" if plan.gpus else "the GPUs that Spark assigns"
+        devices = f"GPUs {', '.join(dict.fromkeys(plan.gpus))}" if plan.gpus else "the GPUs that Spark assigns"
     return f"{ranks} {where}, on {devices}, backend {plan.backend}"

@@ -10,6 +10,7 @@ import time
 from typing import Any
 
 from . import uplink
+from .gpu_values import GpuValue
 from .messages import LoadCheckpoint, Reply, SaveCheckpoint
 
 _RESERVED = frozenset({"rank", "time"})
@@ -26,9 +27,11 @@ def report(step: Any = None, **values: Any) -> None:
     line = uplink.current
     if line is None:
         return
+    from_gpu = False
     for name, value in values.items():
         if type(value) is not float:
-            values[name] = _number(name, value)
+            values[name] = number = _number(name, value)
+            from_gpu = from_gpu or type(number) is GpuValue
     if not _RESERVED.isdisjoint(values):
         raise ValueError("A metric cannot be called `rank` or `time`: job.metrics has those columns. Rename it.")
     if step is None:
@@ -38,14 +41,14 @@ def report(step: Any = None, **values: Any) -> None:
     elif type(step) is not int:
         step = float(_number("step", step))
         step = int(step) if step.is_integer() else step
-    line.points.append((step, time.time(), values))
+    line.report((step, time.time(), values), from_gpu=from_gpu)
 
 
-def _number(name: str, value: Any) -> Any:
+def _number(name: str, value: Any) -> float | GpuValue:
     if type(value) is int:
         return float(value)
     if getattr(value, "is_cuda", False) and value.numel() == 1 and not value.is_complex():
-        return value.detach().clone()  # Reading it here would make training wait for the GPU.
+        return GpuValue(value)  # Reading it here would make training wait for the GPU.
     with contextlib.suppress(TypeError, ValueError, RuntimeError):
         number = value.item() if hasattr(value, "item") else value
         if type(number) is float or isinstance(number, numbers.Real):

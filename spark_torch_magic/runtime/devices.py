@@ -6,9 +6,12 @@ import contextlib
 import functools
 import os
 import re
+import socket
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 
 
 def parse_visible(value: str) -> list[str]:
@@ -33,7 +36,30 @@ def _kind(device: str) -> str:
 
 @functools.cache
 def machine_gpus() -> tuple[str, ...]:
-    """The UUID of each NVIDIA GPU here, in order."""
+    """A name for each GPU here, in order, that no other machine's has."""
+    return _nvidia_gpus() or _amd_gpus()
+
+
+def _amd_gpus() -> tuple[str, ...]:
+    found = []
+    for node in sorted(AMD_NODES.glob("*"), key=lambda node: (len(node.name), node.name)):
+        with contextlib.suppress(OSError):  # A container may not read those of GPUs that it was not given.
+            if re.search(r"^simd_count [1-9]", (node / "properties").read_text(), re.MULTILINE):  # CPUs have none.
+                found.append(f"AMD-{socket.gethostname()}-{node.name}")
+    # This one hides GPUs at a lower level, and the other variables count among those that are left.
+    if (kept := os.environ.get("ROCR_VISIBLE_DEVICES")) is not None:
+        found = [found[int(each)] if each.isdigit() else each for each in visible_gpus(kept, found)] if found else []
+    return tuple(found)
+
+
+def selection(env: Mapping[str, str]) -> str | None:
+    """The value of the variable that says which GPUs a process with this environment sees."""
+    if "HIP_VISIBLE_DEVICES" in env and AMD_NODES.exists():
+        return env["HIP_VISIBLE_DEVICES"]
+    return env.get("CUDA_VISIBLE_DEVICES")
+
+
+def _nvidia_gpus() -> tuple[str, ...]:
     try:
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30).stdout
     except (OSError, subprocess.TimeoutExpired):

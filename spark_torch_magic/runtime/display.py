@@ -34,6 +34,11 @@ def display(*items: Any, raw: bool = False, **ipython_options: Any) -> None:
             uplink.current.send(Display(uplink.current.rank, data))
 
 
+def display_html(html: str) -> None:
+    """The rank's version of the `displayHTML` that Databricks and Synapse give a notebook."""
+    display({"text/plain": "<HTML>", "text/html": html}, raw=True)
+
+
 def _represent(item: Any) -> dict[str, Any]:
     data: dict[str, Any] = {"text/plain": repr(item)}
     if imports.is_a(item, "matplotlib.figure", "Figure"):

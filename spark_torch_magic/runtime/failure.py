@@ -15,6 +15,7 @@ from .messages import Raised
 
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Connection was likely closed|remote process exited"
+    r"|Watchdog caught collective operation timeout"
     r"|(gloo|c10d).*(Broken pipe|Connection refused|Socket closed|(Read|Write) error)"
     r"|Collective ops is aborted|\[/job:worker/replica:0/task:\d+\].*(unavailable|Socket closed)",
     re.IGNORECASE | re.DOTALL,

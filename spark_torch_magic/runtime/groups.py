@@ -12,11 +12,13 @@ from types import ModuleType
 from typing import Any
 
 from . import imports, torch_versions
+from .layout import GPU_BACKEND
 
 # If a DDP model is a gloo group's last owner, freeing it joins a thread that needs the GIL: a deadlock.
 _kept_alive: list[Any] = []
 _made_for_cell: Any = None
 _agent_env: dict[str, str] = {}
+_nccl_takes_cpu_tensors = False
 
 
 def host_store(listener: int) -> Any:
@@ -29,9 +31,12 @@ def host_store(listener: int) -> Any:
 
 
 def make_default(backend: str) -> None:
+    global _nccl_takes_cpu_tensors
     import torch.distributed as dist
 
-    dist.init_process_group(backend)
+    # Users' code and libraries compare `get_backend()` with "nccl", so our GPU groups keep that name.
+    _nccl_takes_cpu_tensors = backend == GPU_BACKEND
+    dist.init_process_group("nccl" if _nccl_takes_cpu_tensors else backend)
     treat_default_as_ours()
 
 
@@ -43,13 +48,13 @@ def treat_default_as_ours() -> None:
     _made_for_cell = dist.group.WORLD
 
 
-def install() -> None:
+def install(*, shares_gpu: bool) -> None:
     # Read now: tutorials overwrite these with values that only suit their own launcher.
     env = {name: os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE")}
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         env = {}
     _agent_env.update(env)
-    imports.when_imported("torch.distributed", functools.partial(_patch, env=env))
+    imports.when_imported("torch.distributed", functools.partial(_patch, env=env, shares_gpu=shares_gpu))
 
 
 def meet(purpose: str, timeout: timedelta) -> tuple[Any, int, int] | None:
@@ -70,17 +75,26 @@ def side_group(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
     return group
 
 
-def _patch(dist: ModuleType, env: dict[str, str]) -> None:
+def _patch(dist: ModuleType, env: dict[str, str], shares_gpu: bool) -> None:
     if not dist.is_available():
         return
     c10d = dist.distributed_c10d
     real_new_group, real_init = c10d._new_process_group_helper, c10d.init_process_group
-    signature = inspect.signature(real_init)
+    signature, group_signature = inspect.signature(real_init), inspect.signature(real_new_group)
     generations = itertools.count()
 
     @functools.wraps(real_new_group)
     def new_group(*args: Any, **kwargs: Any) -> Any:
-        _kept_alive.append(made := real_new_group(*args, **kwargs))
+        call = group_signature.bind(*args, **kwargs)
+        asked = call.arguments["backend"]
+        is_widened = _nccl_takes_cpu_tensors and asked == "nccl"
+        if is_widened:
+            call.arguments["backend"] = dist.Backend(GPU_BACKEND)
+        elif shares_gpu and ("nccl" in asked or asked == "undefined"):  # Device meshes and libraries ask for it.
+            call.arguments["backend"] = dist.Backend("gloo")
+        _kept_alive.append(made := real_new_group(*call.args, **call.kwargs))
+        if is_widened and (entry := c10d._world.pg_map.get(made[0])):
+            c10d._world.pg_map[made[0]] = (asked, *entry[1:])
         return made
 
     @functools.wraps(real_init)

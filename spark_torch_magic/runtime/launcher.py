@@ -22,6 +22,7 @@ _READ_NATIVELY = re.compile(
     r"(OMP|GOMP|MKL|OPENBLAS|GOTO|BLIS|NUMEXPR|LD|MALLOC|GLIBC|LC|TORCH|PYTORCH|C10|ATEN|DNNL|ONEDNN|NPY"
     r"|CUDA|CUBLAS|CUDNN|HIP|ROCR|ARROW|GLOG)_.*|KMP_(?!DUPLICATE_LIB_OK|INIT_AT_FORK).*|PYTHON.*|LANG|TZ"
 )
+_READ_AS_TORCH_LOADS = re.compile(r"OMP_|MKL_|PYTORCH_\w*ALLOC_CONF")
 _ASSIGNED_VARIABLE = re.compile(r"""(?:environ\[|environ\.setdefault\(|putenv\()\s*["'](\w+)["']\s*(?:,|\]\s*=[^=])""")
 _CANCEL_CHECK_SECONDS = 0.05
 _WARM_TRIES = 4
@@ -113,7 +114,7 @@ class AgentLine:
         if not isinstance(self._parent, WarmProcess):
             return True
         assigned = set(_ASSIGNED_VARIABLE.findall(script)) - {"CUDA_VISIBLE_DEVICES"}
-        return any(name in self._parent.ready.env_read or name.startswith(("OMP_", "MKL_")) for name in assigned)
+        return any(name in self._parent.ready.env_read or _READ_AS_TORCH_LOADS.match(name) for name in assigned)
 
     def claim(self, folder: str) -> None:
         """The first message: from now on the keeper removes this folder, however the job ends."""

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from .messages import RankSpec
 
 FIGURE_BACKEND = "module://spark_torch_magic.runtime.figures"
+# Plain nccl would reject tensors on the CPU.
+GPU_BACKEND = "cpu:gloo,cuda:nccl"
 # Set by torchrun for each worker. Values that the caller happens to have are stale.
 RANK_VARIABLES = frozenset(
     {"RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "NODE_RANK", "ROLE_NAME", "MASTER_ADDR", "MASTER_PORT"}
@@ -36,7 +38,7 @@ class Plan:
     ranks_per_node: int
     gpus_per_node: tuple[int, ...]  # Empty for a CPU job.
     backend: str
-    # Where one machine holds every node: its devices, to be shared out in order.
+    # Where one machine holds every node: its devices, to be shared out in order. Repeats are shared GPUs.
     gpus: tuple[str, ...] = ()
     framework: str = "torch"
     restarts: int = 0
@@ -45,6 +47,10 @@ class Plan:
     @property
     def world_size(self) -> int:
         return self.nodes * self.ranks_per_node
+
+    @property
+    def shares_gpus(self) -> bool:
+        return len(set(self.gpus)) < len(self.gpus)
 
     def ranks_of(self, node: int) -> range:
         return range(node * self.ranks_per_node, (node + 1) * self.ranks_per_node)
@@ -73,7 +79,9 @@ def node_environment(
         env.setdefault("GLOO_SOCKET_IFNAME", interface)
         env.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     env.update(chosen)
-    env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    env["CUDA_VISIBLE_DEVICES"] = ",".join(dict.fromkeys(gpus))
+    if "HIP_VISIBLE_DEVICES" in env:  # ROCm prefers it.
+        env["HIP_VISIBLE_DEVICES"] = env["CUDA_VISIBLE_DEVICES"]
     return env
 
 
@@ -116,12 +124,12 @@ def rank_specs(
             "TORCHELASTIC_RUN_ID": run_id,
             "TORCHELASTIC_USE_AGENT_STORE": True,
         }
-        device = f"cuda:{local_rank}" if gpus else "cpu"
+        device = f"cuda:{list(dict.fromkeys(gpus)).index(gpus[local_rank])}" if gpus else "cpu"
         if gpus and gpus[local_rank].startswith("MIG-"):
             # CUDA gives a process only one MIG instance, however many are listed.
             env["CUDA_VISIBLE_DEVICES"], device = gpus[local_rank], "cuda:0"
         if cluster:
             workers = [f"[{host}]:{port}" if ":" in host else f"{host}:{port}" for host, port in cluster]
             env["TF_CONFIG"] = json.dumps({"cluster": {"worker": workers}, "task": {"type": "worker", "index": rank}})
-        specs.append(RankSpec(rank, device, {name: str(value) for name, value in env.items()}))
+        specs.append(RankSpec(rank, device, {name: str(value) for name, value in env.items()}, plan.shares_gpus))
     return tuple(specs)

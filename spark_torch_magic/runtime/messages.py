@@ -34,6 +34,7 @@ class RankSpec:
     rank: int
     device: str
     env: dict[str, str]  # On top of the node's.
+    shares_gpu: bool = False  # Some ranks of the job do, so none can use NCCL.
 
 
 # Commands, towards an agent.

@@ -57,7 +57,7 @@ def is_safe_to_fork() -> bool:
     torch = sys.modules.get("torch")
     if threading.active_count() > 1 or (torch is not None and torch.cuda.is_initialized()):
         return False
-    if "/dev/nvidia-uvm" in open_files():
+    if open_files() & {"/dev/nvidia-uvm", "/dev/kfd"}:
         return False
     if _native_threads():
         with contextlib.suppress(ChildProcessError):

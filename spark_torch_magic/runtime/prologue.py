@@ -9,7 +9,7 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import display, exiting, frameworks, groups, imports, payload, sources, workers
+from . import cuda, display, exiting, frameworks, groups, imports, in_flight, payload, sources, workers
 from .frameworks import tensorflow
 
 PAYLOAD_FILE = "train_payload.bin"
@@ -87,19 +87,18 @@ def enter_cell(namespace: dict[str, Any], *, gpu: bool, backend: str) -> None:
     import torch
 
     numbers = _rank_numbers()
-    device = torch.device(_device or (f"cuda:{numbers['local_rank']}" if gpu else "cpu"))
-    if gpu and torch.cuda.is_available():
-        torch.cuda.set_device(device)
-    elif backend == "nccl":
-        raise RuntimeError(
-            f"nccl needs a GPU, but torch {torch.__version__} finds none here (CUDA_VISIBLE_DEVICES is "
-            f"{os.environ.get('CUDA_VISIBLE_DEVICES')!r}). Pass --cpu, or install a CUDA build of torch."
-        )
+    is_saved_script, index, shares_gpu = _payload_descriptor is None, numbers["local_rank"], False
+    if is_saved_script and gpu and "nccl" not in backend and (count := torch.cuda.device_count()):
+        index, shares_gpu = index % count, int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > count
+    device = torch.device(_device or (f"cuda:{index}" if gpu else "cpu"))
+    if gpu:
+        cuda.select(device, is_required="nccl" in backend)
     namespace.update(numbers, device=device, **shards)
     restore_variables(namespace, str(device))
-    if _payload_descriptor is None:
-        groups.install()
-        frameworks.install(gpu)
+    if is_saved_script:
+        groups.install(shares_gpu=shares_gpu)
+        in_flight.install()
+        frameworks.install(on_gpu=gpu, shares_gpu=shares_gpu)
     if backend != "none":
         groups.make_default(backend)
 
@@ -115,5 +114,6 @@ def enter_tensorflow_cell(namespace: dict[str, Any], *, gpu: bool, make_strategy
 def leave_cell() -> None:
     """Under plain torchrun: a gloo thread that wants the GIL while the interpreter shuts down aborts it."""
     exiting.join_threads()
+    in_flight.drain()
     tensorflow.finish_together()
     exiting.leave(0)

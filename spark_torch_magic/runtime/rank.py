@@ -14,12 +14,14 @@ from typing import Any, NoReturn
 
 from . import (
     build_locks,
+    cuda,
     display,
     exiting,
     failure,
     frameworks,
     groups,
     imports,
+    in_flight,
     preload,
     processes,
     prologue,
@@ -73,12 +75,15 @@ def _run(launch: Launch, spec: RankSpec, payload: int, channel: Connection) -> N
         if os.getpid() != pid:
             exiting.leave(0)  # The script forked, and the child ran to its end.
         exiting.join_threads()
+        in_flight.drain()
+        line.wait_for_gpu_values()
         display.show_open_figures()
         line.send(results.collect(launch.task, namespace, line))
     except BaseException as error:
         code = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
         if os.getpid() == pid:
             raised = failure.describe(error, spec.rank)
+            line.wait_for_gpu_values()
             line.send(raised)
             if not raised.lost_peer:
                 os.write(2, f"{raised.summary}\n".encode(errors="replace"))
@@ -110,9 +115,12 @@ def _prepare(launch: Launch, spec: RankSpec, payload: int) -> dict[str, Any]:
     imports.use_path(launch.sys_path, launch.task.module_files)
     prologue.assign(payload, spec.device, _open_shards(launch, spec.rank))
     display.install()
-    groups.install()
+    groups.install(shares_gpu=spec.shares_gpu)
+    in_flight.install()
+    if spec.device != "cpu":
+        cuda.warn_of_late_settings()
     build_locks.track(launch.folder)
-    frameworks.install(on_gpu=spec.device != "cpu")
+    frameworks.install(on_gpu=spec.device != "cpu", shares_gpu=spec.shares_gpu)
     return vars(module)
 
 

@@ -10,11 +10,11 @@ from collections import deque
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
+from . import gpu_values
 from .messages import Event, Metric, Notice, Reply
 
 _METRIC_INTERVAL = 0.1
 _POINTS_PER_MESSAGE = 5000
-Point = tuple[float, float, dict[str, float]]
 
 
 class Uplink:
@@ -26,7 +26,8 @@ class Uplink:
     def __init__(self, connection: Connection, rank: int, folder: str) -> None:
         self.rank = rank
         self.folder = folder
-        self.points: deque[Point] = deque()
+        self._points: deque[gpu_values.Point] = deque()
+        self._gpu_reader: gpu_values.Reader | None = None
         self._connection = connection
         self._outbox: queue.SimpleQueue[tuple[Event, queue.SimpleQueue[None]]] = queue.SimpleQueue()
         self._requests = itertools.count()
@@ -38,6 +39,16 @@ class Uplink:
         sent: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._outbox.put((event, sent))
         sent.get()
+
+    def report(self, point: gpu_values.Point, *, from_gpu: bool) -> None:
+        """Never blocks. After the first point from a GPU, all take its route, which keeps them in order."""
+        if from_gpu and self._gpu_reader is None:
+            self._gpu_reader = gpu_values.Reader(self._points.append)
+        (self._gpu_reader.add if self._gpu_reader else self._points.append)(point)
+
+    def wait_for_gpu_values(self) -> None:
+        if self._gpu_reader is not None:
+            self._gpu_reader.flush()
 
     def ask(self, question: Callable[[int], Event]) -> Reply:
         request = next(self._requests)
@@ -59,11 +70,8 @@ class Uplink:
                 sent.put(None)
 
     def _send_points(self) -> None:
-        for left in range(len(self.points), 0, -_POINTS_PER_MESSAGE):
-            batch = [self.points.popleft() for _ in range(min(left, _POINTS_PER_MESSAGE))]
-            # A value on a GPU is read here, so that training does not wait for the device.
-            points = [(step, at, {k: float(v) for k, v in values.items()}) for step, at, values in batch]
-            self._send(Metric(self.rank, points))
+        for left in range(len(self._points), 0, -_POINTS_PER_MESSAGE):
+            self._send(Metric(self.rank, [self._points.popleft() for _ in range(min(left, _POINTS_PER_MESSAGE))]))
 
     def _send(self, event: Event) -> None:
         try:

@@ -18,7 +18,8 @@ STATE_COLOURS = {
     "cancelled": AMBER,
 }
 
-# Classes are doubled where they must outweigh Jupyter's own rules.
+# Classes are doubled where they must outweigh Jupyter's own rules. The record takes the page's text colour, since
+# VS Code sets Jupyter's variable to near black on dark themes too, and puts only widgets on white.
 _RULES = f"""
 .stm.stm {{display:block; box-sizing:border-box; width:100%; margin:0; padding:8px 10px 10px;
   border:1px solid {BORDER}; border-radius:8px; color:var(--jp-ui-font-color1,inherit);
@@ -29,7 +30,7 @@ _RULES = f"""
 .stm.stm pre {{margin:0; padding:0; border:0; background:none; color:inherit; overflow:visible; flex:none;
   font:12px/17px var(--jp-code-font-family,monospace); white-space:pre-wrap; overflow-wrap:anywhere;
   word-break:normal}}
-.stm.stm-record {{margin-bottom:6px}}
+.stm.stm-record {{margin-bottom:6px; color:inherit}}
 .stm.stm a {{color:{BLUE}}}
 .stm.stm summary {{cursor:pointer; margin-top:6px}}
 .stm .stm-top {{display:flex; align-items:center; gap:6px; min-height:28px; overflow:visible}}

@@ -12,9 +12,7 @@ def _spark(tmp_path_factory):
 
 @pytest.fixture
 def on_spark(_spark):
-    _spark.reset()
-    yield _spark
-    _spark.assert_idle()
+    yield from _spark.lend()
 
 
 @pytest.fixture(params=["local", pytest.param("on_spark", marks=pytest.mark.spark)])

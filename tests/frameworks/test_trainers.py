@@ -128,6 +128,26 @@ def test_accelerate_and_transformers_do_not_split_a_shard_again(on_spark):
     assert kernel.value("steps, round(tuned.weight.item(), 2)") == ([26, 26], 1.0)
 
 
+def test_a_cpu_job_stays_off_apples_gpu(local):
+    local.kernel.run(SETUP)
+    local.kernel.run("""
+        %%torch_distribute -n 1 --out chosen
+        from unittest import mock
+        from lightning.fabric.accelerators import MPSAccelerator as FabricMps
+        from lightning.pytorch.accelerators import MPSAccelerator
+        MPSAccelerator.is_available = FabricMps.is_available = staticmethod(lambda: True)
+        with mock.patch("accelerate.state.is_mps_available", lambda: True):
+            drivers = L.Trainer(**QUIET).strategy.root_device, L.Fabric().device, Accelerator().device
+        chosen = [each.type for each in drivers]
+    """)
+    assert local.kernel.value("chosen") == ["cpu"] * 3
+
+
+def test_lightning_says_that_it_cannot_share_a_gpu(local):
+    cell = "%%torch_distribute -n 2 --env CUDA_VISIBLE_DEVICES=0\nimport lightning; lightning.Trainer()"
+    assert "Lightning needs a GPU for each rank" in local.kernel.fail(cell, "RankError").message
+
+
 def test_separate_copies_are_refused(local):
     kernel = local.kernel
     kernel.run(SETUP)

@@ -19,6 +19,9 @@ _STOPPED = re.compile(
 )
 _CANCELLED = re.compile(r"SPARK_JOB_CANCELLED|OPERATION_CANCELED|Job \d+ cancelled|[Ss]tage \d+ (was )?cancelled")
 _EXECUTOR_LOST = re.compile(r"ExecutorLostFailure \(executor (\S+)|Python worker exited unexpectedly")
+_OVER_MEMORY = re.compile(
+    r"(exceeding|beyond) .{0,15}memory limit|OOMKilled|exit (code|status)( is|:)? (137|-10[34])", re.IGNORECASE
+)
 _DRIVER_LOST = re.compile(r"Py4JNetworkError|Py4JError|ConnectionRefusedError|UNAVAILABLE|RETRIES_EXCEEDED")
 
 
@@ -37,6 +40,12 @@ def explain(error: BaseException) -> Lost:
         return Lost("The job was cancelled because its SparkSession was stopped.", "cancelled")
     if _CANCELLED.search(text):
         return Lost("The job was cancelled in Spark, from its UI or by a call that cancels jobs.", "cancelled")
+    if _EXECUTOR_LOST.search(text) and _OVER_MEMORY.search(text):
+        return Lost(
+            f"An executor's container{where} was killed, most likely for using too much memory. Ranks live outside "
+            "the JVM's heap, so raise spark.executor.memoryOverhead, not spark.executor.memory. YARN counts shared "
+            "pages once for each process: allow 1 GiB for each rank, on top of what it allocates."
+        )
     if match := _EXECUTOR_LOST.search(text):
         what = f"executor {match[1]}" if match[1] else "a Python worker of an executor"
         return Lost(f"Spark lost {what}{where}. It was killed, ran out of memory or lost its machine: see its log.")

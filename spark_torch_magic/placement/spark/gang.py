@@ -169,6 +169,7 @@ class SparkGang(Gang):
             on_one_machine=is_local_master(self._placement.master),
             watch_kernel=session.is_remote,
             frames=self._placement.frames,
+            has_thread_setting=bool(session.conf("spark.executorEnv.OMP_NUM_THREADS")),
         )
 
     def _description(self) -> str:

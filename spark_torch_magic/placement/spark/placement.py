@@ -12,7 +12,7 @@ from ...runtime.messages import Task
 from ...settings import Settings
 from .. import dataframes, local
 from ..base import Gang
-from ..plan import Cluster, plan_spark
+from ..plan import Cluster, plan_spark, sharing_notices, unused_gpu_notices
 from . import inputs
 from . import session as sessions
 from .gang import SparkGang
@@ -49,10 +49,13 @@ class SparkPlacement:
             self._threads = max(self.plan.nodes, devices.usable_cores())
             self.master, self.driver_host = f"local[{self._threads}]", "127.0.0.1"
             self.notices.append(f"There is no SparkSession, so this job starts an embedded {self.master} one.")
+            self.notices += sharing_notices(self.plan)
             return
         self.master, self.driver_host = session.conf("spark.master"), session.conf("spark.driver.host")
         self._check_settings(session, ssl_override or _SSL_OVERRIDES[settings.framework])
-        self.plan = plan_spark(settings, describe_cluster(session, settings, gpu_resource), gpu_resource)
+        cluster = describe_cluster(session, settings, gpu_resource)
+        self.plan = plan_spark(settings, cluster, gpu_resource)
+        self.notices += sharing_notices(self.plan) + unused_gpu_notices(self.plan, settings, cluster)
         self.awaits_slots(session)
 
     def _check_settings(self, session: sessions.Session, ssl_override: str) -> None:
@@ -102,9 +105,12 @@ def describe_cluster(session: sessions.Session, settings: Settings, gpu_resource
     driver_gpus: list[str] | None = None
     if on_one_machine:
         driver_gpus = session.driver_gpus(gpu_resource) or (None if session.is_remote else local.visible_gpus(settings))
+    per_executor = session.conf(f"spark.executor.resource.{gpu_resource}.amount").strip()
     return Cluster(
         on_one_machine,
         task_gpu_amount=session.conf(f"spark.task.resource.{gpu_resource}.amount"),
         driver_gpus=None if driver_gpus is None else tuple(driver_gpus),
         slots=session.slots() if settings.num_processes is None else None,
+        gpus_per_executor=int(per_executor) if per_executor.isdigit() else 0,
+        executors=session.executors() if per_executor else None,
     )

@@ -33,6 +33,8 @@ class Session:
 
     def __init__(self, spark: Any) -> None:
         self.spark = spark
+        # Tags and local properties belong to a thread. Ours start from those of the thread that made this object.
+        self._callers_tags = set(spark.getTags()) if self.is_remote else set[str]()
 
     def conf(self, key: str, default: str = "") -> str:
         try:
@@ -52,6 +54,11 @@ class Session:
         """How many tasks can run at once, if that can be known."""
         return None
 
+    def executors(self) -> int | None:
+        """How many there are or soon will be, if that can be known."""
+        instances = self.conf("spark.executor.instances")
+        return int(instances) if instances.isdigit() else None
+
     def awaits_executors(self) -> bool:
         """Fewer have registered than it is known to have asked for."""
         return False
@@ -68,7 +75,7 @@ class Session:
         raise NotImplementedError
 
     def tagged(self, tag: str, description: str) -> AbstractContextManager[None]:
-        """Tags belong to a thread, so the user's own groups and tags are left alone."""
+        """Mark the jobs of the calling thread, which must be one of ours. The user's thread is left as it is."""
         raise NotImplementedError
 
     def has_running_tasks(self, tag: str) -> bool:
@@ -81,6 +88,13 @@ class Session:
 class Classic(Session):
     name = "Spark"
 
+    def __init__(self, spark: Any) -> None:
+        super().__init__(spark)
+        self._callers_properties = None
+        with contextlib.suppress(Exception):  # What InheritableThread calls, but a platform may block it.
+            self._callers_properties = spark.sparkContext._jsc.sc().getLocalProperties().clone()
+            self._callers_tags = set(spark.getTags())  # Classic sessions have these from Spark 4 on.
+
     def driver_gpus(self, resource: str) -> list[str]:
         found = self.spark.sparkContext.resources.get(resource)
         return list(found.addresses) if found else []
@@ -91,15 +105,22 @@ class Classic(Session):
             return int(context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile()))
         return None
 
+    def executors(self) -> int | None:
+        with contextlib.suppress(Exception):  # A private call, which a platform may block.
+            return max(self._registered_executors(), self._requested_executors()) or None
+        return super().executors()
+
     def awaits_executors(self) -> bool:
+        return (wanted := self._requested_executors()) > 0 and self._registered_executors() < wanted
+
+    def _registered_executors(self) -> int:
+        return int(self.spark.sparkContext._jsc.sc().getExecutorMemoryStatus().size()) - 1  # Less the driver.
+
+    def _requested_executors(self) -> int:
         master = self.conf("spark.master")
         if match := re.match(r"local-cluster\[\s*(\d+)", master):
-            wanted = int(match[1])
-        elif master.startswith(("yarn", "k8s:")):
-            wanted = int(self.conf("spark.executor.instances", "2"))
-        else:
-            return False
-        return bool(self.spark.sparkContext._jsc.sc().getExecutorMemoryStatus().size() - 1 < wanted)  # Less the driver.
+            return int(match[1])
+        return int(self.conf("spark.executor.instances", "2")) if master.startswith(("yarn", "k8s:")) else 0
 
     def is_young(self) -> bool:
         return bool(time.time() - self.spark.sparkContext.startTime / 1000 < _YOUNG_SECONDS)
@@ -119,6 +140,10 @@ class Classic(Session):
 
     @contextlib.contextmanager
     def tagged(self, tag: str, description: str) -> Iterator[None]:
+        if self._callers_properties is not None:
+            self.spark.sparkContext._jsc.sc().setLocalProperties(self._callers_properties.clone())
+        for each in self._callers_tags:
+            self.spark.addTag(each)
         self.spark.sparkContext.addJobTag(tag)
         self.spark.sparkContext.setJobDescription(description)
         yield
@@ -162,7 +187,8 @@ class Connect(Session):
             if threading.current_thread() is thread and inflight_tasks:
                 self._seen_running.add(tag)
 
-        self.spark.addTag(tag)
+        for each in (*self._callers_tags, tag):
+            self.spark.addTag(each)
         if not hasattr(type(self.spark), "registerProgressHandler") or self.conf(_PROGRESS_INTERVAL) in ("0", "0s"):
             self._seen_running.add(tag)  # Not knowing is no reason to give up on a job.
             yield

@@ -44,6 +44,7 @@ class Orders:
     # A Connect server does not cancel the job of a client that died, so tasks must notice themselves.
     watch_kernel: bool
     frames: tuple[FrameSpec, ...]
+    has_thread_setting: bool  # The user set spark.executorEnv.OMP_NUM_THREADS.
 
 
 @dataclass(frozen=True)

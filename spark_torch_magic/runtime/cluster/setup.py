@@ -50,13 +50,15 @@ def describe_node(orders: Orders, context: Any, route: str) -> Hello:
         rank_ports=(),
         route=route,
         gpu_addresses=plan.gpus_of(node) or tuple(given.addresses if given else ()),
-        visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"),
+        visible_devices=devices.selection(os.environ),
         installed_gpus=devices.machine_gpus() if plan.gpus_per_node else (),
     )
 
 
 def environment(orders: Orders, context: Any, address: str, gpus: Sequence[str]) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON_WORKER_")}
+    if not orders.has_thread_setting:
+        inherited.pop("OMP_NUM_THREADS", None)  # Spark sets it to all the task's cores, which its ranks must share.
     threads = context.cpus() // orders.plan.ranks_per_node
     return layout.node_environment(inherited, orders.env, gpus, threads, network.interface_with(address))
 

@@ -170,9 +170,10 @@ class Stub:
 
     def _assign_gpus(self, hellos: list[Hello]) -> tuple[str, ...]:
         assigned = gpus.assign(self._orders.plan, hellos)
-        if shared := gpus.find_shared(hellos, assigned):
+        if not self._orders.plan.shares_gpus and (shared := gpus.find_shared(hellos, assigned)):
             if self._orders.plan.backend != "gloo":
-                raise ValueError(f"{shared} NCCL ranks cannot share one. Set spark.task.resource.gpu.amount to 1.")
+                remedy = "Set spark.task.resource.gpu.amount to 1, or share it with --backend gloo."
+                raise ValueError(f"{shared} NCCL ranks cannot share one. {remedy}")
             self._channel.post(m.Notice(shared))
         return assigned[self.node]
 
@@ -220,5 +221,7 @@ class Stub:
     def _on_peer_stop(self, vanished: int | None) -> None:
         if vanished is not None and not self._stopped.is_set():
             host = f" on {self._hellos[vanished].host}" if self._hellos else ""
-            self._channel.post(m.Lost(f"Task {vanished}{host} vanished: its executor was lost or killed.", "vanished"))
+            remedy = "If that was over memory, raise spark.executor.memoryOverhead."
+            reason = f"Task {vanished}{host} vanished: its executor was lost or killed. {remedy}"
+            self._channel.post(m.Lost(reason, "vanished"))
         self._bridge.stop()

@@ -16,9 +16,9 @@ _MADE_FOR_ONE_PROCESS = (
 )
 
 
-def install(on_gpu: bool) -> None:
+def install(*, on_gpu: bool, shares_gpu: bool) -> None:
     accelerate.install(on_gpu)
-    lightning.install()
+    lightning.install(on_gpu, shares_gpu)
     pieces.install()
 
 

@@ -13,10 +13,17 @@ from .. import groups, imports, uplink
 
 def install(on_gpu: bool) -> None:
     world_size = int(os.environ.get("WORLD_SIZE", 1))
+    if not on_gpu:
+        imports.when_imported("accelerate.state", _stay_on_cpu)
     if world_size > 1 and not on_gpu:
         imports.when_imported("accelerate.state", _share_gradients_on_cpu)
     imports.when_imported("accelerate.accelerator", _leave_shards_whole)
     imports.when_imported("accelerate", functools.partial(_launch_in_place, world_size=world_size))
+
+
+def _stay_on_cpu(state: ModuleType) -> None:
+    """No variable hides Apple's GPU from a CPU job, and Accelerate would choose it."""
+    os.environ.setdefault("ACCELERATE_TORCH_DEVICE", "cpu")
 
 
 def _share_gradients_on_cpu(state: ModuleType) -> None:
@@ -31,7 +38,6 @@ def _share_gradients_on_cpu(state: ModuleType) -> None:
         return real(self, True, *args, **kwargs)
 
     state.PartialState._prepare_backend = prepare_backend
-    os.environ.setdefault("ACCELERATE_TORCH_DEVICE", "cpu")
 
 
 def _leave_shards_whole(accelerator: ModuleType) -> None:

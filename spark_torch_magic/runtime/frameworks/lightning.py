@@ -25,10 +25,11 @@ RANK_READERS = {
 _STARTS_PROCESSES = re.compile(r"^ddp_(notebook|fork|spawn)")
 
 
-def install() -> None:
+def install(on_gpu: bool, shares_gpu: bool) -> None:
     devices, nodes = (int(os.environ.get(name, 1)) for name in ("LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE"))
     for module, name in DRIVERS:
-        imports.when_imported(module, functools.partial(_patch, name=name, devices=devices, nodes=nodes))
+        patch = functools.partial(_patch, name=name, devices=devices, nodes=nodes, on_gpu=on_gpu, shares=shares_gpu)
+        imports.when_imported(module, patch)
     for module, variable in RANK_READERS.items():
         imports.when_imported(module, functools.partial(_set_rank, rank=int(os.environ.get(variable, 0))))
 
@@ -37,12 +38,17 @@ def _set_rank(module: ModuleType, rank: int) -> None:
     module.rank_zero_only.rank = rank
 
 
-def _patch(module: ModuleType, name: str, devices: int, nodes: int) -> None:
+def _patch(module: ModuleType, name: str, devices: int, nodes: int, on_gpu: bool, shares: bool) -> None:
     driver, starts_training = getattr(module, name), "fit" if name == "Trainer" else "setup"
     real_init, real_start = driver.__init__, getattr(driver, starts_training)
 
     @functools.wraps(real_init)
     def init(self: Any, *args: Any, **options: Any) -> None:
+        accelerator = getattr(options.get("strategy"), "_accelerator", None) or options.get("accelerator", "auto")
+        if accelerator == "auto" and not on_gpu:
+            options["accelerator"] = "cpu"  # No variable hides Apple's GPU, and Lightning would choose it.
+        if shares and devices > 1 and accelerator != "cpu" and _devices_asked_for(options) != 1:
+            raise ValueError("Lightning needs a GPU for each rank, and these ranks share. Lower -n, or pass --cpu.")
         if options.get("strategy", "auto") == "auto" and _devices_asked_for(options) == 1 < devices * nodes:
             # Lightning recommends one device for `test` and `predict`, so only training is refused.
             vars(self)["_is_alone_in_job"] = True

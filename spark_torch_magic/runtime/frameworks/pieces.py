@@ -98,7 +98,7 @@ def own_piece(tensor: Any) -> Piece | None:
         if not placement.is_replicate():
             # The placement splits the positions just as it split the values, however it does that.
             dim = placement.dim % tensor.ndim
-            kept = torch.arange(tensor.shape[dim]) if positions[dim] is None else positions[dim]
+            kept = torch.arange(tensor.shape[dim], device="cpu") if positions[dim] is None else positions[dim]
             along = kept.view([len(kept) if each == dim else 1 for each in range(tensor.ndim)])
             chunks, _ = placement._split_tensor(along, mesh.size(axis), with_padding=False)
             positions[dim] = chunks[coordinate[axis]].flatten()
@@ -122,6 +122,7 @@ def assemble(tensor: Any, pieces: Sequence[Piece | None]) -> Any:
             whole.narrow(0, positions[0][0], len(values)).copy_(values)
         else:
             axes = [range(size) if each is None else each for each, size in zip(positions, layout, strict=True)]
-            whole[torch.meshgrid(*map(torch.tensor, axes), indexing="ij") if axes else ()] = values
+            indices = [torch.tensor(axis, device="cpu") for axis in axes]
+            whole[torch.meshgrid(*indices, indexing="ij") if axes else ()] = values
         filled[tuple(each and each[0] for each in positions)] = values.numel()
     return whole.view(shape) if sum(filled.values()) == whole.numel() else None

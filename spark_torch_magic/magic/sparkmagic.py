@@ -1,0 +1,15 @@
+"""sparkmagic's kernels send ordinary cells to a Livy server, but run `%%` cells themselves."""
+
+from __future__ import annotations
+
+from typing import Any
+
+WARNING = (
+    "This is a sparkmagic (Livy) kernel. It runs %%torch_distribute on the notebook's own machine, where only %%local "
+    "cells' variables exist, and no SparkSession. To train on the cluster, install this package there and call "
+    "TorchDistributor in an ordinary cell, or use a Python kernel with a SparkSession of its own."
+)
+
+
+def is_kernel_of(shell: Any) -> bool:
+    return any(kind.__module__.startswith("sparkmagic.") for kind in type(getattr(shell, "kernel", None)).__mro__)

@@ -1,0 +1,60 @@
+"""Reads the GPU tensors given to `report`, so that neither training nor the rank's other events wait for them."""
+
+from __future__ import annotations
+
+import queue
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+Point = tuple[float, float, dict[str, Any]]  # Step, time, values.
+_PATIENCE = 0.5
+
+
+class GpuValue:
+    """A number on its way from a GPU. Its copy is queued behind the kernels that compute it."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._copy = tensor.detach().to("cpu", non_blocking=True, copy=True)
+        self._arrival = None
+        if tensor.device.type == "cuda":
+            self._arrival = sys.modules["torch"].cuda.Event(blocking=True)
+            self._arrival.record(sys.modules["torch"].cuda.current_stream(tensor.device))
+
+    def __float__(self) -> float:
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        return float(self._copy)
+
+
+class Reader:
+    """Passes points on in order, from a thread of its own, which a broken or stuck GPU may hold for good."""
+
+    def __init__(self, deliver: Callable[[Point], None]) -> None:
+        self._deliver = deliver
+        self._waiting: queue.SimpleQueue[Point | threading.Event] = queue.SimpleQueue()
+        self.add = self._waiting.put
+        threading.Thread(target=self._read, name="gpu values", daemon=True).start()
+
+    def flush(self) -> None:
+        """Wait for the points added so far, for as long as they keep arriving."""
+        self._waiting.put(reached := threading.Event())
+        left = float("inf")
+        while left > (left := self._waiting.qsize()) and not reached.wait(_PATIENCE):
+            pass
+
+    def _read(self) -> None:
+        while True:
+            if isinstance(point := self._waiting.get(), threading.Event):
+                point.set()
+                continue
+            step, time, values = point
+            numbers = {}
+            for name, value in values.items():
+                try:
+                    numbers[name] = float(value)
+                except Exception:
+                    continue  # The rank meets the same CUDA error, and reports it with its line.
+            if numbers:
+                self._deliver((step, time, numbers))
