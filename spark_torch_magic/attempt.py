@@ -164,4 +164,4 @@ class Attempt:
             detail = f"its ranks did not meet at {self._master}" if self._master else f"it was still {phase}"
             remedy = "To wait longer, raise TorchDistribute.startup_timeout."
             sentences = [f"The job did not start within {limit:g} s: {detail}.", self._state.stall, remedy]
-            self._fail(m.Lost(" ".join(filter(None, sentences)), "launch"))
+            self._fail(m.Lost(" ".join(filter(None, sentences))))

@@ -21,6 +21,7 @@ _WATCHDOG = re.compile(r"Watchdog caught collective operation timeout.*|watchdog
 _NATIVE_FRAME = re.compile(r"(\[rank\d+\]: ?)?(frame #\d+: |Exception raised from )")
 _LAST_LINES = 10
 _LINES_SEARCHED = 300
+ASK_THE_DOCTOR = "\nTo check this place, run %torch_doctor with the same options."
 _SAME_CALLS = "Every rank must make the same collective calls, so give each the same number of steps."
 _RED, _GREEN, _PLAIN = "\x1b[31m", "\x1b[32m", "\x1b[0m"
 _SIGNAL_HINTS = {
@@ -89,7 +90,9 @@ def explain(
     if isinstance(fault, Lost):
         if fault.kind == "cancelled":
             return JobCancelled(fault.reason)
-        return (DistributeError if started else LaunchError)(fault.reason)
+        if started:
+            return DistributeError(fault.reason)
+        return LaunchError(fault.reason + ("" if fault.kind == "launch" else ASK_THE_DOCTOR))
     rank = ranks[fault.rank]
     who = f"rank {rank.rank} on {rank.host}"
     if isinstance(fault, Exited):
@@ -105,7 +108,8 @@ def explain(
         error.rank, error.host, error.exit_code = rank.rank, rank.host, cause.code
     elif not started:
         detail = fault.traceback if fault.where else fault.summary
-        error = LaunchError(f"{who} could not start: {detail}{_missing_module_hint(cause, rank.host)}")
+        hint = _missing_module_hint(cause, rank.host) or ("" if fault.where else ASK_THE_DOCTOR)
+        error = LaunchError(f"{who} could not start: {detail}{hint}")
     else:
         heading = _explain_lost_peer(fault, ranks) or f"{who} raised"
         hint = _missing_module_hint(cause, rank.host) or _missing_file_hint(cause) or _hint(fault.summary, unsent)

@@ -13,6 +13,7 @@ CHOICES = {
     "display": ("auto", "widgets", "text"),
     "link": ("auto", "direct", "spark", "none"),
     "framework": ("torch", "tensorflow"),
+    "launcher": ("builtin", "torchrun"),
 }
 _SECONDS_PER_UNIT = {"": 1, "s": 1, "m": 60, "h": 3600}
 _LEAST_COUNTS = {
@@ -57,6 +58,7 @@ class Settings:
     restarts: int = 0
     checkpoint_dir: str | None = None
     data: Mapping[str, Any] = field(default_factory=dict, repr=False)  # Spark DataFrames by name.
+    launcher: str = "builtin"
 
     max_local_ranks: int = 256
     max_variable_bytes: int = 16 * GIB
@@ -69,12 +71,15 @@ class Settings:
     @property
     def warm_for(self) -> float | None:
         """How long an unused warm process lives, or None if this job starts cold."""
-        return None if self.cold or self.framework != "torch" else self.warm_idle_timeout
+        is_cold = self.cold or self.framework != "torch" or self.launcher == "torchrun"
+        return None if is_cold else self.warm_idle_timeout
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+        if self.launcher == "torchrun" and self.framework != "torch":
+            raise ValueError("torchrun cannot start TensorFlow workers. Use the builtin launcher.")
         for name, least in _LEAST_COUNTS.items():
             value = getattr(self, name)
             if value is not None and not (hasattr(value, "__index__") and value >= least):

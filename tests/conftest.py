@@ -7,7 +7,7 @@ from sparks import ConnectServer
 FOLDER_NAME = "café notebooks"
 PLACES = [
     "local",
-    pytest.param("cold", marks=pytest.mark.slow),
+    *(pytest.param(name, marks=pytest.mark.slow) for name in ("cold", "torchrun")),
     *(pytest.param(name, marks=pytest.mark.spark) for name in MASTERS),
     *(
         pytest.param(f"connect-{link}", marks=[pytest.mark.spark, pytest.mark.connect])

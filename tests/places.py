@@ -85,4 +85,5 @@ def open_place(name, folder, connect_server=None):
     else:
         with Kernel(folder) as kernel:
             kernel.run(f"%config TorchDistribute.cold = {name == 'cold'}")
+            kernel.run(f"%config TorchDistribute.launcher = {'torchrun' if name == 'torchrun' else 'builtin'!r}")
             yield Place(name, kernel)

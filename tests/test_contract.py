@@ -235,14 +235,15 @@ def test_functions_and_files(place):
     )
     kernel.run("""%torch_distribute --out said "train file.py" --lr 0.1 'a b' """)
     assert kernel.value("said") == ("__main__", "sibling", 2, ["--lr", "0.1", "a b"])
-    kernel.run(f"""
+    kernel.run("""
         def train(base, *, factor):
             dist.init_process_group("gloo")
             total = torch.tensor(base + dist.get_rank())
             dist.all_reduce(total)
             return dist.get_rank(), total.item() * factor
-        options = dict(cold={place.name == "cold"}, link=get_ipython().magics_manager.registry["TorchDistribute"].link)
-        distributor = TorchDistributor(2, local_mode={place.name in ("local", "cold")}, use_gpu=False, **options)
+        config = get_ipython().magics_manager.registry["TorchDistribute"]
+        options = dict(cold=config.cold, link=config.link, launcher=config.launcher)
+        distributor = TorchDistributor(2, local_mode=not config.spark, use_gpu=False, **options)
         job = distributor.submit(train, 10, factor=2)
         await job
     """)

@@ -339,3 +339,19 @@ def test_values_reach_the_tests_whatever_else_the_kernel_prints(kernel):
     assert (
         kernel.value("print('WARN TaskSetManager: Lost task', file=sys.stderr, flush=True) or [1] * 2000") == [1] * 2000
     )
+
+
+@pytest.mark.slow
+def test_where_the_builtin_launcher_cannot_start_it_suggests_torchrun_which_can(kernel, tmp_path):
+    # A torch whose store cannot take over a socket, as 2.4 to 2.7 could not with their default server.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import spark_torch_magic.runtime.torch_versions as versions\n"
+        "versions.store_server_options = lambda listener: {'no_such_option': listener}\n"
+    )
+    cell = f"%%torch_distribute -n 1 --cold --env PYTHONPATH={tmp_path} {{}}\ndist.barrier()"
+    assert "Try --launcher torchrun" in kernel.fail(cell.format(""), "LaunchError").message
+    kernel.run(cell.format("--launcher torchrun"))
+    assert (
+        "cannot start TensorFlow"
+        in kernel.fail(cell.format("--launcher torchrun --framework tensorflow"), "LaunchError").message
+    )

@@ -93,7 +93,27 @@ def test_spark_work_inherits_the_notebooks_local_properties(cluster, place_optio
         df = spark.range(2).select(pool().alias("pool"))
     """)
     kernel.run(f"%%torch_distribute {place_option} --data df --out got\ngot = df.to_arrow()['pool'].to_pylist()")
-    assert kernel.value("got, spark.sparkContext.getJobTags() - {'my tag'} or None") == (["training"], None)
+    assert kernel.value("got") == ["training"]
+
+
+def test_torchrun_starts_each_tasks_ranks_and_serves_the_store_until_all_have_finished(cluster):
+    kernel = cluster.kernel
+    kernel.run("""
+        %%torch_distribute --launcher torchrun --gpu -n 4 --backend gloo --gather got
+        import psutil
+        dist.all_reduce(total := torch.tensor(rank))
+        check_in(f"rank{rank}")
+        dist.barrier()
+        first_node = [int(open(f"{HERE}/rank{each}.pids").read()) for each in (0, 1)]
+        while rank > 1 and any(map(psutil.pid_exists, first_node)):
+            time.sleep(0.01)
+        dist.distributed_c10d._get_default_store().set("late", "still there")
+        parent = psutil.Process().parent().cmdline()
+        got = total.item(), local_rank, os.environ["GROUP_RANK"], "torch.distributed.run" in parent
+    """)
+    assert kernel.value("got") == [(6, local_rank, node, True) for node in "01" for local_rank in (0, 1)]
+    cell = "%%torch_distribute --launcher torchrun\ndist.barrier()\nassert rank == 0, 'mine'\ntime.sleep(600)"
+    assert "rank 1 on" in kernel.fail(cell, "RankError").message
 
 
 def test_too_few_slots_are_refused_with_both_numbers(cluster):

@@ -139,6 +139,7 @@ def parser() -> Parser:
     table.option("--save-script", "DIR", "Also write train.py and its payload to DIR, for torchrun.", type=path)
     table.choice("link", "The route for live output from executors. Default: auto.")
     table.choice("framework", "Default: torch.")
+    table.choice("launcher", "What starts each node's ranks. Default: builtin, which is much faster.")
     table.switch("--cold", "Start fresh interpreters instead of warm ones.")
     table.option("--data", "df1,df2", "On each rank these Spark DataFrames become that rank's Shard.", **names)
     table.option(

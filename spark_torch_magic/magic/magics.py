@@ -18,7 +18,7 @@ from ..versions.traitlets import AnyTrait
 from . import options, sparkmagic
 
 _DEFAULTS = Settings()
-_LINE_MAGICS = ("torch_distribute", "torch_jobs", "torch_cancel")
+_LINE_MAGICS = ("torch_distribute", "torch_jobs", "torch_cancel", "torch_doctor")
 
 
 class _Duration(AnyTrait):
@@ -46,6 +46,7 @@ class TorchDistribute(Magics):
     display = traitlets.Enum(CHOICES["display"], _DEFAULTS.display, help="How a job is shown.")
     link = traitlets.Enum(CHOICES["link"], _DEFAULTS.link, help="The route for live output from executors.")
     framework = traitlets.Enum(CHOICES["framework"], _DEFAULTS.framework, help="What a cell trains with.")
+    launcher = traitlets.Enum(CHOICES["launcher"], _DEFAULTS.launcher, help="What starts each node's ranks.")
     cold = traitlets.Bool(_DEFAULTS.cold, help="Start fresh interpreters, and keep no warm process.")
     restarts = traitlets.Int(_DEFAULTS.restarts, min=0, help="Relaunches after a failure.")
     checkpoint_dir = traitlets.Unicode(None, allow_none=True, help="Where save_checkpoint lands.")
@@ -99,6 +100,17 @@ class TorchDistribute(Magics):
         from . import jobs
 
         jobs.cancel(line)
+
+    @no_var_expand
+    @line_magic
+    def torch_doctor(self, line: str) -> None:
+        """%torch_doctor [options]: check the place that these options of %%torch_distribute choose."""
+        from .. import doctor
+
+        chosen = options.parse(line, self.shell.user_ns, cell=True)
+        if sparkmagic.is_kernel_of(self.shell):
+            print(sparkmagic.WARNING)
+        doctor.run(self.settings(chosen.settings))
 
 
 def load(shell: Any) -> None:

@@ -47,8 +47,10 @@ class Gang(ABC):
     def _run_to_end(self) -> None:
         try:
             self._run()
-        except (DistributeError, OSError) as error:
+        except DistributeError as error:
             self.events.put(Lost(str(error), "launch"))
+        except OSError as error:
+            self.events.put(Lost(str(error)))
         except Exception as error:
             self.events.put(Lost(f"{type(error).__name__}: {error}"))
         finally:

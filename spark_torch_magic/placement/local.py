@@ -152,6 +152,7 @@ class _LocalGang(Gang):
             env=placement.env,
             grace=placement.settings.grace,
             frames=placement.frames,
+            launcher=plan.launcher,
             cold=agent.needs_fresh_ranks(task.script),
         )
 

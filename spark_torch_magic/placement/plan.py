@@ -60,6 +60,7 @@ def plan_local(settings: Settings, visible_gpus: Sequence[str]) -> Plan:
         gpus=gpus,
         framework=settings.framework,
         restarts=settings.restarts,
+        launcher=settings.launcher,
     )
 
 
@@ -110,6 +111,7 @@ def plan_spark(settings: Settings, cluster: Cluster, gpu_resource: str = "gpu") 
         framework=settings.framework,
         restarts=settings.restarts,
         gpu_resource=gpu_resource,
+        launcher=settings.launcher,
     )
 
 
@@ -151,4 +153,4 @@ def describe(plan: Plan) -> str:
     devices = "CPU"
     if plan.gpus_per_node:
         devices = f"GPUs {', '.join(dict.fromkeys(plan.gpus))}" if plan.gpus else "the GPUs that Spark assigns"
-    return f"{ranks} {where}, on {devices}, backend {plan.backend}"
+    return f"{ranks} {where}, on {devices}, backend {plan.backend}" + ", under torchrun" * (plan.launcher == "torchrun")

@@ -41,6 +41,7 @@ from .messages import (
     Stacks,
     Stop,
 )
+from .torchrun_handle import Torchrun
 from .usage import UsageMeter
 
 EXIT_DEADLINE = 30.0
@@ -62,6 +63,7 @@ class Agent:
         self._children: list[Child] = []
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._timers: list[tuple[float, Callable[[], object]]] = []
+        self._torchrun: Torchrun | None = None
         self._stopping = False
         self._meter = UsageMeter()
 
@@ -94,11 +96,17 @@ class Agent:
         if not launch.task.path:
             with open(rank.script_path(launch), "w", encoding="utf-8") as script:
                 script.write(launch.task.script)
+        if launch.launcher == "torchrun":
+            self._children = [Child(launch, spec) for spec in launch.ranks]
+            listener = self._listener.pop() if self._listener else None
+            self._torchrun = Torchrun(launch, self._children, self._payload, listener)
+            return
         cold = launch.cold or imports.shadows_loaded_module(launch.sys_path)
         for spec in launch.ranks:
+            self._children.append(Child(launch, spec))
             ours = [self._owner.fileno(), *self._listener]
             ours += [descriptor for child in self._children for descriptor in child.descriptors]
-            self._children.append(Child(launch, spec, self._payload, cold=cold, close=ours))
+            self._children[-1].fork(self._payload, cold=cold, close=ours)
 
     def _supervise(self) -> None:
         if self._listener:
@@ -114,10 +122,13 @@ class Agent:
         for child in self._children:
             self._watch_output(child)
             self._watch(child.channel.fileno(), partial(self._on_messages, child))
+        if self._torchrun:
+            self._watch(self._torchrun.reports, self._on_exits)
         self._after(_USAGE_INTERVAL, self._report_usage)
 
         self._on_exits()
-        while self._alive():
+        # torchrun stays until the other nodes have finished, since it serves their store.
+        while self._alive() or (self._torchrun and not self._torchrun.has_ended and not self._stopping):
             soonest = min(when for when, _ in self._timers)
             for key, _ in self._selector.select(max(0.0, soonest - time.monotonic())):
                 if key.fd in self._selector.get_map():
@@ -139,7 +150,8 @@ class Agent:
         except ImportError:
             pass  # A rank that needs torch fails on its own import, with a better message.
         except Exception as error:
-            self._events.put(Lost(f"Could not start the ranks' rendezvous store: {error}", "launch"))
+            reason = f"The built-in launcher could not start the ranks' store on this torch: {error}"
+            self._events.put(Lost(f"{reason.rstrip('.')}. Try --launcher torchrun.", "launch"))
 
     def _send_events(self) -> None:
         while True:
@@ -202,18 +214,34 @@ class Agent:
 
     def _on_exits(self) -> None:
         codes, _ = processes.reap()
-        ended = [child for child in self._alive() if child.pid in codes]
+        if self._torchrun:
+            ended = self._hear_torchrun(self._torchrun, codes.get(self._torchrun.pid))
+        else:
+            ended = {child: codes[child.pid] for child in self._alive() if child.pid in codes}
         stopping = self._stopping
-        for child in ended:
+        for child, code in ended.items():
             self._on_messages(child)
             self._forward_output(child)
-            child.exit_code = 0 if child.overstayed else codes[child.pid]
+            child.exit_code = 0 if child.overstayed else code
             child.end_group()
             crash_dump = child.read_dump() if child.exit_code < 0 else ""
             self._events.put(Exited(child.rank, child.exit_code, stopping, crash_dump))
         # For a rank that raised, the stop is already timed.
         if any(child.exit_code and not child.raised for child in ended):
             self._stop()
+
+    def _hear_torchrun(self, torchrun: Torchrun, own_code: int | None) -> dict[Child, int]:
+        """The ranks that have just ended, with their exit codes. If torchrun has, they all went with it."""
+        ended = torchrun.read_exits()
+        if own_code is None:
+            return ended
+        torchrun.has_ended = True
+        self._unwatch(torchrun.reports)
+        if (left := [child for child in self._alive() if child not in ended]) and not self._stopping:
+            reason = f"torchrun's agent on {socket.gethostname()} ended with code {own_code}, and its ranks with it."
+            self._events.put(Lost(f"{reason}\n{torchrun.last_words()}".strip()))
+            self._stop()
+        return ended | dict.fromkeys(left, -signal.SIGKILL.value)
 
     def _on_command(self) -> None:
         try:
@@ -244,6 +272,8 @@ class Agent:
             # Ranks only: a DataLoader worker's death would raise inside its rank's SIGTERM handler.
             working = [child.pid for child in self._alive() if not (child.raised or child.returned)]
             processes.send_signal(working, signal.SIGTERM)
+            if not all(working):  # torchrun has yet to start them, so there is nothing to tidy up.
+                grace = 0
         self._after(self._launch.grace if grace is None else grace, self._kill)
 
     def _kill(self) -> None:

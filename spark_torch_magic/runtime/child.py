@@ -9,7 +9,6 @@ import pickle
 import signal
 import socket
 import struct
-from functools import partial
 from multiprocessing.connection import Connection
 
 from . import processes, rank
@@ -20,7 +19,10 @@ _LENGTH = struct.Struct("!i")
 
 
 class Child:
-    def __init__(self, launch: Launch, spec: RankSpec, payload: int, *, cold: bool, close: list[int]) -> None:
+    """The pipes to one rank, and what is known of its life. Either `fork` or torchrun starts the process."""
+
+    def __init__(self, launch: Launch, spec: RankSpec) -> None:
+        self.pid = 0
         self.rank = spec.rank
         self.on_gpu = spec.device.startswith("cuda")
         self.exit_code: int | None = None
@@ -32,15 +34,46 @@ class Child:
         self._dump_path = rank.dump_path(launch, spec.rank)
         self._dump_start = 0
         self._received = bytearray()
+        self._launch = launch
+        self._spec = spec
 
-        self.output, output_writer = os.pipe()
+        self.output, self.output_writer = os.pipe()
         self.channel, far_end = socket.socketpair()
+        self.far_channel = far_end.detach()
         self.descriptors = [self.output, self.channel.fileno()]
-        become = partial(_become_rank, launch, spec, payload, output_writer, far_end.fileno(), cold)
-        self.pid = processes.fork(partial(become, close=[*close, *self.descriptors]))
-        os.close(output_writer)
-        far_end.close()
         os.set_blocking(self.output, False)
+
+    def fork(self, payload: int, *, cold: bool, close: list[int]) -> None:
+        self.pid = processes.fork(lambda: self._become_rank(payload, cold, close))
+        self.close_far_ends()
+
+    def close_far_ends(self) -> None:
+        os.close(self.output_writer)
+        os.close(self.far_channel)
+
+    @staticmethod
+    def orders_path(launch: Launch, local_rank: str) -> str:
+        return os.path.join(launch.folder, f"orders-{local_rank}")
+
+    def write_orders(self, payload: int) -> str:
+        """Write the file from which a fresh interpreter learns which rank it is, and return its path."""
+        with open(self.orders_path(self._launch, self._spec.env["LOCAL_RANK"]), "wb") as file:
+            pickle.dump((dataclasses.replace(self._launch, env={}), self._spec, payload, self.far_channel), file)
+        return file.name
+
+    def _become_rank(self, payload: int, cold: bool, close: list[int]) -> None:
+        processes.die_with_parent()
+        os.setsid()
+        os.dup2(self.output_writer, 1)
+        os.dup2(self.output_writer, 2)
+        for descriptor in (self.output_writer, *close):
+            os.close(descriptor)
+        os.chdir(self._launch.cwd)
+        if not cold:
+            rank.run(self._launch, self._spec, payload, Connection(self.far_channel))
+        command = processes.command("rank", self.write_orders(payload))
+        processes.inherit_only([self.far_channel, payload])
+        os.execve(command[0], command, {**self._launch.env, **self._spec.env})
 
     def read_output(self) -> bytes:
         try:
@@ -89,27 +122,6 @@ class Child:
 
     def end_group(self) -> None:
         """Only Linux can adopt orphans. Elsewhere the rank's process group is the best handle on them."""
-        if not processes.LINUX:
+        if self.pid and not processes.LINUX:
             with contextlib.suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)
-
-
-def _become_rank(
-    launch: Launch, spec: RankSpec, payload: int, output: int, channel: int, cold: bool, close: list[int]
-) -> None:
-    processes.die_with_parent()
-    os.setsid()
-    os.dup2(output, 1)
-    os.dup2(output, 2)
-    for descriptor in (output, *close):
-        os.close(descriptor)
-    os.chdir(launch.cwd)
-    if not cold:
-        rank.run(launch, spec, payload, Connection(channel))
-    orders = os.path.join(launch.folder, f"orders-{spec.rank}")
-    with open(orders, "wb") as file:
-        pickle.dump((dataclasses.replace(launch, env={}), spec), file)
-    os.set_inheritable(channel, True)
-    os.set_inheritable(payload, True)
-    arguments = processes.command("rank", orders, payload, channel)
-    os.execve(arguments[0], arguments, {**launch.env, **spec.env})

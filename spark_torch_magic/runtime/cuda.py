@@ -27,7 +27,7 @@ def select(device: Any, *, is_required: bool) -> None:
     if is_usable:
         torch.cuda.set_device(device)
     elif is_required:
-        raise RuntimeError(f"nccl needs a GPU, but {why_unusable()}")
+        raise RuntimeError(f"This job needs a GPU, but {why_unusable()}")
 
 
 def why_unusable() -> str:

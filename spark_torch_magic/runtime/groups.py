@@ -21,13 +21,14 @@ _agent_env: dict[str, str] = {}
 _nccl_takes_cpu_tensors = False
 
 
-def host_store(listener: int) -> Any:
+def host_store(listener: int, *, multi_tenant: bool = False) -> Any:
     """Serve the store on a socket that is already bound: no race for the port, and no other interface."""
     from torch.distributed import TCPStore
 
     with socket.socket(fileno=os.dup(listener)) as bound:
         host, port = bound.getsockname()[:2]
-    return TCPStore(host, port, is_master=True, wait_for_workers=False, **torch_versions.store_server_options(listener))
+    options = torch_versions.store_server_options(listener)
+    return TCPStore(host, port, is_master=True, wait_for_workers=False, multi_tenant=multi_tenant, **options)
 
 
 def make_default(backend: str) -> None:

@@ -43,6 +43,7 @@ class Plan:
     framework: str = "torch"
     restarts: int = 0
     gpu_resource: str = "gpu"
+    launcher: str = "builtin"
 
     @property
     def world_size(self) -> int:

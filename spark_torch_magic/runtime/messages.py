@@ -53,6 +53,7 @@ class Launch:
     grace: float
     cold: bool
     frames: tuple[FrameSpec, ...]  # Their shards are in the folder.
+    launcher: str
 
 
 @dataclass(frozen=True)
@@ -206,7 +207,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Lost:
-    """The job cannot go on, through no fault of a rank."""
+    """The job cannot go on, through no fault of a rank. The kind "launch" says that the reason has its remedy."""
 
     reason: str
     kind: Literal["launch", "failure", "cancelled", "vanished"] = "failure"

@@ -51,6 +51,13 @@ def fork(child: Callable[[], object]) -> int:
         os._exit(code)
 
 
+def inherit_only(descriptors: list[int]) -> None:
+    """Choose what the next `exec` keeps, beside the standard streams. Those received on a socket would all stay."""
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):  # The listing's own is closed again.
+            os.set_inheritable(descriptor, descriptor <= 2 or descriptor in descriptors)
+
+
 def die_with_parent() -> None:
     """Works even when this process is stuck in native code."""
     if LINUX:
@@ -122,7 +129,7 @@ def descendants() -> list[int]:
 
 
 def send_signal(pids: list[int], number: int) -> None:
-    for pid in pids:
+    for pid in filter(None, pids):  # 0 stands for a rank that has not started. To `kill` it means our whole group.
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
 

@@ -43,6 +43,10 @@ def assign(payload_descriptor: int, device: str, own_shards: dict[str, Any]) -> 
     shards.update(own_shards)
 
 
+def assigned_device() -> str:
+    return _device or "cpu"
+
+
 def restore_variables(namespace: dict[str, Any], device: str = "cpu") -> None:
     global manifest
     descriptor = _payload_descriptor

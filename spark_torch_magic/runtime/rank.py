@@ -44,11 +44,11 @@ def dump_path(launch: Launch, rank: int) -> str:
     return os.path.join(launch.folder, f"stack-{rank}.txt")
 
 
-def main(orders: str, payload: str, channel: str) -> NoReturn:
+def main(orders: str) -> NoReturn:
     """The entry point of a fresh interpreter, whose environment is already the rank's."""
     with open(orders, "rb") as file:
-        launch, spec = pickle.load(file)
-    _run(launch, spec, int(payload), Connection(int(channel)))
+        launch, spec, payload, channel = pickle.load(file)
+    _run(launch, spec, payload, Connection(channel))
 
 
 def run(launch: Launch, spec: RankSpec, payload: int, channel: Connection) -> NoReturn:

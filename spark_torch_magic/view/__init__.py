@@ -15,7 +15,7 @@ from .record import PinnedView
 from .text import TextView
 from .watcher import Watcher
 
-__all__ = ["uninstall", "watch", "watch_in_background"]
+__all__ = ["hears_clicks", "uninstall", "watch", "watch_in_background"]
 
 
 def watch(job: Watched, mode: str) -> bool:
@@ -48,6 +48,12 @@ def watch(job: Watched, mode: str) -> bool:
 def watch_in_background(job: Watched, mode: str) -> None:
     """Return at once; a thread keeps the view up to date and ends with the job."""
     background.start(Watcher(job, _view(job, mode, blocking=False), in_this_cell=False))
+
+
+def hears_clicks() -> bool | None:
+    """Whether the panel's buttons work while a cell blocks. None where there is no kernel."""
+    frontend = Frontend.current()
+    return clicks.install(frontend.shell.kernel) if frontend.in_kernel else None
 
 
 def uninstall() -> None:

@@ -40,7 +40,7 @@ class SparkPlacement:
         self.frames = dataframes.describe(settings.data)
         if settings.data:
             session = sessions.of_frames(settings.data)
-        self._session = session
+        self.session = session
         if session is None:
             sessions.check_embedding()
             self.plan = plan_spark(
@@ -89,10 +89,10 @@ class SparkPlacement:
         return False
 
     def connect(self, on_phase: Callable[[str], None]) -> sessions.Session:
-        if self._session is None:
+        if self.session is None:
             on_phase("starting Spark")
-            self._session = sessions.embed(self._threads)
-        return self._session
+            self.session = sessions.embed(self._threads)
+        return self.session
 
     def open(self, task: Task, payload: IO[bytes], attempt: int) -> Gang:
         return SparkGang(self, task, payload, attempt)

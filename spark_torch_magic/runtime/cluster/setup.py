@@ -102,6 +102,7 @@ def describe_launch(
         grace=orders.grace,
         cold=cold,
         frames=orders.frames,
+        launcher=orders.plan.launcher,
     )
 
 

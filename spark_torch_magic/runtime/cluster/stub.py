@@ -84,7 +84,7 @@ class Stub:
             self._channel.post(m.Lost(str(error), "launch"))
             self._bridge.stop()
         except (OSError, ValueError) as error:
-            self._channel.post(m.Lost(f"Task {self.node} on {socket.gethostname()}: {error}", "launch"))
+            self._channel.post(m.Lost(f"Task {self.node} on {socket.gethostname()}: {error}"))
             self._bridge.stop()
         self._peers.wait_for_others(self._orders.grace + 5)
         self._channel.post(m.Ended())

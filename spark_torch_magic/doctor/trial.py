@@ -1,0 +1,146 @@
+"""The doctor's real jobs: one `all_reduce` in the chosen place, and on Spark a job over each live route."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..cell import work
+from ..cell.notebook import Notebook
+from ..diagnosis import ASK_THE_DOCTOR
+from ..errors import DistributeError, LaunchError
+from ..job import Job
+from ..placement.base import Placement
+from ..placement.local import LocalPlacement
+from ..placement.plan import describe
+from ..placement.spark import session as sessions
+from ..placement.spark.placement import SparkPlacement
+from ..placement.spark.routes import ROUTE_NAMES
+from ..runtime import devices, probe
+from ..settings import Settings
+from . import machine
+from .findings import Finding, failed, fine, noted
+
+_SECONDS_FOR_A_ROUTE = 8.0
+_REMEDIES = {
+    r"No module named '(\w+)": "Install {0} where the ranks run.",
+    r"NCCL|nccl": "Run a job with --env NCCL_DEBUG=INFO for NCCL's own account, or use --backend gloo.",
+    r"[Gg]loo|connect": "Ranks must reach each other on any TCP port. --env GLOO_SOCKET_IFNAME=NAME picks the network.",
+}
+_OWN_REMEDY = re.compile(r"(?s)(?<=[.:] )(Check|Connect|Install|Pass|Raise|Set|Start|Try|Update|Use|pip|run) .*")
+
+
+class Trial:
+    """`check` runs on one thread. The other methods are for the thread that waits for it."""
+
+    def __init__(self, settings: Settings, session: sessions.Session | None, deadline: float) -> None:
+        self._settings = dataclasses.replace(settings, timeout=None, grace=0, restarts=0, checkpoint_dir=None)
+        self._session = session
+        self._deadline = deadline
+        self._job: Job | None = None
+        self._is_abandoned = False
+
+    def check(self) -> Iterator[Finding]:
+        try:
+            placement = self._place(self._settings)
+        except LaunchError as error:
+            yield _explain("place", error)
+            return
+        yield fine("place", describe(placement.plan))
+        yield from (noted("place", notice) for notice in placement.notices)
+        try:
+            yield from self._check_all_reduce(placement)
+        finally:
+            if self._settings.on_spark and self._session is None and (embedded := sessions.active()):
+                embedded.spark.stop()  # Or the user's own `getOrCreate` would get it.
+
+    def explain_timeout(self) -> Finding:
+        state = self._job._state if self._job else None
+        doing = f"the test job was still {state.phase}. {state.stall}" if state else "Spark's driver did not answer."
+        remedy = "Run this again, since a first start is the slowest. If it repeats, free the slots or lower -n."
+        return failed("time", f"The time ran out: {doing}".strip(), remedy)
+
+    def abandon(self) -> None:
+        self._is_abandoned = True
+        if self._job is not None:
+            self._job.cancel()
+
+    def _place(self, settings: Settings) -> Placement:
+        if not settings.on_spark:
+            return LocalPlacement(settings)
+        return SparkPlacement(settings, self._session or sessions.active())
+
+    def _run(self, placement: Placement, settings: Settings, function: Callable[..., Any], *args: str) -> Job:
+        """Start a job that `%torch_jobs` does not list."""
+        prepared = work.from_function(function, args, {}, Notebook(None), settings.max_variable_bytes, every_rank=True)
+        job = self._job = Job(prepared.work, placement, settings)
+        if self._is_abandoned:
+            job.cancel()
+        job._start()
+        return job
+
+    def _check_all_reduce(self, placement: Placement) -> Iterator[Finding]:
+        plan = placement.plan
+        job = self._run(placement, self._settings, probe.examine, plan.framework, plan.backend)
+        job.wait()
+        if isinstance(placement, SparkPlacement):
+            yield _count_slots(placement)
+            found = re.findall(rf"^\[rank \d+\] {probe.MARK}(.*)", job.logs(), re.MULTILINE)
+            yield from machine.check_executors([json.loads(line) for line in found])
+        else:
+            yield fine("slots", f"{devices.usable_cores()} cores for {plan.world_size} ranks")
+        try:
+            totals, expected = set(job.results), sum(plan.gpus_per_node) or plan.world_size
+        except DistributeError as error:
+            yield _explain("all_reduce", error)
+            return
+        if totals == {expected}:
+            yield fine("all_reduce", f"{plan.world_size} ranks agree, {job._state.elapsed:.1f} s after the launch")
+        else:
+            yield failed("all_reduce", f"The sum is {totals}, not {expected}.", "Try --backend gloo, and report this.")
+        if plan.on_spark:
+            yield from self._check_routes(job._state.route)
+
+    def _check_routes(self, taken: str) -> Iterator[Finding]:
+        findings = [self._try_route(name, taken) for name in ("direct", "spark")]
+        yield from findings
+        if taken == ROUTE_NAMES["none"] and not any(finding.mark == "ok" for finding in findings):
+            remedy = "Let executors reach this machine or Spark's driver on any TCP port. Jobs still run meanwhile."
+            yield failed("routes", "With no live route, output comes at the end and checkpoints do not work.", remedy)
+
+    def _try_route(self, name: str, taken: str) -> Finding:
+        if ROUTE_NAMES[name] == taken:
+            return fine("routes", f"--link {name} works, and is the one in use")
+        settings = dataclasses.replace(self._settings, link=name)
+        seconds = min(_SECONDS_FOR_A_ROUTE, self._deadline - time.monotonic() - 2)
+        if seconds > 1:
+            job = self._run(self._place(settings), settings, probe.do_nothing)
+            if job.wait(seconds) == "succeeded":
+                return fine("routes", f"--link {name} works")
+            if job._state.done:
+                return noted("routes", job._state.failure)
+            job.cancel()
+            job.wait(1)
+        return noted("routes", f"--link {name} could not be tried in the time left. Give that option to try it first.")
+
+
+def _count_slots(placement: SparkPlacement) -> Finding:
+    session = placement.session
+    slots = session.slots() if session else None
+    known = "cannot count its slots" if slots is None else f"has {slots}"
+    return fine("slots", f"{placement.name} ({placement.master}) {known}, and the job needs {placement.plan.nodes}")
+
+
+def _explain(topic: str, error: DistributeError) -> Finding:
+    """Most of our messages end with their remedy."""
+    text = str(error).removesuffix(ASK_THE_DOCTOR).partition("\n\n")[0]
+    if own := _OWN_REMEDY.search(text):
+        return failed(topic, text[: own.start()].strip(), own[0])
+    for pattern, remedy in _REMEDIES.items():
+        if match := re.search(pattern, text):
+            return failed(topic, text, remedy.format(*match.groups()))
+    return failed(topic, text, "Try --cold, then --launcher torchrun. If those fail too, please report this.")
