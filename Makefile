@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export IPYKERNEL6_PATH := $(CURDIR)/.venv/ipykernel6
 export PYSPARK_CLIENT_PATH := $(CURDIR)/.venv/pyspark-client
 
-.PHONY: demo lab test quick lint soak faults bench test-frameworks test-spark35
+.PHONY: demo lab test quick lint soak faults bench test-frameworks test-spark35 test-platforms test-torches test-gpu
 .SECONDARY:
 
 demo: .venv/demo.stamp
@@ -49,6 +49,17 @@ bench: .venv/peers.stamp
 
 faults: .venv/peers.stamp
 	pytest tests/faults.py
+
+# `make test-platforms PLATFORMS=colab` tests one.
+PLATFORMS ?= databricks or colab
+test-platforms: .venv/test.stamp
+	pytest --numprocesses 2 --dist loadgroup tests/platforms -k "$(PLATFORMS)"
+
+test-torches: .venv/test.stamp
+	pytest --numprocesses 2 --dist loadgroup tests/platforms -k torch- -m "not spark"
+
+test-gpu: .venv/test.stamp
+	pytest tests/gpu
 
 test-spark35: .venv/peers.stamp
 	$(ASIDE) .venv/pyspark35 pyspark==3.5.10 py4j==0.10.9.9 setuptools

@@ -27,7 +27,7 @@ from .findings import Finding, failed, fine, noted
 
 _SECONDS_FOR_A_ROUTE = 8.0
 _REMEDIES = {
-    r"No module named '(\w+)": "Install {0} where the ranks run.",
+    r"ModuleNotFoundError: (?:No module named '|import of )(\w+)": "Install {0} where the ranks run.",
     r"NCCL|nccl": "Run a job with --env NCCL_DEBUG=INFO for NCCL's own account, or use --backend gloo.",
     r"[Gg]loo|connect": "Ranks must reach each other on any TCP port. --env GLOO_SOCKET_IFNAME=NAME picks the network.",
 }

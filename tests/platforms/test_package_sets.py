@@ -1,0 +1,177 @@
+"""A short cut of the contract, in real kernels on the packages that hosted platforms pin, and on every torch.
+
+`make test-platforms` and `make test-torches` choose the sets.
+"""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import package_sets
+import pytest
+from kernels import Kernel
+from places import Place
+from sparks import spark_env, start_session
+from support import assert_gone, require
+
+from spark_torch_magic.view.live import WIDGET_VIEW
+
+ROOT = Path(__file__).parents[2]
+_, README_CELL, README_USE = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[:3]
+EARLIER_CELL = """
+    from torch.nn.functional import cross_entropy
+    from torch.nn.parallel import DistributedDataParallel
+    from tqdm import tqdm
+    X = torch.randn(200, 4, generator=torch.Generator().manual_seed(0))
+    y = (X[:, 0] > X[:, 1]).long()
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2))
+        def forward(self, x):
+            return self.layers(x)
+"""
+LIST_PACKAGES = "import json, importlib.metadata as m; print(json.dumps({d.name:d.version for d in m.distributions()}))"
+
+pytestmark = pytest.mark.timeout(1800)  # The first test of a set builds it.
+
+
+def packages_of(python):
+    listed = json.loads(subprocess.run([python, "-I", "-c", LIST_PACKAGES], check=True, capture_output=True).stdout)
+    return {name.lower().replace("-", "_"): version for name, version in listed.items()}
+
+
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "-o", folder, ROOT], check=True, capture_output=True)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture(scope="module", params=package_sets.SETS)
+def package_set(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def installed(package_set, wheel):
+    """The set's Python, and its packages before and after pip installed our wheel."""
+    require(shutil.which("micromamba"), "micromamba")
+    python = package_sets.build(package_set)
+    subprocess.run([python, "-m", "pip", "uninstall", "-qqy", "spark-torch-magic"], check=True)
+    before = packages_of(python)
+    extra = "[spark]" if package_set in package_sets.PLATFORMS else ""
+    subprocess.run([python, "-m", "pip", "install", "-qq", f"{wheel}{extra}"], check=True)
+    return python, before, packages_of(python)
+
+
+@pytest.fixture(scope="module")
+def _notebook(installed, tmp_path_factory):
+    python = installed[0]
+    home = next(python.parents[1].glob("lib/python3.??/site-packages")) / "pyspark"
+    with Kernel(tmp_path_factory.mktemp("notebook"), spark_env(python=python, home=home), python) as kernel:
+        assert kernel.value("__import__('spark_torch_magic').__file__").startswith(str(python.parents[1]))
+        yield Place("local", kernel)
+
+
+@pytest.fixture
+def notebook(_notebook):
+    yield from _notebook.lend()
+
+
+def test_installing_replaces_nothing(package_set, installed):
+    _, before, after = installed
+    assert after == {**before, "spark_torch_magic": after["spark_torch_magic"]}
+    for name, version in package_sets.SETS[package_set].pins.items():
+        assert re.match(rf"{re.escape(version)}(?!\.?\d)", after[name]), name
+
+
+def test_the_readmes_cell_trains_in_a_panel_and_its_model_comes_back(notebook):
+    kernel = notebook.kernel
+    kernel.run(EARLIER_CELL)
+    reply = kernel.finish(kernel.start(README_CELL, in_browser=True))
+    assert (reply.error, reply.stderr) == ("", ""), reply.traceback
+    assert any(WIDGET_VIEW in data for data in reply.displays)
+    assert re.search(rf"500/500.*Cell In\[{reply.count}\] succeeded", reply.displays[-1]["text/plain"], re.DOTALL)
+    kernel.run(README_USE)
+    assert kernel.value("type(model) is Net, (model(X).argmax(1) == y).float().mean().item() > 0.9") == (True, True)
+
+
+def test_a_ranks_error_points_at_its_cells(notebook):
+    kernel = notebook.kernel
+    defining = kernel.run("class BadBatch(ValueError):\n    pass\n\ndef check():\n    raise BadBatch('nan')\n\n")
+    reply = kernel.fail("%%torch_distribute\nif rank == 1:\n    check()\ndist.all_reduce(torch.ones(1))", "RankError")
+    assert f"Cell In[{reply.count}], line 3" in reply.traceback
+    assert f"Cell In[{defining.count}], line 5, in check" in reply.traceback
+    assert "spark_torch_magic" not in reply.traceback
+    assert kernel.value("sys.last_value.rank, type(sys.last_value.__cause__) is BadBatch") == (1, True)
+
+
+def test_a_click_on_cancel_ends_every_process(notebook):
+    kernel = notebook.kernel
+    # With over 8 ranks the panel has a text box too.
+    reply = kernel.start("%%torch_distribute -n 9 --grace 0.2\nprint('alive'); resist(f'rank{rank}')", in_browser=True)
+    queued = kernel.start("after = 'in order'")
+    kernel.until(lambda: reply.done or "alive" in str(reply.widgets))
+    pids = notebook.pids(*(f"rank{rank}" for rank in range(9)))
+    assert any("press Enter" in str(state) for state in reply.widgets.values())
+    kernel.click(reply, "Cancel")
+    assert (kernel.finish(reply).error, reply.stderr) == ("JobCancelled", "")
+    assert_gone(pids)
+    assert not kernel.finish(queued).error
+    assert kernel.value("after") == "in order"
+
+
+def test_a_collective_in_flight_outlasts_its_rank_and_the_store_is_private(notebook):
+    notebook.kernel.run("""
+        %%torch_distribute --gather total --out listening
+        import socket
+        total = torch.ones(1)
+        if rank == 0:
+            rows = [line.split() for line in open("/proc/net/tcp").readlines() + open("/proc/net/tcp6").readlines()]
+            port = f":{int(os.environ['MASTER_PORT']):04X}"
+            listening = [row[1].removesuffix(port) for row in rows if row[1].endswith(port) and row[3] == "0A"]
+            time.sleep(0.5)
+        dist.all_reduce(total, async_op=rank == 1)
+    """)
+    assert notebook.kernel.value("[each.item() for each in total], listening") == ([2, 2], ["0100007F"])
+
+
+def test_the_real_torchrun_starts_the_ranks(notebook):
+    notebook.kernel.run("""
+        %%torch_distribute --launcher torchrun --gather got
+        dist.all_reduce(total := torch.tensor(rank + 1))
+        got = total.item(), "TORCHELASTIC_ERROR_FILE" in os.environ
+    """)
+    assert notebook.kernel.value("got") == [(3, True)] * 2
+
+
+def test_the_doctor_finds_nothing_wrong(package_set, notebook):
+    report = notebook.kernel.run("%torch_doctor").text
+    assert f"torch {package_sets.SETS[package_set].torch}" in report
+    assert report.endswith("No problem found.\n"), report
+
+
+@pytest.mark.spark
+def test_a_dataframe_trains_on_the_platforms_spark(package_set, notebook):
+    kernel = notebook.kernel
+    start_session(kernel, "local[2]")
+    assert kernel.value("spark.version") == package_sets.SETS[package_set].pins["pyspark"]
+    kernel.run("df = spark.range(1000).selectExpr('id', 'array(id / 1000, 1d) as x', 'id / 500 + 1 as y')")
+    kernel.run("""
+        %%torch_distribute --spark -n 2 --data df --out model --gather ids
+        model = DDP(nn.Linear(2, 1, bias=False))
+        optimizer = torch.optim.SGD(model.parameters(), 0.5)
+        for _ in range(20):
+            for batch in df.loader(50, shuffle=True):
+                optimizer.zero_grad()
+                nn.functional.mse_loss(model(batch["x"]).squeeze(1), batch["y"]).backward()
+                optimizer.step()
+        ids = df.to_arrow()["id"].to_pylist()
+    """)
+    assert kernel.value("[round(w, 2) for w in model.weight.flatten().tolist()]") == [2, 1]
+    assert kernel.value("sorted(ids[0] + ids[1]), len(ids[0])") == (list(range(1000)), 500)
+    kernel.run("spark.stop()\n%config TorchDistribute.spark = False")
