@@ -1,0 +1,112 @@
+"""What was written for a release keeps working, and what a release stored still opens.
+
+`programs/` uses the whole public interface. A program that has been released is never edited: new names get a new one.
+"""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from history import RELEASES, ROOT, assert_notebooks_run, unpack
+from kernels import Kernel
+
+PROGRAMS = sorted(Path(__file__).with_name("programs").glob("*.ipy"))
+NET = """
+    import torch, helper
+    from spark_torch_magic import load_checkpoint, report, save_checkpoint
+    class Net(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * helper.SCALE
+"""
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def tree(request, tmp_path_factory):
+    return unpack(request.param, tmp_path_factory.mktemp("release"))
+
+
+@pytest.fixture(scope="module")
+def stored(tree, tmp_path_factory):
+    """A folder in which the release has saved a script and a checkpoint."""
+    folder = tmp_path_factory.mktemp("stored")
+    (folder / "helper.py").write_text("SCALE = 3\n")
+    with Kernel(folder, {"PYTHONPATH": str(tree)}) as kernel:
+        assert kernel.value("__import__('spark_torch_magic').__file__").startswith(str(tree))
+        kernel.run(NET + "    model, big = Net(1, 1, bias=False), torch.ones(1 << 19); model.weight.data.fill_(2)")
+        kernel.run("""
+            %%torch_distribute -n 1 --save-script script --checkpoint-dir checkpoints
+            print("got", model(big.sum().view(1)).item())
+            report(loss=1)
+            if "checkpoint" in __import__("os").environ.get("ALSO", "checkpoint"):
+                save_checkpoint({"model": model, "big": big, "callback": report})
+        """)
+    return folder
+
+
+def public_names(options_page):
+    """Magics, options, settings, classes and members: the code in the page's tables and on its lists."""
+    magics = re.findall(r"^%%?torch_\w+", options_page, re.MULTILINE)
+    first_cells = " ".join(re.findall(r"^\| (`.*?`) \|", options_page, re.MULTILINE))
+    defaults = options_page.partition("sets a default.")[2].partition("and these")[0]
+    code = " ".join(re.findall(r"`(.*?)`", first_cells + defaults))
+    return {*magics, *re.findall(r"--[a-z-]+|\b[A-Z][a-z]\w+|\b[a-z_]{2,}\b", code)} - {"None"}
+
+
+def unused_by(programs, tree):
+    words = set(re.findall(r"%%?\w+|--[a-z-]+|\w+", " ".join(program.read_text() for program in programs)))
+    names = public_names((tree / "docs" / "options.md").read_text())
+    assert {"%torch_cancel", "--checkpoint-dir", "restarts", "max_log_bytes", "stacks", "JobTimeout"} <= names
+    return names - words
+
+
+def test_the_programs_use_every_name_of_today_and_of_each_release_and_none_was_edited(tree):
+    assert unused_by(PROGRAMS, ROOT) == unused_by(PROGRAMS, tree) == set()
+    for released in (tree / "tests" / "releases" / "programs").glob("*.ipy"):
+        assert released.read_text() == (PROGRAMS[0].parent / released.name).read_text()
+
+
+@pytest.mark.parametrize("_any_place", [pytest.param("spark-local", marks=pytest.mark.spark)], indirect=True)
+@pytest.mark.parametrize("program", PROGRAMS, ids=lambda path: path.stem)
+def test_a_program_runs(place, program):
+    magics = "get_ipython().magics_manager.registry['TorchDistribute']"
+    place.kernel.run(f"_defaults = {magics}.trait_values(config=True)")
+    try:
+        for cell in program.read_text().split("# ----\n"):
+            place.kernel.run(cell)
+    finally:
+        place.kernel.run(f"get_ipython().config.TorchDistribute.clear()\n{magics}._trait_values.update(_defaults)")
+
+
+@pytest.mark.spark
+def test_the_releases_example_notebooks_run(tree):
+    assert_notebooks_run(tree, "0[1-5]*.ipynb")
+
+
+@pytest.mark.slow
+def test_a_stored_checkpoint_opens_whole_and_is_followed_by_new_ones(kernel, stored):
+    kernel.run(f"sys.path.append({str(stored)!r})")
+    try:
+        kernel.run(NET)
+        kernel.run(f"""
+            %%torch_distribute -n 1 --in Net --checkpoint-dir {stored}/checkpoints --out got
+            saved = load_checkpoint()
+            got = saved["model"](saved["big"].sum().view(1)).item(), saved["callback"] is report
+            save_checkpoint("newer")
+        """)
+    finally:
+        kernel.run("sys.path.pop(); sys.modules.pop('helper', None)")
+    assert kernel.value("got") == (6 << 19, True)
+    assert sorted(os.listdir(stored / "checkpoints")) == [f"checkpoint-00000{each}.stm-v1.pt" for each in (1, 2)]
+
+
+@pytest.mark.slow
+def test_a_stored_script_runs_beside_todays_package_and_can_be_saved_over(kernel, stored):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1", "--standalone", "train.py"]
+    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "ALSO": ""}
+    run = subprocess.run(torchrun, cwd=stored / "script", env=env, capture_output=True, text=True)
+    assert (run.returncode, run.stdout) == (0, f"got {6 << 19}.0\n"), run.stderr
+    kernel.run(f"%%torch_distribute --dry-run --save-script {stored}/script\nprint('newer')")
+    assert "newer" in (stored / "script" / "train.py").read_text()
