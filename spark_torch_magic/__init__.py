@@ -16,7 +16,7 @@ if _TYPE_CHECKING:
     from .errors import JobTimeout as JobTimeout
     from .errors import LaunchError as LaunchError
     from .errors import RankError as RankError
-    from .job import Job as Job
+    from .job.handle import Job as Job
     from .runtime.api import load_checkpoint as load_checkpoint
     from .runtime.api import report as report
     from .runtime.api import save_checkpoint as save_checkpoint
@@ -27,7 +27,7 @@ _HOMES = {
     "TorchDistributor": "distributors.torch",
     "DeepspeedTorchDistributor": "distributors.deepspeed",
     "MirroredStrategyRunner": "distributors.tensorflow",
-    "Job": "job",
+    "Job": "job.handle",
     "DistributeError": "errors",
     "LaunchError": "errors",
     "RankError": "errors",

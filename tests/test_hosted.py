@@ -2,7 +2,7 @@
 
 import pytest
 
-from spark_torch_magic.placement.spark import faults
+from spark_torch_magic.placement.spark import stage_errors
 
 LOST = "Job aborted due to stage failure: ExecutorLostFailure (executor 3 exited caused by one of the running tasks) "
 
@@ -55,5 +55,5 @@ def test_a_sparkmagic_kernel_is_told_where_its_cells_run(fresh_kernel):
     ],
 )
 def test_a_container_killed_over_memory_names_the_setting(reason, is_memory):
-    explained = faults.explain(RuntimeError(f"{LOST}Reason: {reason}"))
+    explained = stage_errors.explain(RuntimeError(f"{LOST}Reason: {reason}"))
     assert ("spark.executor.memoryOverhead" in explained.reason) == is_memory

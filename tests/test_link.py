@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spark_torch_magic.placement.spark.faults import why_no_relay
+from spark_torch_magic.placement.spark.stage_errors import why_no_relay
 from spark_torch_magic.runtime.cluster import doors, network
 from spark_torch_magic.runtime.cluster.channel import RECONNECTED, Channel
 from spark_torch_magic.runtime.cluster.relay import Relay

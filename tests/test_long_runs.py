@@ -10,8 +10,8 @@ from kernels import Kernel
 from support import require, wait_until
 
 from spark_torch_magic import report
-from spark_torch_magic.checkpoints import CheckpointFolder
-from spark_torch_magic.diagnosis import name_ranks
+from spark_torch_magic.job.checkpoints import CheckpointFolder
+from spark_torch_magic.job.diagnosis import name_ranks
 from spark_torch_magic.runtime.usage import parse_gpu_memory
 
 

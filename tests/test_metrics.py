@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spark_torch_magic.metrics import MAX_BUCKETS, Metrics
+from spark_torch_magic.job.metrics import MAX_BUCKETS, Metrics
 from spark_torch_magic.view import chart
 
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spark_torch_magic import LaunchError
-from spark_torch_magic.placement.plan import Cluster, plan_local, plan_spark, unused_gpu_notices
+from spark_torch_magic.placement.planning import Cluster, plan_local, plan_spark, unused_gpu_notices
 from spark_torch_magic.runtime import devices, layout
 from spark_torch_magic.runtime.cluster import gpus
 from spark_torch_magic.runtime.cluster.orders import Hello

@@ -3,8 +3,8 @@
 import threading
 import time
 
-from spark_torch_magic.logs import RankLog
-from spark_torch_magic.state import JobState, RankState, Status
+from spark_torch_magic.job.logs import RankLog
+from spark_torch_magic.job.state import JobState, RankState, Status
 
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
 FIGURE = {"text/plain": "<Figure size 640x480 with 1 Axes>", "image/png": PIXEL}

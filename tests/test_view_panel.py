@@ -7,8 +7,8 @@ import pytest
 from ipywidgets.widgets.widget import _instances as open_widgets
 from test_view_fakes import FIGURE, PIXEL, Clock, FakeJob, FakeShell, until
 
-from spark_torch_magic.state import Status
-from spark_torch_magic.view import clicks, record, words
+from spark_torch_magic.job.state import Status
+from spark_torch_magic.view import formatting, kernel_hook, record
 from spark_torch_magic.view.feed import Feeds
 from spark_torch_magic.view.frontend import Frontend
 from spark_torch_magic.view.live import WIDGET_VIEW, LiveView
@@ -146,7 +146,7 @@ def test_many_ranks_get_a_grid_a_choice_and_the_culprit(show):
     [("0-2, 7", [0, 1, 2, 7]), ("5 3 5", [5, 3]), ("9 - 8", [8, 9]), ("8-999999999", [8, 9]), ("all", [])],
 )
 def test_choices_of_ranks(text, numbers):
-    assert words.parse_ranges(text, 10) == numbers
+    assert formatting.parse_ranges(text, 10) == numbers
 
 
 @pytest.mark.parametrize("ranks", [8, 16])
@@ -175,7 +175,7 @@ def test_a_flood_stays_within_the_message_budget_and_leaks_nothing(ranks, show, 
         if thread.name == "closing":
             thread.join()
     assert set(open_widgets) <= before
-    assert clicks.listeners == {}
+    assert kernel_hook.listeners == {}
     times = [time for time, _ in screen.messages]
     assert min(later - time for time, later in zip(times, times[100:], strict=False)) >= 1
 

@@ -9,8 +9,8 @@ from test_view_fakes import FIGURE, FakeJob
 from tqdm import tqdm
 
 from spark_torch_magic.view.feed import Feed
-from spark_torch_magic.view.line import MAX_COLUMNS, Line
-from spark_torch_magic.view.terminal import MAX_REACH, Terminal
+from spark_torch_magic.view.terminal.line import MAX_COLUMNS, Line
+from spark_torch_magic.view.terminal.screen import MAX_REACH, Terminal
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 PIECES = [

@@ -9,9 +9,9 @@ import pytest
 from test_view_fakes import FIGURE, Clock, FakeJob, FakeShell, until
 
 from spark_torch_magic import view
-from spark_torch_magic.state import Status
+from spark_torch_magic.job.state import Status
 from spark_torch_magic.view.frontend import Frontend
-from spark_torch_magic.view.terminal import Terminal
+from spark_torch_magic.view.terminal.screen import Terminal
 from spark_torch_magic.view.text import TextView
 
 

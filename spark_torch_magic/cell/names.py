@@ -13,14 +13,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from spark_torch_magic.cell.bytecode import global_reads, global_writes, imported_modules
-from spark_torch_magic.cell.scopes import (
-    Definition,
-    dotted_name,
-    runs_only_by_name,
-    scope_references,
-    without_bodies,
-)
+from .bytecode import global_reads, global_writes, imported_modules
+from .scopes import Definition, dotted_name, runs_only_by_name, scope_references, without_bodies
 
 __all__ = ["Usage", "analyse", "global_reads", "global_writes", "imported_modules"]
 

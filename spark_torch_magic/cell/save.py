@@ -10,11 +10,11 @@ import tempfile
 from pathlib import Path
 
 from ..errors import LaunchError
-from ..job import Work
+from ..job.handle import Work
 from ..placement import bundle
 from ..placement.local import search_path
 from ..runtime.prologue import PAYLOAD_FILE
-from .generate import FIRST_LINE, SUPPORT_FOLDER
+from .script import FIRST_LINE, SUPPORT_FOLDER
 
 _PARTS = (SUPPORT_FOLDER, PAYLOAD_FILE, "train.py")
 

@@ -6,7 +6,7 @@ import ast
 import copy
 import warnings
 
-from spark_torch_magic.cell.bytecode import References, references
+from .bytecode import References, references
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef

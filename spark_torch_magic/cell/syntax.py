@@ -9,7 +9,7 @@ import tokenize
 import unicodedata
 import warnings
 
-from spark_torch_magic.errors import LaunchError
+from ..errors import LaunchError
 
 _ASSIGNED = r"\s*(?:[\w\s,.*\[\]]+=\s*)?"
 _IPYTHON_SYNTAX = [

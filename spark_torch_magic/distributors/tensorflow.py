@@ -7,15 +7,15 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ..cell.generate import function_script
+from ..cell.script import function_script
 from ..errors import LaunchError
-from ..placement.base import Placement
+from ..placement.gang import Placement
 from ..placement.local import LocalPlacement
 from ..placement.spark import session as sessions
-from ..placement.spark.placement import SparkPlacement
+from ..placement.spark.cluster import SparkPlacement
 from ..runtime.messages import Task
 from ..settings import Settings
-from . import base
+from . import common
 
 
 class MirroredStrategyRunner:
@@ -37,7 +37,7 @@ class MirroredStrategyRunner:
     ) -> None:
         if num_slots <= 0:
             raise ValueError(f"num_slots must be 1 or more, not {num_slots}.")
-        chosen = {**base.read_options(type(self).__name__, options), "framework": "tensorflow"}
+        chosen = {**common.read_options(type(self).__name__, options), "framework": "tensorflow"}
         self._settings = Settings(num_slots, on_spark=not local_mode, use_gpu=bool(use_gpu), **chosen)
         self._num_slots = num_slots
         self._gpu_resource = gpu_resource_name
@@ -60,8 +60,8 @@ class MirroredStrategyRunner:
         """Show the workers' output, and return the chief's value of `train_fn(**kwargs)`."""
         if not callable(train_fn):
             raise TypeError(f"Expected a function, not a {type(train_fn).__name__}.")
-        job = base.start(train_fn, (), kwargs, self._place(), self._settings, every_rank=False, adjust=self._adjust)
-        return base.finish(job, self._settings)
+        job = common.start(train_fn, (), kwargs, self._place(), self._settings, every_rank=False, adjust=self._adjust)
+        return common.finish(job, self._settings)
 
     def _adjust(self, task: Task) -> Task:
         return dataclasses.replace(task, script=function_script(task.title.removesuffix("()"), self._make_strategy))
@@ -74,7 +74,7 @@ class MirroredStrategyRunner:
             if slots > 1:
                 raise ValueError(f"local_mode on CPUs is one worker, so num_slots must be 1, not {slots}.")
             return LocalPlacement(settings)
-        gpus = base.local_gpus(sessions.active(), settings, self._gpu_resource)
+        gpus = common.local_gpus(sessions.active(), settings, self._gpu_resource)
         if slots > len(gpus):
             raise ValueError(f"num_slots is {slots}, but there are {len(gpus)} GPUs here. Lower it, or use_gpu=False.")
         return LocalPlacement(settings, gpus)

@@ -7,15 +7,15 @@ import logging
 from typing import Any
 
 from .. import view
-from ..job import Job
+from ..job.handle import Job
 from ..placement import local
-from ..placement.base import Placement
-from ..placement.plan import plan_spark
+from ..placement.gang import Placement
+from ..placement.planning import plan_spark
 from ..placement.spark import session as sessions
-from ..placement.spark.placement import SparkPlacement, describe_cluster
+from ..placement.spark.cluster import SparkPlacement, describe_cluster
 from ..runtime.messages import Task
 from ..settings import Settings
-from . import base
+from . import common
 
 
 class TorchDistributor:
@@ -29,7 +29,7 @@ class TorchDistributor:
     def __init__(
         self, num_processes: int = 1, local_mode: bool = True, use_gpu: bool = True, spark: Any = None, **options: Any
     ) -> None:
-        chosen = base.read_options(type(self).__name__, options)
+        chosen = common.read_options(type(self).__name__, options)
         self._settings = Settings(num_processes, on_spark=not local_mode, use_gpu=bool(use_gpu), **chosen)
         self.local_mode = local_mode
         self.use_gpu = use_gpu
@@ -42,18 +42,20 @@ class TorchDistributor:
             plan_spark(self._settings, describe_cluster(session, self._settings, "gpu"))
         self.num_processes = self._settings.num_processes
 
-    def run(self, train_object: base.Trainable, *args: Any, **kwargs: Any) -> Any:
+    def run(self, train_object: common.Trainable, *args: Any, **kwargs: Any) -> Any:
         """Show the ranks' output, and return rank 0's value, which is None for a file."""
-        return base.finish(self._start(train_object, args, kwargs, every_rank=False), self._settings)
+        return common.finish(self._start(train_object, args, kwargs, every_rank=False), self._settings)
 
-    def submit(self, train_object: base.Trainable, *args: Any, **kwargs: Any) -> Job:
+    def submit(self, train_object: common.Trainable, *args: Any, **kwargs: Any) -> Job:
         """Like `run`, but returns the job at once."""
         job = self._start(train_object, args, kwargs, every_rank=True)
         view.watch_in_background(job, self._settings.display)
         return job
 
-    def _start(self, trainable: base.Trainable, args: tuple[Any, ...], kwargs: dict[str, Any], every_rank: bool) -> Job:
-        return base.start(
+    def _start(
+        self, trainable: common.Trainable, args: tuple[Any, ...], kwargs: dict[str, Any], every_rank: bool
+    ) -> Job:
+        return common.start(
             trainable, args, kwargs, self._place(), self._settings, every_rank=every_rank, adjust=self._adjust
         )
 
@@ -69,7 +71,7 @@ class TorchDistributor:
         return SparkPlacement(self._settings, self._session(), self._ssl_override)
 
     def _fit_to_local_gpus(self) -> None:
-        self._gpus = base.local_gpus(self._session(), self._settings, "gpu")
+        self._gpus = common.local_gpus(self._session(), self._settings, "gpu")
         if 0 < len(self._gpus) < (self._settings.num_processes or 0):
             logging.getLogger(type(self).__name__).warning(
                 "num_processes is %d, but there are only %d GPUs here, so it was lowered to that.",

@@ -9,16 +9,16 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..cell import work
+from ..cell import prepare
 from ..cell.notebook import Notebook
-from ..diagnosis import ASK_THE_DOCTOR
 from ..errors import DistributeError, LaunchError
-from ..job import Job
-from ..placement.base import Placement
+from ..job.diagnosis import ASK_THE_DOCTOR
+from ..job.handle import Job
+from ..placement.gang import Placement
 from ..placement.local import LocalPlacement
-from ..placement.plan import describe
+from ..placement.planning import describe
 from ..placement.spark import session as sessions
-from ..placement.spark.placement import SparkPlacement
+from ..placement.spark.cluster import SparkPlacement
 from ..placement.spark.routes import ROUTE_NAMES
 from ..runtime import devices, probe
 from ..settings import Settings
@@ -76,7 +76,9 @@ class Trial:
 
     def _run(self, placement: Placement, settings: Settings, function: Callable[..., Any], *args: str) -> Job:
         """Start a job that `%torch_jobs` does not list."""
-        prepared = work.from_function(function, args, {}, Notebook(None), settings.max_variable_bytes, every_rank=True)
+        prepared = prepare.from_function(
+            function, args, {}, Notebook(None), settings.max_variable_bytes, every_rank=True
+        )
         job = self._job = Job(prepared.work, placement, settings)
         if self._is_abandoned:
             job.cancel()

@@ -10,8 +10,8 @@ import textwrap
 import unicodedata
 from typing import Any, NoReturn
 
-from spark_torch_magic.errors import LaunchError
-from spark_torch_magic.settings import CHOICES, parse_duration
+from ..errors import LaunchError
+from ..settings import CHOICES, parse_duration
 
 _INTRODUCTION = """\
 Run a cell, or a script, on several ranks.

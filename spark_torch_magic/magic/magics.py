@@ -90,16 +90,16 @@ class TorchDistribute(Magics):
     @line_magic
     def torch_jobs(self, line: str) -> None:
         """List this kernel's jobs."""
-        from . import jobs
+        from . import job_magics
 
-        jobs.show(line)
+        job_magics.show(line)
 
     @line_magic
     def torch_cancel(self, line: str) -> None:
         """%torch_cancel [ID | --all]: cancel a job, by default the newest that is running."""
-        from . import jobs
+        from . import job_magics
 
-        jobs.cancel(line)
+        job_magics.cancel(line)
 
     @no_var_expand
     @line_magic

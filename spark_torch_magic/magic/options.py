@@ -14,9 +14,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from spark_torch_magic.errors import LaunchError
-from spark_torch_magic.magic.flags import help_text, name_list, parser
-from spark_torch_magic.magic.words import Word, closest, expand, split
+from ..errors import LaunchError
+from .flags import help_text, name_list, parser
+from .tokens import Word, closest, expand, split
 
 __all__ = ["Options", "help_text", "parse"]
 

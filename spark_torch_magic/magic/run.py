@@ -5,14 +5,15 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from .. import launch, view
-from ..cell import work
+from .. import view
+from ..cell import prepare
 from ..cell.notebook import Notebook
 from ..cell.save import save_script
 from ..errors import LaunchError
-from ..job import Job
-from ..placement.base import Placement
-from ..placement.plan import describe
+from ..job import registry
+from ..job.handle import Job
+from ..placement.gang import Placement
+from ..placement.planning import describe
 from ..placement.spark import session
 from ..runtime.imports import is_a
 from ..settings import Settings
@@ -31,15 +32,15 @@ def run(shell: Any, options: Options, settings: Settings, cell: str | None) -> N
         raise LaunchError(sparkmagic.WARNING)
     for name in options.data:
         if name not in shell.user_ns:
-            raise LaunchError(f"--data {name}: the notebook has no such name.{work.suggest(name, shell.user_ns)}")
+            raise LaunchError(f"--data {name}: the notebook has no such name.{prepare.suggest(name, shell.user_ns)}")
     settings = dataclasses.replace(settings, data={name: shell.user_ns[name] for name in options.data})
-    placement = launch.place(settings)
-    wanted = work.Names(options.out, options.gather, options.inputs, options.data)
+    placement = registry.place(settings)
+    wanted = prepare.Names(options.out, options.gather, options.inputs, options.data)
     if cell is None:
-        prepared = work.from_file(options.script or "", options.script_args, wanted, placement.plan)
+        prepared = prepare.from_file(options.script or "", options.script_args, wanted, placement.plan)
     else:
         measure_only = options.dry_run and not options.save_script
-        prepared = work.from_cell(
+        prepared = prepare.from_cell(
             cell, Notebook(shell), wanted, placement.plan, settings.max_variable_bytes, measure_only
         )
     if in_sparkmagic:
@@ -63,7 +64,7 @@ def run(shell: Any, options: Options, settings: Settings, cell: str | None) -> N
         shell.user_ns.update(bound)
         return notices
 
-    job = launch.start(prepared, placement, settings, bind_job, bind_results)
+    job = registry.start(prepared, placement, settings, bind_job, bind_results)
     if options.background:
         view.watch_in_background(job, settings.display)
     else:
@@ -93,7 +94,7 @@ def _left_behind(namespace: dict[str, Any], bound: dict[str, Any]) -> list[str]:
     return notices
 
 
-def _dry_run_report(prepared: work.Prepared, placement: Placement, settings: Settings) -> str:
+def _dry_run_report(prepared: prepare.Prepared, placement: Placement, settings: Settings) -> str:
     task, width = prepared.work.task, max(map(len, prepared.sizes), default=0)
     lines = [f"Plan: {describe(placement.plan)}", *placement.notices, *prepared.notices]
     if settings.env:

@@ -20,10 +20,10 @@ from ..runtime.data.spec import DataError
 from ..runtime.messages import Command, Ended, Launch, Lost, Placed, Stop, Task
 from ..settings import Settings
 from . import dataframes
-from .base import Gang
-from .plan import plan_local, sharing_notices
-from .spark import faults, session
-from .spark.stage import TaggedWork
+from .gang import Gang
+from .planning import plan_local, sharing_notices
+from .spark import session, stage_errors
+from .spark.tagged_job import TaggedWork
 
 _CANCEL_CHECK_SECONDS = 0.05
 
@@ -136,7 +136,7 @@ class _LocalGang(Gang):
                 work.cancel()
         if work.error is not None and not self._stopped:
             is_ours = isinstance(work.error, DataError)
-            self.emit(Lost(str(work.error), "launch") if is_ours else faults.explain(work.error))
+            self.emit(Lost(str(work.error), "launch") if is_ours else stage_errors.explain(work.error))
         return bool(work.value)
 
     def _describe_launch(self, agent: launcher.AgentLine, master: tuple[str, int]) -> Launch:

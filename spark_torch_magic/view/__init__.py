@@ -7,7 +7,7 @@ Views read the job's state and call `cancel` and `stacks`, nothing else.
 
 from __future__ import annotations
 
-from . import background, clicks
+from . import background, kernel_hook
 from .frontend import Frontend
 from .live import LiveView
 from .protocols import View, Watched
@@ -37,7 +37,7 @@ def watch(job: Watched, mode: str) -> bool:
                         obeyed = interrupts
                     watcher = watcher or Watcher(job, _view(job, mode, blocking=True), in_this_cell=True)
                     watcher.start()
-                    watcher.join(meanwhile=clicks.pump)
+                    watcher.join(meanwhile=kernel_hook.pump)
                     return interrupts > 0
                 except KeyboardInterrupt:
                     interrupts += 1
@@ -53,12 +53,12 @@ def watch_in_background(job: Watched, mode: str) -> None:
 def hears_clicks() -> bool | None:
     """Whether the panel's buttons work while a cell blocks. None where there is no kernel."""
     frontend = Frontend.current()
-    return clicks.install(frontend.shell.kernel) if frontend.in_kernel else None
+    return kernel_hook.install(frontend.shell.kernel) if frontend.in_kernel else None
 
 
 def uninstall() -> None:
     """Take our hooks out of the kernel and the shell. Running views carry on."""
-    clicks.uninstall()
+    kernel_hook.uninstall()
     background.uninstall()
 
 

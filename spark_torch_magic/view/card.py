@@ -6,8 +6,8 @@ from typing import Any
 
 from . import markup
 from .feed import Feed, is_rich
-from .kit import Kit
-from .line import Line
+from .terminal.line import Line
+from .widgets import Kit
 
 READ_BYTES = 16 * 1024
 LOG_SLOTS = 16

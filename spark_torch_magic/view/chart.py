@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable
 from html import escape
 
-from ..metrics import Curve, Metrics
-from . import words
+from ..job.metrics import Curve, Metrics
+from . import formatting
 from .theme import BLUE, GREY, MUTED, RED
 
 MAX_CHARTS = 12
@@ -35,7 +35,7 @@ def html(metrics: Metrics, *, saved: bool) -> str:
             f"{picture}</div>"
         )
     if (more := metrics.name_count - MAX_CHARTS) > 0:
-        figures.append(f'<div style="{MUTED}">{words.count(more, "more metric")} in job.metrics</div>')
+        figures.append(f'<div style="{MUTED}">{formatting.count(more, "more metric")} in job.metrics</div>')
     return f'<div class="stm-charts">{"".join(figures)}</div>' if figures else ""
 
 

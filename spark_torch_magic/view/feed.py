@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import deque
 
-from ..state import RankState, Shown
-from . import words
-from .line import Line
-from .terminal import Terminal
+from ..job.state import RankState, Shown
+from . import formatting
+from .terminal.line import Line
+from .terminal.screen import Terminal
 
 RECENT_LINES = 200
 MAX_SCANNED_BYTES = 1 << 20
@@ -60,7 +60,7 @@ class Feed:
             if shown.number > self._last_display:
                 items += self._read_to(shown.offset)
                 if missed := shown.number - self._last_display - 1:
-                    items.append(Line.remark(f"[{words.count(missed, 'display')} not kept]"))
+                    items.append(Line.remark(f"[{formatting.count(missed, 'display')} not kept]"))
                 items += [shown] if is_rich(shown) else text_of(shown)
                 self._last_display = shown.number
         items += self._read_to(end)
@@ -76,7 +76,7 @@ class Feed:
         while self._position < end:
             data, after = self.rank.log.read(self._position, end - self._position)
             if lost := after - len(data) - self._position:
-                lines += [*self._terminal.take_all(), Line.remark(f"[{words.size(lost)} not kept]")]
+                lines += [*self._terminal.take_all(), Line.remark(f"[{formatting.size(lost)} not kept]")]
             self._terminal.feed(data)
             self._position = after
         return lines + self._terminal.take_settled()
@@ -91,7 +91,7 @@ class Feed:
         start += ahead.find(b"\n") + 1 or len(ahead) - len(ahead.lstrip(bytes(range(0x80, 0xC0))))
         skipped, self._position = start - self._position, start
         lines = self._terminal.take_all()
-        return [*lines, Line.remark(f"[{words.size(skipped)} skipped here: see job.logs()]")]
+        return [*lines, Line.remark(f"[{formatting.size(skipped)} skipped here: see job.logs()]")]
 
     def _is_one_bar(self, end: int) -> bool:
         """Whether all up to `end` only redraws one line, so that nothing is missed by skipping it."""

@@ -5,14 +5,14 @@ from __future__ import annotations
 import uuid
 from typing import TYPE_CHECKING
 
-from . import clicks, record
+from . import kernel_hook, record
 from .feed import Feeds
 from .frontend import Frontend
 from .protocols import Watched
 
 if TYPE_CHECKING:
-    from .kit import Kit
     from .panel import Panel
+    from .widgets import Kit
 
 # A job that ends sooner costs no widgets, nor the import of ipywidgets.
 PANEL_DELAY = 0.2
@@ -31,7 +31,7 @@ class LiveView:
         self._kit: Kit | None = None
         self._panel: Panel | None = None
         self._display_id = uuid.uuid4().hex
-        hooked = clicks.install(frontend.shell.kernel)
+        hooked = kernel_hook.install(frontend.shell.kernel)
         self._hint = "" if hooked or not blocking else "interrupt to cancel"
         self._has_display = not blocking
         if not blocking:
@@ -46,8 +46,8 @@ class LiveView:
             self.pause = max(TICK, TICK_PER_CARD * len(self._panel.chosen))
 
     def _open(self) -> None:
-        from .kit import Kit
         from .panel import Panel
+        from .widgets import Kit
 
         self.pause = TICK
         self._kit = Kit()

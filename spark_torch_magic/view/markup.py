@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from html import escape
 
-from ..state import JobState, RankState, Shown
-from . import words
+from ..job.state import JobState, RankState, Shown
+from . import formatting
 from .feed import RICH_TYPES, text_of
-from .line import Line
+from .terminal.line import Line
 from .theme import AMBER, BLUE, BORDER, MUTED, RED, STATE_COLOURS, TINT
 
 ALL_CARDS_UP_TO = 8
@@ -38,11 +38,11 @@ def with_culprit(state: JobState, chosen: list[int]) -> list[int]:
 
 def title(state: JobState, hint: str = "") -> str:
     status = state.status
-    facts = [state.place, words.count(len(state.ranks), "rank")]
+    facts = [state.place, formatting.count(len(state.ranks), "rank")]
     phases = Counter(rank.phase for rank in state.ranks)
     if len(phases) > 1:
         facts.append(", ".join(f"{count} {phase}" for phase, count in phases.items()))
-    facts += [words.duration(state.elapsed, tenths=state.done), state.route, f"job {state.id}", hint]
+    facts += [formatting.duration(state.elapsed, tenths=state.done), state.route, f"job {state.id}", hint]
     detail = _DOT.join(escape(fact) for fact in facts if fact)
     if state.spark_ui.startswith(("http://", "https://")):
         detail += f'{_DOT}<a href="{escape(state.spark_ui)}" target="_blank" rel="noopener">Spark UI</a>'
@@ -59,7 +59,7 @@ def notes(state: JobState) -> str:
     if not state.done:
         found.append((state.stall, AMBER))
     if (older := len(state.notices) - MAX_NOTICES) > 0:
-        found.append((words.count(older, "earlier notice"), BLUE))
+        found.append((formatting.count(older, "earlier notice"), BLUE))
     found += [(notice, BLUE) for notice in state.notices[-MAX_NOTICES:]]
     return "".join(note(text, colour) for text, colour in found if text)
 
@@ -70,11 +70,11 @@ def note(text: str, colour: str) -> str:
 
 
 def stacks(by_rank: Mapping[int, str], elapsed: float) -> str:
-    groups = words.grouped_stacks(by_rank)
+    groups = formatting.grouped_stacks(by_rank)
     most = MAX_STACKS_CHARACTERS // max(1, len(groups))
     body = "".join(f"<div><b>{who}</b></div><pre>{escape(stack[-most:])}</pre>" for who, stack in groups)
     return (
-        f"<details open><summary>Stacks at {words.duration(elapsed)}</summary>"
+        f"<details open><summary>Stacks at {formatting.duration(elapsed)}</summary>"
         f'<div class="stm-stacks" style="padding:4px 8px;background-color:{TINT}">'
         f"{body or 'No rank answered.'}</div></details>"
     )
@@ -95,7 +95,7 @@ def grid(state: JobState, chosen: Collection[int]) -> str:
 
 def card_head(rank: RankState) -> str:
     where = escape(_DOT.join(filter(None, (rank.host, rank.device))))
-    usage = escape(_DOT.join(words.usage(rank)))
+    usage = escape(_DOT.join(formatting.usage(rank)))
     return (
         f'<div class="stm-head" style="padding:4px 8px;background-color:{TINT}"><b>rank {rank.rank}</b> '
         f'<span class="stm-where" title="{where}" style="{MUTED}">{where}</span> '

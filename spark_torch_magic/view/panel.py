@@ -8,12 +8,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from . import chart, clicks, markup, words
+from . import chart, formatting, kernel_hook, markup
 from .card import Card
 from .feed import Feeds
-from .kit import Kit
 from .protocols import Watched
 from .theme import AMBER, STYLE_SHEET
+from .widgets import Kit
 
 CHART_INTERVAL = 0.5
 CHART_BYTES_PER_SECOND = 60_000
@@ -102,7 +102,7 @@ class Panel:
         button = self._kit.make("Button", description=description, **traits)
         # The kernel's own route serves a background job where there is no hook. Only one of them fires.
         button.on_click(lambda _: self._actions.put(action))
-        clicks.listeners[button.model_id] = lambda _: self._actions.put(action)
+        kernel_hook.listeners[button.model_id] = lambda _: self._actions.put(action)
         return button
 
     def _lay_controls(self) -> None:
@@ -114,13 +114,13 @@ class Panel:
             self._chooser = self._kit.make(
                 "Text",
                 "stm-chooser",
-                value=words.ranges(self.chosen),
+                value=formatting.ranges(self.chosen),
                 description="Show ranks",
                 tooltip=f"Up to {markup.ALL_CARDS_UP_TO}, such as 0-3, 17. Then press Enter.",
                 continuous_update=False,
             )
             self._chooser.observe(lambda change: self._hear_choice(change["new"]), "value")
-            clicks.listeners[self._chooser.model_id] = lambda data: self._hear_choice(
+            kernel_hook.listeners[self._chooser.model_id] = lambda data: self._hear_choice(
                 data.get("state", {}).get("value")
             )
             controls.insert(0, self._chooser)
@@ -132,7 +132,7 @@ class Panel:
             self._actions.put(lambda: self._choose(text))
 
     def _choose(self, text: str) -> None:
-        numbers = words.parse_ranges(text, len(self._state.ranks))
+        numbers = formatting.parse_ranges(text, len(self._state.ranks))
         self.chosen = sorted(numbers[: markup.ALL_CARDS_UP_TO]) or self.chosen
         self._lay_controls()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Protocol
 
-from ..state import JobState
+from ..job.state import JobState
 
 
 class Watched(Protocol):

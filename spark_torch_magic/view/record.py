@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import uuid
 
-from ..state import JobState, RankState
-from . import chart, markup, words
+from ..job.state import JobState, RankState
+from . import chart, formatting, markup
 from .feed import Feed, Feeds, is_rich, text_of
 from .frontend import Frontend
-from .line import Line
+from .terminal.line import Line
 from .theme import BORDER, MUTED, RED, STYLE_SHEET
 
 # Each is for the whole job, and is shared between its ranks.
@@ -47,7 +47,7 @@ def bundle(state: JobState, feeds: Feeds, chosen: list[int] | None = None, extra
         cards(shown),
     ]
     if others:
-        summary = f'<summary style="{MUTED}">{words.count(len(others), "other rank")}</summary>'
+        summary = f'<summary style="{MUTED}">{formatting.count(len(others), "other rank")}</summary>'
         parts.append(f"<details>{summary}{cards(others)}</details>")
     html = f'<div class="{" ".join(markup.ROOT_CLASSES)} stm-record">{"".join(parts)}</div>'
     return {"text/plain": _plain(state, tails), "text/html": html}
@@ -82,7 +82,7 @@ def _galleries(ranks: list[RankState]) -> dict[int, str]:
                 room -= len(kept[number][0])
     for number, displays in rich.items():
         if left_out := len(displays) - len(kept[number]):
-            remark = f"{words.count(left_out, 'display')} left out to keep the notebook small"
+            remark = f"{formatting.count(left_out, 'display')} left out to keep the notebook small"
             kept[number].insert(0, f'<div style="padding:4px 8px;{MUTED}">{remark}</div>')
     return {number: "".join(parts) for number, parts in kept.items()}
 
@@ -110,7 +110,7 @@ def _plain(state: JobState, tails: dict[int, list[Line]]) -> str:
         tail = tails[rank.rank][-PLAIN_TAIL_LINES:] + [Line(line.text[:80]) for line in figures[-3:]]
         lines += [f"[rank {rank.rank}] {line.plain()}" for line in tail]
     lines += [f"[job] {line}" for line in chart.summary(state.metrics)]
-    lines.append(words.outcome(state) if state.done else f"{state.title} {state.phase}")
+    lines.append(formatting.outcome(state) if state.done else f"{state.title} {state.phase}")
     return "\n".join(lines)
 
 

@@ -6,11 +6,11 @@ import shutil
 import sys
 import time
 
-from ..state import JobState, Shown
-from . import chart, words
+from ..job.state import JobState, Shown
+from . import chart, formatting
 from .feed import Feed, Feeds, text_of
 from .frontend import Frontend
-from .line import Line
+from .terminal.line import Line
 
 # What one rank may print. Jobs of more than FULL_SHARES ranks divide that many shares between them.
 BURST_BYTES = 256 * 1024
@@ -107,7 +107,7 @@ class TextView:
             self._frontend.display(bundle)
         else:
             self._waiting += [f"[job] {line}" for line in chart.summary(self._state.metrics)]
-        self._waiting.append(words.outcome(self._state))
+        self._waiting.append(formatting.outcome(self._state))
         self._flush([])
 
     def repeat(self) -> None:

@@ -5,7 +5,7 @@ from places import open_place
 from sparks import ConnectServer
 
 from spark_torch_magic import DeepspeedTorchDistributor, LaunchError, MirroredStrategyRunner
-from spark_torch_magic.placement.plan import Cluster, plan_local, plan_spark
+from spark_torch_magic.placement.planning import Cluster, plan_local, plan_spark
 from spark_torch_magic.placement.spark import session
 from spark_torch_magic.settings import Settings
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from spark_torch_magic import launch
+from spark_torch_magic.job import registry
 from spark_torch_magic.magic import options, run
 from spark_torch_magic.settings import Settings
 
@@ -75,7 +75,7 @@ def notebook():
     notebook = Notebook(__name__="__main__")
     notebook.run(NOTEBOOK)
     yield notebook
-    for job in launch.running_jobs():
+    for job in registry.running_jobs():
         job.cancel()
         job.wait()
     deadline = time.monotonic() + 20

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from ...runtime.cluster import doors, relay
 from ...runtime.cluster.channel import Channel
 from ...runtime.cluster.orders import Door
-from . import carried, faults
+from . import bootstrap, stage_errors
 from .session import Session, is_local_master
 
 ROUTE_NAMES = {"direct": "direct link", "spark": "link through Spark", "none": "no live link"}
@@ -55,11 +55,11 @@ class RelayRoute:
         host = "127.0.0.1" if on_one_machine else session.conf("spark.driver.host")
         bind = host if on_one_machine else session.conf("spark.driver.bindAddress", host)
         try:
-            self._function = carried.driver_call(secret)
-            started = self._call(0, (carried.runtime_zip(), bind, len(channels), relay.CLIENT_PATIENCE))
+            self._function = bootstrap.driver_call(secret)
+            started = self._call(0, (bootstrap.runtime_zip(), bind, len(channels), relay.CLIENT_PATIENCE))
             _, port, poll_port = started.split()
         except Exception as error:
-            raise OSError(faults.why_no_relay(error)) from None
+            raise OSError(stage_errors.why_no_relay(error)) from None
         self._poll_port = int(poll_port)
         self.door = Door("spark", host.strip("[]"), int(port))
         self._thread = threading.Thread(target=self._poll, name="relay", daemon=True)

@@ -1,53 +1,141 @@
-"""Work for Spark on a thread of its own, which can be cancelled from another."""
+"""One barrier stage, from the kernel's side: its routes, its tasks' messages, and how it is stopped."""
 
 from __future__ import annotations
 
-import contextlib
-import secrets
+import functools
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
-from .session import Session
+from ...runtime import messages as m
+from ...runtime.cluster.channel import Channel
+from ...runtime.cluster.orders import Hello, InputsSent, Roster, Routed, WantInputs
+from . import stage_errors
+from .routes import ROUTE_NAMES
+from .tagged_job import TaggedWork
 
-_CANCEL_INTERVAL = 0.3
+_TICK = 0.02
+_ROSTER_PATIENCE = 4.0
+_LIVE_SILENCE = 2.0
+_LOST_SILENCE = 6.0
+_STOP_MARGIN = 1.5
+_CANCEL_PATIENCE = 10.0
+# When a task vanishes, Spark usually says why a moment later.
+_EXPLANATION_PATIENCE = 0.8
+_LINK_LOST = "The live link to an executor is down. Training goes on; output and results will follow."
 
 
-class TaggedWork:
-    def __init__(self, session: Session, description: str, work: Callable[[], Any]) -> None:
-        self.finished = threading.Event()
-        self.value: Any = None
-        self.error: Exception | None = None
-        self._session = session
-        self._tag = f"spark_torch_magic-{secrets.token_hex(8)}"
-        self._canceller: threading.Thread | None = None
-        threading.Thread(target=self._run, args=(description, work), name="spark job", daemon=True).start()
+class StageRun:
+    def __init__(self, nodes: int, folder: str, inputs: dict[str, int], grace: float, emit: Callable[[m.Event], None]):
+        self.channels = [Channel(folder, functools.partial(self._on_message, node)) for node in range(nodes)]
+        self.routes: dict[int, str] = {}
+        self._inputs = inputs
+        self._emit = emit
+        self._grace = grace
+        self._lock = threading.Lock()
+        self._hellos: dict[int, Hello] = {}
+        self._first_hello_at: float | None = None
+        self._roster_sent = False
+        self._launched: set[int] = set()
+        self._ended: set[int] = set()
+        self._vanished: tuple[float, m.Lost] | None = None
+        self._stop_deadline: float | None = None
 
-    @property
-    def is_cancelled(self) -> bool:
-        return self._canceller is not None
+    def send(self, command: m.Command, node: int | None = None) -> None:
+        if isinstance(command, m.Stop):
+            deadline = time.monotonic() + command.grace + _STOP_MARGIN
+            self._stop_deadline = min(deadline, self._stop_deadline or deadline)
+        for channel in self.channels if node is None else [self.channels[node]]:
+            channel.post(command, urgent=not isinstance(command, m.Reply))
 
-    def has_running_tasks(self) -> bool:
-        return self._session.has_running_tasks(self._tag)
+    def follow(self, stage: TaggedWork, on_tick: Callable[[], None]) -> None:
+        """Until Spark has ended the stage, and every message of its tasks has been passed on."""
+        cancelled_at = None
+        while not stage.finished.wait(_TICK):
+            on_tick()
+            self._watch_links()
+            if self._must_cancel_in_spark():
+                stage.cancel()
+                cancelled_at = cancelled_at or time.monotonic()
+                if time.monotonic() - cancelled_at > _CANCEL_PATIENCE:
+                    self._emit(m.Notice("Spark has not confirmed the cancel. It is being repeated until it does."))
+                    return
+        if stage.error is None:
+            for row in stage.value:
+                self.channels[row["node"]].receive_frame(row["number"], row["frame"])
+            stage.value = None
+            if self._vanished:
+                self._emit(self._vanished[1])
+            return
+        if not stage.is_cancelled and len(self._ended) < len(self.channels):
+            self._vanished = None
+            self._emit(stage_errors.explain(stage.error))
+        # Spark leaves its Python workers alive for some seconds more. The link is quicker, and has the logs.
+        self.send(m.Stop(self._grace))
+        while self._live_nodes() and time.monotonic() < (self._stop_deadline or 0):
+            time.sleep(_TICK)
 
-    def _run(self, description: str, work: Callable[[], Any]) -> None:
-        try:
-            with self._session.tagged(self._tag, description):
-                self.value = work()
-        except Exception as error:
-            self.error = error
-        finally:
-            self.finished.set()
+    def _unfinished(self) -> list[int]:
+        return [node for node in range(len(self.channels)) if node not in self._ended]
 
-    def cancel(self) -> None:
-        """Returns at once, since the call can block for as long as the driver is out of reach."""
-        if self._canceller is None:
-            self._canceller = threading.Thread(target=self._keep_cancelling, name="spark cancel", daemon=True)
-            self._canceller.start()
+    def _live_nodes(self) -> list[int]:
+        return [node for node in self._unfinished() if self.channels[node].heard_within(_LIVE_SILENCE)]
 
-    def _keep_cancelling(self) -> None:
-        # A cancel that reaches Spark before the job does is lost.
-        while not self.finished.is_set():
-            with contextlib.suppress(Exception):
-                self._session.cancel(self._tag)
-            self.finished.wait(_CANCEL_INTERVAL)
+    def _must_cancel_in_spark(self) -> bool:
+        """Stopping over the link is better: logs come back, and Spark keeps its workers."""
+        if self._stop_deadline is None or not self._unfinished():
+            return False
+        can_stop_itself = self._live_nodes() == self._unfinished() and self._launched.issuperset(self._unfinished())
+        # A checkpoint saved in the grace period may still be on its way.
+        is_delivering = any(channel.is_receiving_file for channel in self.channels)
+        return not can_stop_itself or (time.monotonic() > self._stop_deadline and not is_delivering)
+
+    def _watch_links(self) -> None:
+        now = time.monotonic()
+        if self._first_hello_at and now - self._first_hello_at > _ROSTER_PATIENCE:
+            if all(channel.heard_at for channel in self.channels):
+                self._first_hello_at = now
+            else:
+                self._send_roster(None)
+        if (vanished := self._vanished) and now - vanished[0] > _EXPLANATION_PATIENCE:
+            self._vanished = None
+            self._emit(vanished[1])
+        heard = [self.channels[node] for node in self._unfinished() if self.channels[node].heard_at]
+        if self._stop_deadline is None and not all(channel.heard_within(_LOST_SILENCE) for channel in heard):
+            self._emit(m.Notice(_LINK_LOST))
+
+    def _send_roster(self, hellos: tuple[Hello, ...] | None) -> None:
+        with self._lock:
+            self._first_hello_at = None
+            if not self._roster_sent:
+                self._roster_sent = True
+                for channel in self.channels:
+                    channel.post(Roster(hellos))
+
+    def _on_message(self, node: int, message: Any) -> None:
+        channel = self.channels[node]
+        match message:
+            case Routed(route):
+                self.routes[node] = route
+                self._emit(m.Progress(phase="starting", route=ROUTE_NAMES[route]))
+            case Hello():
+                self._hellos[node] = message
+                self._first_hello_at = self._first_hello_at or time.monotonic()
+                if len(self._hellos) == len(self.channels):
+                    self._send_roster(tuple(self._hellos[each] for each in sorted(self._hellos)))
+            case WantInputs():
+                self._emit(m.Progress(phase="loading variables"))
+                for name, descriptor in self._inputs.items():
+                    channel.post_file(name, descriptor)
+                channel.post(InputsSent())
+            case m.Lost(kind="vanished"):
+                self._vanished = self._vanished or (time.monotonic(), message)
+            case m.Ended():
+                self._ended.add(node)
+            case m.Returned() | m.SaveCheckpoint() if message.file and channel.failure:
+                self._emit(m.Lost(f"Could not store what rank {message.rank} sent: {channel.failure}."))
+            case _:
+                if isinstance(message, m.Placed):
+                    self._launched.add(node)
+                self._emit(message)

@@ -21,14 +21,14 @@ from ...runtime.cluster.stub import ROW_SCHEMA
 from ...runtime.data.spec import LOADING
 from ...sizes import format_size
 from .. import dataframes
-from ..base import Gang
-from . import carried, inputs, routes
-from .run import StageRun
+from ..gang import Gang
+from . import bootstrap, inputs, routes
 from .session import Session, is_local_master
-from .stage import TaggedWork
+from .stage import StageRun
+from .tagged_job import TaggedWork
 
 if TYPE_CHECKING:
-    from .placement import SparkPlacement
+    from .cluster import SparkPlacement
 
 # Spark Connect refuses a message over 128 MiB, and a closure is copied several times on the driver's heap.
 LARGEST_CLOSURE = 100 << 20
@@ -182,7 +182,7 @@ class SparkGang(Gang):
         else:
             source = session.spark.range(0, nodes, 1, nodes)
         # Nothing may follow the barrier: Spark never retries a barrier stage that is the job's last.
-        return source.mapInArrow(carried.task_function(pickle.dumps(orders)), ROW_SCHEMA, barrier=True).collect()
+        return source.mapInArrow(bootstrap.task_function(pickle.dumps(orders)), ROW_SCHEMA, barrier=True).collect()
 
     def _start_up_reporter(self, run: StageRun, stage: TaggedWork, is_live: bool) -> Callable[[], None]:
         submitted_at = time.monotonic()

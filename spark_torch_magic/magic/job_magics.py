@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from IPython.core.error import UsageError
 
-from .. import launch
+from ..job import registry
 
 
 def _words(line: str) -> list[str]:
@@ -14,17 +14,17 @@ def _words(line: str) -> list[str]:
 def show(line: str) -> None:
     if _words(line):
         raise UsageError("%torch_jobs takes no arguments.")
-    if not launch.entries:
+    if not registry.entries:
         print("No jobs yet.")
         return
     print(f"{'id':>4}  {'status':<9}  {'ranks':>5}  {'seconds':>8}  {'place':<13}  what")
-    for entry in list(launch.entries):
+    for entry in list(registry.entries):
         status, seconds = entry.status_and_seconds()
         print(f"{entry.id:>4}  {status:<9}  {entry.ranks:>5}  {seconds:>8.1f}  {entry.place:<13}  {entry.title}")
 
 
 def cancel(line: str) -> None:
-    running = launch.running_jobs()
+    running = registry.running_jobs()
     match _words(line):
         case []:
             chosen = running[-1:]
@@ -33,7 +33,7 @@ def cancel(line: str) -> None:
         case [word] if word.isdecimal() and len(word) < 10:
             chosen = [job for job in running if job.id == int(word)]
             if not chosen:
-                if not launch.entries or not 1 <= int(word) <= launch.entries[-1].id:
+                if not registry.entries or not 1 <= int(word) <= registry.entries[-1].id:
                     raise UsageError(f"There is no job {word}. %torch_jobs lists them.")
                 print(f"Job {word} has ended already.")
                 return

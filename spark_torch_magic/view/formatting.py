@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 
-from ..state import JobState, RankState
+from ..job.state import JobState, RankState
 
 
 def count(number: int, noun: str) -> str:

@@ -11,11 +11,11 @@ from ...runtime import devices
 from ...runtime.messages import Task
 from ...settings import Settings
 from .. import dataframes, local
-from ..base import Gang
-from ..plan import Cluster, plan_spark, sharing_notices, unused_gpu_notices
+from ..gang import Gang
+from ..planning import Cluster, plan_spark, sharing_notices, unused_gpu_notices
 from . import inputs
 from . import session as sessions
-from .gang import SparkGang
+from .barrier_gang import SparkGang
 
 _SSL_OVERRIDES = {
     "torch": "pytorch.spark.distributor.ignoreSsl",

@@ -10,9 +10,9 @@ import shlex
 import signal
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from .errors import DistributeError, JobCancelled, LaunchError, RankError
-from .runtime import frames, payload
-from .runtime.messages import Exited, Lost, Raised
+from ..errors import DistributeError, JobCancelled, LaunchError, RankError
+from ..runtime import frames, payload
+from ..runtime.messages import Exited, Lost, Raised
 from .state import RankState
 
 Fault = Raised | Exited | Lost

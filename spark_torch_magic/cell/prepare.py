@@ -17,14 +17,14 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from ..errors import LaunchError
-from ..job import Work
+from ..job.handle import Work
 from ..runtime import imports
 from ..runtime.layout import Plan
 from ..runtime.messages import Task
 from ..runtime.payload import Context
 from ..runtime.prologue import RANK_NAMES
 from ..runtime.script import CALL_NAME, RESULT_NAME
-from . import generate, names
+from . import names, script
 from .capture import Capture
 from .notebook import Notebook
 from .syntax import parse_cell
@@ -93,10 +93,10 @@ def from_cell(body: str, notebook: Notebook, wanted: Names, plan: Plan, limit: i
         capture.close(code)
         _check_wanted_back((*wanted.out, *wanted.gather), wanted.data, usage, capture, tree)
 
-    script = generate.cell_script(
+    text = script.cell_script(
         source, tree, title, list(capture.sizes), plan, notebook.future_imports(), make_strategy
     )
-    task = Task("cell", title, script, out=wanted.out, gather=wanted.gather, **_module_fields(capture.modules))
+    task = Task("cell", title, text, out=wanted.out, gather=wanted.gather, **_module_fields(capture.modules))
     notices = [
         f"`{name}` is each rank's own here, and hides the notebook's `{name}` ({notebook.namespace[name]!r:.40}). "
         "Rename yours to use it."
@@ -129,7 +129,7 @@ def from_function(
         capture.add_value(CALL_NAME, functools.partial(function, *args, **kwargs), name)
         capture.close(None)
     wanted: dict[str, Any] = {"gather" if every_rank else "out": (RESULT_NAME,)}
-    task = Task("function", f"{name}()", generate.function_script(name), **wanted, **_module_fields(capture.modules))
+    task = Task("function", f"{name}()", script.function_script(name), **wanted, **_module_fields(capture.modules))
     return Prepared(_work(task, file, capture, {}), capture.sizes)
 
 

@@ -9,13 +9,13 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .cell.work import Prepared
-from .job import Job, OnSuccess
-from .placement.base import Placement
-from .placement.local import LocalPlacement
-from .placement.spark import session
-from .placement.spark.placement import SparkPlacement
-from .settings import Settings
+from ..cell.prepare import Prepared
+from ..placement.gang import Placement
+from ..placement.local import LocalPlacement
+from ..placement.spark import session
+from ..placement.spark.cluster import SparkPlacement
+from ..settings import Settings
+from .handle import Job, OnSuccess
 
 _JOBS_LISTED = 100
 

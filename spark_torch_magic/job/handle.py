@@ -16,15 +16,15 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import IO, Any
 
+from ..errors import DistributeError, JobCancelled, JobTimeout, LaunchError
+from ..placement.gang import Placement
+from ..runtime.messages import Task
+from ..runtime.payload import Context
+from ..settings import Settings
 from . import diagnosis, outcome
 from .attempt import Attempt
 from .checkpoints import CheckpointDesk, CheckpointFolder
-from .errors import DistributeError, JobCancelled, JobTimeout, LaunchError
 from .logs import RankLog
-from .placement.base import Placement
-from .runtime.messages import Task
-from .runtime.payload import Context
-from .settings import Settings
 from .state import JobState, RankState, Status
 
 _STACKS_PATIENCE = 5.0

@@ -8,10 +8,10 @@ import queue
 import time
 from collections.abc import Callable
 
+from ..placement.gang import Gang
+from ..runtime import messages as m
+from ..settings import Settings
 from . import diagnosis
-from .placement.base import Gang
-from .runtime import messages as m
-from .settings import Settings
 from .state import JobState, Status
 
 _TICK = 0.1

@@ -7,11 +7,11 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from ..errors import DistributeError, JobCancelled, JobTimeout, RankError
+from ..runtime import payload
+from ..runtime.messages import Task
+from ..runtime.script import RESULT_NAME
 from .attempt import Attempt
-from .errors import DistributeError, JobCancelled, JobTimeout, RankError
-from .runtime import payload
-from .runtime.messages import Task
-from .runtime.script import RESULT_NAME
 from .state import JobState, RankState, Status
 
 

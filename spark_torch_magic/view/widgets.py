@@ -12,7 +12,7 @@ from typing import Any
 import ipywidgets
 
 from ..versions.ipywidgets import spell_traits
-from . import clicks
+from . import kernel_hook
 
 # The server drops messages beyond its rate limit, whoever sent them. What is left of 100 is for the
 # drawing in progress and for the header.
@@ -52,7 +52,7 @@ class Kit:
     def discard(self, widgets: Iterable[Any]) -> None:
         for widget in widgets:
             self._sent.append(time.monotonic())
-            clicks.listeners.pop(widget.model_id, None)
+            kernel_hook.listeners.pop(widget.model_id, None)
             del self._widgets[widget.model_id]
             widget.close()
 

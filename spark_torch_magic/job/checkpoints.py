@@ -9,9 +9,9 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from .errors import LaunchError
-from .placement.base import Gang
-from .runtime.messages import LoadCheckpoint, Reply, SaveCheckpoint
+from ..errors import LaunchError
+from ..placement.gang import Gang
+from ..runtime.messages import LoadCheckpoint, Reply, SaveCheckpoint
 from .state import JobState
 
 # The name is the format: only files that match it are ever read or deleted. `v1` is its version.

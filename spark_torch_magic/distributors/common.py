@@ -8,13 +8,14 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from .. import launch, view
-from ..cell import work
+from .. import view
+from ..cell import prepare
 from ..cell.notebook import Notebook, current_shell
 from ..errors import LaunchError
-from ..job import Job
+from ..job import registry
+from ..job.handle import Job
 from ..placement import local
-from ..placement.base import Placement
+from ..placement.gang import Placement
 from ..placement.spark.session import Session
 from ..runtime import devices
 from ..runtime.cluster import gpus
@@ -86,14 +87,14 @@ def start(
             raise ValueError("A file takes no keyword arguments. Pass its command line as positional arguments.")
         if settings.data:
             raise ValueError("data needs a function, which receives each shard as a keyword argument.")
-        prepared = work.from_file(os.fspath(trainable), [str(arg) for arg in args], work.Names(), placement.plan)
+        prepared = prepare.from_file(os.fspath(trainable), [str(arg) for arg in args], prepare.Names(), placement.plan)
     elif callable(trainable):
         notebook = Notebook(current_shell())
-        prepared = work.from_function(trainable, args, kwargs, notebook, settings.max_variable_bytes, every_rank)
+        prepared = prepare.from_function(trainable, args, kwargs, notebook, settings.max_variable_bytes, every_rank)
     else:
         raise TypeError(f"Expected a function or the path of a Python file, not a {type(trainable).__name__}.")
     adjusted = dataclasses.replace(prepared.work, task=adjust(prepared.work.task))
-    return launch.start(dataclasses.replace(prepared, work=adjusted), placement, settings)
+    return registry.start(dataclasses.replace(prepared, work=adjusted), placement, settings)
 
 
 def finish(job: Job, settings: Settings) -> Any:

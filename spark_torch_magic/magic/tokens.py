@@ -16,7 +16,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from spark_torch_magic.errors import LaunchError
+from ..errors import LaunchError
 
 # \s covers no-break spaces. The zero-width ones also come along with pasted text.
 _SPACE = re.compile(r"(?:[\s\u200b\ufeff]|\\\r?\n)+")

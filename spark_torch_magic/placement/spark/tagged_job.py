@@ -1,0 +1,53 @@
+"""Work for Spark on a thread of its own, which can be cancelled from another."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from .session import Session
+
+_CANCEL_INTERVAL = 0.3
+
+
+class TaggedWork:
+    def __init__(self, session: Session, description: str, work: Callable[[], Any]) -> None:
+        self.finished = threading.Event()
+        self.value: Any = None
+        self.error: Exception | None = None
+        self._session = session
+        self._tag = f"spark_torch_magic-{secrets.token_hex(8)}"
+        self._canceller: threading.Thread | None = None
+        threading.Thread(target=self._run, args=(description, work), name="spark job", daemon=True).start()
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self._canceller is not None
+
+    def has_running_tasks(self) -> bool:
+        return self._session.has_running_tasks(self._tag)
+
+    def _run(self, description: str, work: Callable[[], Any]) -> None:
+        try:
+            with self._session.tagged(self._tag, description):
+                self.value = work()
+        except Exception as error:
+            self.error = error
+        finally:
+            self.finished.set()
+
+    def cancel(self) -> None:
+        """Returns at once, since the call can block for as long as the driver is out of reach."""
+        if self._canceller is None:
+            self._canceller = threading.Thread(target=self._keep_cancelling, name="spark cancel", daemon=True)
+            self._canceller.start()
+
+    def _keep_cancelling(self) -> None:
+        # A cancel that reaches Spark before the job does is lost.
+        while not self.finished.is_set():
+            with contextlib.suppress(Exception):
+                self._session.cancel(self._tag)
+            self.finished.wait(_CANCEL_INTERVAL)
