@@ -28,7 +28,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from spark_torch_magic.runtime.data.dealer import Dealer
 from spark_torch_magic.runtime.data.shard import open_shards
-from spark_torch_magic.runtime.data.spec import FRAME, ColumnSpec, FrameSpec
+from spark_torch_magic.runtime.protocol.frame_spec import FRAME, ColumnSpec, FrameSpec
 
 WIDTH = 64
 BATCH_SIZE = 256

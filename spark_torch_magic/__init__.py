@@ -17,10 +17,10 @@ if _TYPE_CHECKING:
     from .errors import LaunchError as LaunchError
     from .errors import RankError as RankError
     from .job.handle import Job as Job
-    from .runtime.api import load_checkpoint as load_checkpoint
-    from .runtime.api import report as report
-    from .runtime.api import save_checkpoint as save_checkpoint
     from .runtime.data.shard import Shard as Shard
+    from .runtime.rank.training_api import load_checkpoint as load_checkpoint
+    from .runtime.rank.training_api import report as report
+    from .runtime.rank.training_api import save_checkpoint as save_checkpoint
 
 # Lazy, because ranks and executors import this file too and have only `runtime`.
 _HOMES = {
@@ -34,9 +34,9 @@ _HOMES = {
     "JobCancelled": "errors",
     "JobTimeout": "errors",
     "Shard": "runtime.data.shard",
-    "report": "runtime.api",
-    "save_checkpoint": "runtime.api",
-    "load_checkpoint": "runtime.api",
+    "report": "runtime.rank.training_api",
+    "save_checkpoint": "runtime.rank.training_api",
+    "load_checkpoint": "runtime.rank.training_api",
 }
 __all__ = list(_HOMES)
 

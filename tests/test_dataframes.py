@@ -21,7 +21,7 @@ from spark_torch_magic.errors import LaunchError
 from spark_torch_magic.placement import dataframes
 from spark_torch_magic.runtime.data.dealer import Dealer
 from spark_torch_magic.runtime.data.shard import open_shards
-from spark_torch_magic.runtime.data.spec import DataError
+from spark_torch_magic.runtime.protocol.frame_spec import DataError
 
 pytestmark = pytest.mark.spark
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from spark_torch_magic.doctor import machine
-from spark_torch_magic.runtime import probe
+from spark_torch_magic.runtime.rank import probe
 
 # Hides packages as an uninstall would: from imports and from the metadata, in the kernel and on its ranks.
 WITHOUT = """

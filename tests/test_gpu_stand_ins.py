@@ -9,7 +9,8 @@ from kernels import Kernel
 from places import Place
 
 from spark_torch_magic.placement import local as local_placement
-from spark_torch_magic.runtime import cuda, devices
+from spark_torch_magic.runtime.rank import cuda
+from spark_torch_magic.runtime.system import devices
 from spark_torch_magic.settings import Settings
 
 # From torch 2.6, with the paths shortened.

@@ -9,10 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spark_torch_magic.placement.spark.stage_errors import why_no_relay
-from spark_torch_magic.runtime.cluster import doors, network
-from spark_torch_magic.runtime.cluster.channel import RECONNECTED, Channel
-from spark_torch_magic.runtime.cluster.relay import Relay
-from spark_torch_magic.runtime.messages import Output
+from spark_torch_magic.runtime.link import tcp
+from spark_torch_magic.runtime.link.channel import RECONNECTED, Channel
+from spark_torch_magic.runtime.link.relay import Relay
+from spark_torch_magic.runtime.protocol.messages import Output
+from spark_torch_magic.runtime.system import network
 
 
 @settings(derandomize=True, database=None, deadline=None)
@@ -49,17 +50,17 @@ def test_with_no_link_each_rank_keeps_its_own_tail():
 @pytest.mark.parametrize("host", ["127.0.0.1", "::1"])
 def test_callers_without_the_secret_are_dropped_and_disturb_nobody(host):
     try:
-        doors.listen(host).close()
+        tcp.listen(host).close()
     except OSError:
         pytest.skip("no IPv6 loopback")
     served = queue.SimpleQueue()
-    hub = doors.Hub(host, b"secret", lambda node, line: served.put((node, line.recv())))
+    hub = tcp.Hub(host, b"secret", lambda node, line: served.put((node, line.recv())))
     try:
         with socket.create_connection((host, hub.port)), socket.create_connection((host, hub.port)) as garbage:
             garbage.sendall(b"\x7f" * 100)
             with pytest.raises(OSError, match="does not belong"):
-                doors.dial(host, hub.port, b"wrong", 1, 5)
-            with doors.dial(host, hub.port, b"secret", 2, 5) as line:
+                tcp.dial(host, hub.port, b"wrong", 1, 5)
+            with tcp.dial(host, hub.port, b"secret", 2, 5) as line:
                 line.send("hello")
                 assert served.get(timeout=30) == (2, "hello")
         assert served.empty()
@@ -71,12 +72,12 @@ def test_a_repeated_poll_gets_the_same_answer_and_delivers_once():
     relay = Relay("127.0.0.1", b"secret", 1)
 
     def poll(number, packets):
-        with doors.dial("127.0.0.1", relay.for_polls.port, b"secret", 0, 5) as line:
+        with tcp.dial("127.0.0.1", relay.for_polls.port, b"secret", 0, 5) as line:
             line.send_bytes(pickle.dumps((number, packets)))
             return pickle.loads(line.recv_bytes())
 
     try:
-        with doors.dial("127.0.0.1", relay.for_tasks.port, b"secret", 0, 5) as task:
+        with tcp.dial("127.0.0.1", relay.for_tasks.port, b"secret", 0, 5) as task:
             task.send_bytes(b"up")
             number, answers = 0, []
             while (0, b"up") not in answers:

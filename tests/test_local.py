@@ -236,7 +236,7 @@ def test_ranks_see_neither_stale_variables_nor_jupyters(kernel):
     finally:
         kernel.run("for name in ('RANK', 'MASTER_PORT', 'WORLD_SIZE'): del os.environ[name]")
     python, cores = kernel.value(
-        "sys.executable, __import__('spark_torch_magic.runtime.devices').runtime.devices.usable_cores()"
+        "sys.executable, sys.modules['spark_torch_magic.runtime.system.devices'].usable_cores()"
     )
     assert kernel.value("got") == [(rank, [], python, str(kernel.folder), max(1, cores // 2)) for rank in (0, 1)]
 
@@ -345,7 +345,7 @@ def test_values_reach_the_tests_whatever_else_the_kernel_prints(kernel):
 def test_where_the_builtin_launcher_cannot_start_it_suggests_torchrun_which_can(kernel, tmp_path):
     # A torch whose store cannot take over a socket, as 2.4 to 2.7 could not with their default server.
     (tmp_path / "sitecustomize.py").write_text(
-        "import spark_torch_magic.runtime.torch_versions as versions\n"
+        "import spark_torch_magic.runtime.system.torch_versions as versions\n"
         "versions.store_server_options = lambda listener: {'no_such_option': listener}\n"
     )
     cell = f"%%torch_distribute -n 1 --cold --env PYTHONPATH={tmp_path} {{}}\ndist.barrier()"

@@ -12,7 +12,7 @@ from support import require, wait_until
 from spark_torch_magic import report
 from spark_torch_magic.job.checkpoints import CheckpointFolder
 from spark_torch_magic.job.diagnosis import name_ranks
-from spark_torch_magic.runtime.usage import parse_gpu_memory
+from spark_torch_magic.runtime.agent.usage import parse_gpu_memory
 
 
 def test_report_is_quiet_outside_a_job_and_strict_inside(kernel):

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from spark_torch_magic import LaunchError
 from spark_torch_magic.placement.planning import Cluster, plan_local, plan_spark, unused_gpu_notices
-from spark_torch_magic.runtime import devices, layout
-from spark_torch_magic.runtime.cluster import gpus
-from spark_torch_magic.runtime.cluster.orders import Hello
+from spark_torch_magic.runtime.protocol.orders import Hello
+from spark_torch_magic.runtime.spark_task import gpus
+from spark_torch_magic.runtime.system import devices, environment
 from spark_torch_magic.settings import Settings
 
 FOUR = ("GPU-a", "GPU-b", "GPU-c", "GPU-d")
@@ -47,7 +47,7 @@ def test_indices_are_read_as_torch_reads_them(entries):
 
 def test_the_default_is_a_rank_for_each_gpu_or_else_two():
     assert (plan := plan_local(Settings(), ["2", "3", "5"])).world_size == 3
-    assert (plan.backend, plan.gpus) == (layout.GPU_BACKEND, ("2", "3", "5"))
+    assert (plan.backend, plan.gpus) == (environment.GPU_BACKEND, ("2", "3", "5"))
     for plan in (plan_local(Settings(), []), plan_local(Settings(use_gpu=False), ["0"])):
         assert (plan.world_size, plan.backend, plan.gpus) == (2, "gloo", ())
 
@@ -69,7 +69,7 @@ def test_refusals(chosen, gpus, words):
 
 def test_each_rank_gets_its_own_mig_instance():
     plan = plan_local(Settings(), ["MIG-x", "MIG-y"])
-    specs = layout.rank_specs(plan, 0, plan.gpus, ("127.0.0.1", 1), "run", 0)
+    specs = environment.rank_specs(plan, 0, plan.gpus, ("127.0.0.1", 1), "run", 0)
     assert [(spec.device, spec.env["CUDA_VISIBLE_DEVICES"]) for spec in specs] == [
         ("cuda:0", "MIG-x"),
         ("cuda:0", "MIG-y"),
@@ -84,7 +84,7 @@ def test_spark_tasks_follow_the_gpu_amount(amount, nodes, per_node):
     assert (plan.nodes, plan.ranks_per_node, plan.backend) == (
         nodes,
         per_node,
-        layout.GPU_BACKEND if amount else "gloo",
+        environment.GPU_BACKEND if amount else "gloo",
     )
     assert plan_spark(Settings(4, use_gpu=False), Cluster(False, amount)).nodes == 4
 

@@ -23,7 +23,7 @@ from spark_torch_magic.runtime.data import order
 from spark_torch_magic.runtime.data.dealer import Dealer
 from spark_torch_magic.runtime.data.files import shard_path
 from spark_torch_magic.runtime.data.shard import open_shards
-from spark_torch_magic.runtime.data.spec import FRAME, ColumnSpec, DataError, FrameSpec
+from spark_torch_magic.runtime.protocol.frame_spec import FRAME, ColumnSpec, DataError, FrameSpec
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)
 VECTOR = pa.struct(

@@ -11,9 +11,11 @@ from collections.abc import Collection
 from typing import IO, Any
 
 from ..errors import LaunchError
-from ..runtime import blame, display, imports, payload
-from ..runtime.prologue import MANIFEST, Manifest
-from ..sizes import format_size
+from ..runtime.pickling import blame, payload
+from ..runtime.rank import display
+from ..runtime.rank.prologue import MANIFEST, Manifest
+from ..runtime.system import imports
+from ..runtime.system.sizes import format_size
 from . import names
 from .notebook import Notebook, excerpt
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import cloudpickle
 
-from ..runtime import display
-from ..runtime.script import FUTURE_FLAGS
+from ..runtime.rank import display
+from ..runtime.rank.execution import FUTURE_FLAGS
 from ..versions.ipython import cell_label
 
 # IPython puts these in every namespace. They belong to the kernel, not to the user.

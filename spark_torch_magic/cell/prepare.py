@@ -18,12 +18,12 @@ from typing import IO, Any
 
 from ..errors import LaunchError
 from ..job.handle import Work
-from ..runtime import imports
-from ..runtime.layout import Plan
-from ..runtime.messages import Task
-from ..runtime.payload import Context
-from ..runtime.prologue import RANK_NAMES
-from ..runtime.script import CALL_NAME, RESULT_NAME
+from ..runtime.pickling.payload import Context
+from ..runtime.protocol.messages import Task
+from ..runtime.rank.execution import CALL_NAME, RESULT_NAME
+from ..runtime.rank.prologue import RANK_NAMES
+from ..runtime.system import imports
+from ..runtime.system.environment import Plan
 from . import names, script
 from .capture import Capture
 from .notebook import Notebook
@@ -93,9 +93,7 @@ def from_cell(body: str, notebook: Notebook, wanted: Names, plan: Plan, limit: i
         capture.close(code)
         _check_wanted_back((*wanted.out, *wanted.gather), wanted.data, usage, capture, tree)
 
-    text = script.cell_script(
-        source, tree, title, list(capture.sizes), plan, notebook.future_imports(), make_strategy
-    )
+    text = script.cell_script(source, tree, title, list(capture.sizes), plan, notebook.future_imports(), make_strategy)
     task = Task("cell", title, text, out=wanted.out, gather=wanted.gather, **_module_fields(capture.modules))
     notices = [
         f"`{name}` is each rank's own here, and hides the notebook's `{name}` ({notebook.namespace[name]!r:.40}). "

@@ -13,7 +13,7 @@ from ..errors import LaunchError
 from ..job.handle import Work
 from ..placement import bundle
 from ..placement.local import search_path
-from ..runtime.prologue import PAYLOAD_FILE
+from ..runtime.rank.prologue import PAYLOAD_FILE
 from .script import FIRST_LINE, SUPPORT_FOLDER
 
 _PARTS = (SUPPORT_FOLDER, PAYLOAD_FILE, "train.py")

@@ -17,9 +17,9 @@ from ..job.handle import Job
 from ..placement import local
 from ..placement.gang import Placement
 from ..placement.spark.session import Session
-from ..runtime import devices
-from ..runtime.cluster import gpus
-from ..runtime.messages import Task
+from ..runtime.protocol.messages import Task
+from ..runtime.spark_task import gpus
+from ..runtime.system import devices
 from ..settings import Settings, parse_duration
 
 Trainable = Callable[..., Any] | str | os.PathLike[str]

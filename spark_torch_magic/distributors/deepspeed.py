@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import LaunchError
-from ..runtime.messages import Task
+from ..runtime.protocol.messages import Task
 from .torch import TorchDistributor
 
 

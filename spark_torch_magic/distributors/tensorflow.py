@@ -13,7 +13,7 @@ from ..placement.gang import Placement
 from ..placement.local import LocalPlacement
 from ..placement.spark import session as sessions
 from ..placement.spark.cluster import SparkPlacement
-from ..runtime.messages import Task
+from ..runtime.protocol.messages import Task
 from ..settings import Settings
 from . import common
 

@@ -13,7 +13,7 @@ from ..placement.gang import Placement
 from ..placement.planning import plan_spark
 from ..placement.spark import session as sessions
 from ..placement.spark.cluster import SparkPlacement, describe_cluster
-from ..runtime.messages import Task
+from ..runtime.protocol.messages import Task
 from ..settings import Settings
 from . import common
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from .. import view
-from ..runtime import probe
+from ..runtime.rank import probe
+from ..runtime.system.sizes import format_size
 from ..settings import GIB, Settings
-from ..sizes import format_size
 from .findings import Finding, failed, fine, noted
 
 _KERNEL_PACKAGES = ("spark-torch-magic", "pyspark", "ipython", "ipykernel", "ipywidgets", "traitlets", "cloudpickle")

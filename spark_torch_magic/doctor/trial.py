@@ -20,7 +20,8 @@ from ..placement.planning import describe
 from ..placement.spark import session as sessions
 from ..placement.spark.cluster import SparkPlacement
 from ..placement.spark.routes import ROUTE_NAMES
-from ..runtime import devices, probe
+from ..runtime.rank import probe
+from ..runtime.system import devices
 from ..settings import Settings
 from . import machine
 from .findings import Finding, failed, fine, noted

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 
 from ..placement.gang import Gang
-from ..runtime import messages as m
+from ..runtime.protocol import messages as m
 from ..settings import Settings
 from . import diagnosis
 from .state import JobState, Status

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..errors import LaunchError
 from ..placement.gang import Gang
-from ..runtime.messages import LoadCheckpoint, Reply, SaveCheckpoint
+from ..runtime.protocol.messages import LoadCheckpoint, Reply, SaveCheckpoint
 from .state import JobState
 
 # The name is the format: only files that match it are ever read or deleted. `v1` is its version.

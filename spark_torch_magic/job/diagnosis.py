@@ -11,8 +11,9 @@ import signal
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from ..errors import DistributeError, JobCancelled, LaunchError, RankError
-from ..runtime import frames, payload
-from ..runtime.messages import Exited, Lost, Raised
+from ..runtime.pickling import payload
+from ..runtime.protocol.messages import Exited, Lost, Raised
+from ..runtime.system import stacks
 from .state import RankState
 
 Fault = Raised | Exited | Lost
@@ -54,7 +55,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
 def summarise_stacks(dumps: Mapping[int, str], ranks: Sequence[RankState], labels: Mapping[str, str]) -> str:
     groups: dict[str, list[int]] = {}
     for rank, dump in sorted(dumps.items()):
-        groups.setdefault(frames.locate(frames.parse_dump(dump), labels), []).append(rank)
+        groups.setdefault(stacks.locate(stacks.parse_dump(dump), labels), []).append(rank)
     sentences = []
     for where, members in groups.items():
         many = len(members) > 1
@@ -67,7 +68,7 @@ def summarise_stacks(dumps: Mapping[int, str], ranks: Sequence[RankState], label
 
 def format_stack(dump: str, labels: Mapping[str, str], texts: Mapping[str, str]) -> str:
     lines = []
-    for frame in frames.parse_dump(dump):
+    for frame in stacks.parse_dump(dump):
         lines.append(frame.heading(labels))
         if frame.filename in texts:
             source = "".join(texts[frame.filename].split("\n")[frame.line - 1 : frame.line])
@@ -149,7 +150,7 @@ def _explain_watchdog(fault: Exited, ranks: Sequence[RankState]) -> str:
 
 
 def _explain_exit(fault: Exited, rank: RankState, who: str, labels: Mapping[str, str], where: str = "") -> str:
-    where = where or frames.locate(frames.parse_dump(fault.crash_dump), labels)
+    where = where or stacks.locate(stacks.parse_dump(fault.crash_dump), labels)
     if fault.code > 0:
         message = f"{who} exited with code {fault.code} {where}".rstrip() + "."
     else:

@@ -18,8 +18,8 @@ from typing import IO, Any
 
 from ..errors import DistributeError, JobCancelled, JobTimeout, LaunchError
 from ..placement.gang import Placement
-from ..runtime.messages import Task
-from ..runtime.payload import Context
+from ..runtime.pickling.payload import Context
+from ..runtime.protocol.messages import Task
 from ..settings import Settings
 from . import diagnosis, outcome
 from .attempt import Attempt

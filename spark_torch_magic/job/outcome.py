@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..errors import DistributeError, JobCancelled, JobTimeout, RankError
-from ..runtime import payload
-from ..runtime.messages import Task
-from ..runtime.script import RESULT_NAME
+from ..runtime.pickling import payload
+from ..runtime.protocol.messages import Task
+from ..runtime.rank.execution import RESULT_NAME
 from .attempt import Attempt
 from .state import JobState, RankState, Status
 

@@ -146,5 +146,5 @@ def unload(shell: Any) -> None:
     package = __name__.partition(".")[0]
     if view := sys.modules.get(f"{package}.view"):
         view.uninstall()
-    if pool := sys.modules.get(f"{package}.runtime.pool"):
+    if pool := sys.modules.get(f"{package}.runtime.owner.kernel_pool"):
         pool.cool_down()

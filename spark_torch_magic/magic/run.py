@@ -15,9 +15,9 @@ from ..job.handle import Job
 from ..placement.gang import Placement
 from ..placement.planning import describe
 from ..placement.spark import session
-from ..runtime.imports import is_a
+from ..runtime.system.imports import is_a
+from ..runtime.system.sizes import format_size
 from ..settings import Settings
-from ..sizes import format_size
 from . import sparkmagic
 from .options import Options
 

@@ -15,9 +15,9 @@ from pathlib import Path
 import cloudpickle
 
 from ..errors import LaunchError
-from ..runtime import imports
-from ..runtime.messages import Task
-from ..runtime.processes import PACKAGE_FOLDER
+from ..runtime.protocol.messages import Task
+from ..runtime.system import imports
+from ..runtime.system.processes import PACKAGE_FOLDER
 
 # Platforms put these on sys.path by hand, and every executor has its own.
 _NEVER_SENT = {"cloudpickle", "py4j", "pyspark", "spark_torch_magic", "tensorflow", "torch"}

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from ..errors import LaunchError
-from ..runtime.data.spec import FRAME, ColumnSpec, FrameSpec
+from ..runtime.protocol.frame_spec import FRAME, ColumnSpec, FrameSpec
 
 # By class name, because not every pyspark has every type. The values are bytes in Arrow.
 _FIXED_WIDTHS = {

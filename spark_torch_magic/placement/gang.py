@@ -13,8 +13,8 @@ from abc import ABC, abstractmethod
 from typing import IO, Protocol
 
 from ..errors import DistributeError
-from ..runtime.layout import Plan
-from ..runtime.messages import Command, Ended, Event, Lost, Task
+from ..runtime.protocol.messages import Command, Ended, Event, Lost, Task
+from ..runtime.system.environment import Plan
 
 _MOST_QUEUED_EVENTS = 64
 

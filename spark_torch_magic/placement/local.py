@@ -14,10 +14,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
-from ..runtime import devices, launcher, layout, pool
-from ..runtime.cluster.network import LOOPBACK_INTERFACE
-from ..runtime.data.spec import DataError
-from ..runtime.messages import Command, Ended, Launch, Lost, Placed, Stop, Task
+from ..runtime.owner import agent_client, kernel_pool
+from ..runtime.protocol.frame_spec import DataError
+from ..runtime.protocol.messages import Command, Ended, Launch, Lost, Placed, Stop, Task
+from ..runtime.system import devices, environment
+from ..runtime.system.network import LOOPBACK_INTERFACE
 from ..settings import Settings
 from . import dataframes
 from .gang import Gang
@@ -67,10 +68,10 @@ class LocalPlacement:
         self.cwd = os.getcwd()
         self.sys_path = search_path()
         threads = devices.usable_cores() // self.plan.world_size
-        self.env = layout.node_environment(os.environ, settings.env, self.plan.gpus, threads, LOOPBACK_INTERFACE)
+        self.env = environment.node_environment(os.environ, settings.env, self.plan.gpus, threads, LOOPBACK_INTERFACE)
 
-    def warm_up(self) -> launcher.WarmProcess | None:
-        return pool.warm_up(self.env, self.settings.env, self.settings.warm_for)
+    def warm_up(self) -> agent_client.WarmProcess | None:
+        return kernel_pool.warm_up(self.env, self.settings.env, self.settings.warm_for)
 
     def open(self, task: Task, payload: IO[bytes], attempt: int) -> Gang:
         return _LocalGang(self, task, payload, attempt)
@@ -84,13 +85,13 @@ class _LocalGang(Gang):
         self._payload = payload
         self._attempt = attempt
         self._lock = threading.Lock()
-        self._agent: launcher.AgentLine | None = None
+        self._agent: agent_client.AgentLine | None = None
         self._launched = False
         self._stopped = False
 
     def _run(self) -> None:
         placement, settings = self._placement, self._placement.settings
-        agent = launcher.open_agent(placement.env, placement.warm_up, lambda: self._stopped)
+        agent = agent_client.open_agent(placement.env, placement.warm_up, lambda: self._stopped)
         if agent is None:
             return
         self._agent = agent
@@ -139,13 +140,13 @@ class _LocalGang(Gang):
             self.emit(Lost(str(work.error), "launch") if is_ours else stage_errors.explain(work.error))
         return bool(work.value)
 
-    def _describe_launch(self, agent: launcher.AgentLine, master: tuple[str, int]) -> Launch:
+    def _describe_launch(self, agent: agent_client.AgentLine, master: tuple[str, int]) -> Launch:
         placement, plan, task = self._placement, self._placement.plan, self._task
         beside_script = (os.path.dirname(os.path.realpath(task.path)),) if task.path else ()
-        cluster = [(master[0], port) for port in layout.free_ports(plan, master[0])]
+        cluster = [(master[0], port) for port in environment.free_ports(plan, master[0])]
         return Launch(
             task=task,
-            ranks=layout.rank_specs(plan, 0, plan.gpus, master, secrets.token_hex(8), self._attempt, cluster),
+            ranks=environment.rank_specs(plan, 0, plan.gpus, master, secrets.token_hex(8), self._attempt, cluster),
             folder=self.folder,
             cwd=placement.cwd,
             sys_path=beside_script + placement.sys_path,

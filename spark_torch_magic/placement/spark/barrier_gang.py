@@ -14,12 +14,12 @@ from collections.abc import Callable, Sequence
 from typing import IO, TYPE_CHECKING, Any
 
 from ...errors import LaunchError
-from ...runtime import messages as m
-from ...runtime.cluster import doors
-from ...runtime.cluster.orders import FILES_INPUT, PAYLOAD_INPUT, Door, Orders
-from ...runtime.cluster.stub import ROW_SCHEMA
-from ...runtime.data.spec import LOADING
-from ...sizes import format_size
+from ...runtime.link import tcp
+from ...runtime.protocol import messages as m
+from ...runtime.protocol.frame_spec import LOADING
+from ...runtime.protocol.orders import FILES_INPUT, PAYLOAD_INPUT, Door, Orders
+from ...runtime.spark_task.main import ROW_SCHEMA
+from ...runtime.system.sizes import format_size
 from .. import dataframes
 from ..gang import Gang
 from . import bootstrap, inputs, routes
@@ -124,7 +124,7 @@ class SparkGang(Gang):
         if self._settings.link != "auto":
             door = opened[0].door
             raise LaunchError(
-                f"Executors could not connect to {doors.endpoint(door.host, door.port)} for --link {door.route}. "
+                f"Executors could not connect to {tcp.endpoint(door.host, door.port)} for --link {door.route}. "
                 "Open that path, or use --link auto."
             )
         return False

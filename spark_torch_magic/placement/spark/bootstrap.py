@@ -50,7 +50,7 @@ def task_function(orders: bytes) -> Callable[[Iterator[Any]], Iterator[Any]]:
                 importlib.import_module(package)
             finally:
                 sys.path.remove(path)
-        yield from importlib.import_module(f"{package}.runtime.cluster.stub").run(orders, batches)
+        yield from importlib.import_module(f"{package}.runtime.spark_task.main").run(orders, batches)
 
     return torch_distribute
 
@@ -73,7 +73,7 @@ def driver_call(secret: bytes) -> Any:
         path = os.path.join(folder, "runtime.zip")
         with open(path, "wb") as file:
             file.write(runtime)
-        boot = "import sys; sys.path[0] = sys.argv[1]; from spark_torch_magic.runtime.cluster.relay import main; "
+        boot = "import sys; sys.path[0] = sys.argv[1]; from spark_torch_magic.runtime.link.relay import main; "
         command = [sys.executable, "-c", boot + "main(sys.argv[2])", path, folder]
         return subprocess.run(command, input=orders, stdout=subprocess.PIPE, start_new_session=True, timeout=60).stdout
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import IO
 
 from ...errors import LaunchError
-from ...runtime import devices
-from ...runtime.messages import Task
+from ...runtime.protocol.messages import Task
+from ...runtime.system import devices
 from ...settings import Settings
 from .. import dataframes, local
 from ..gang import Gang

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import IO
 
 from ...errors import LaunchError
-from ...runtime.cluster.orders import MODULES_FOLDER, WORK_FOLDER
-from ...runtime.messages import Task
+from ...runtime.protocol.messages import Task
+from ...runtime.protocol.orders import MODULES_FOLDER, WORK_FOLDER
 from .. import bundle
 
 

@@ -9,9 +9,9 @@ import threading
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from ...runtime.cluster import doors, relay
-from ...runtime.cluster.channel import Channel
-from ...runtime.cluster.orders import Door
+from ...runtime.link import relay, tcp
+from ...runtime.link.channel import Channel
+from ...runtime.protocol.orders import Door
 from . import bootstrap, stage_errors
 from .session import Session, is_local_master
 
@@ -38,8 +38,8 @@ class DirectRoute:
     def __init__(self, session: Session, secret: bytes, channels: Sequence[Channel]) -> None:
         if (addresses := session.kernel_addresses()) is None:
             raise OSError("this machine has no address that executors would know")
-        carriers = [doors.Carrier(channel) for channel in channels]
-        self._hub = doors.Hub(addresses[0], secret, lambda node, connection: carriers[node].carry(connection))
+        carriers = [tcp.Carrier(channel) for channel in channels]
+        self._hub = tcp.Hub(addresses[0], secret, lambda node, connection: carriers[node].carry(connection))
         self.door = Door("direct", addresses[1], self._hub.port)
 
     def close(self) -> None:

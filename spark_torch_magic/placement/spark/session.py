@@ -15,7 +15,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from ...errors import LaunchError
-from ...runtime.cluster import network
+from ...runtime.system import network
 
 _YOUNG_SECONDS = 30
 _PROGRESS_INTERVAL = "spark.connect.progress.reportInterval"

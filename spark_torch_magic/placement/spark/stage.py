@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ...runtime import messages as m
-from ...runtime.cluster.channel import Channel
-from ...runtime.cluster.orders import Hello, InputsSent, Roster, Routed, WantInputs
+from ...runtime.link.channel import Channel
+from ...runtime.protocol import messages as m
+from ...runtime.protocol.orders import Hello, InputsSent, Roster, Routed, WantInputs
 from . import stage_errors
 from .routes import ROUTE_NAMES
 from .tagged_job import TaggedWork

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 
-from ...runtime.messages import Lost
+from ...runtime.protocol.messages import Lost
 
 _MISMATCH = re.compile(
     r"Python in worker has different version:? \(?(\d+)[.,] ?(\d+)\)? than that in driver:? (\d+\.\d+)"

@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..protocol.frame_spec import FRAME, DataError, FrameSpec
 from .files import MappedShard, explaining_full_disk, manifest_path, shard_path
-from .spec import FRAME, DataError, FrameSpec
 from .survey import Survey, merge_into, survey_column
 
 # Roughly what one node passes to one `all_gather`, which goes through the driver's memory.

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .spec import DataError
+from ..protocol.frame_spec import DataError
 
 
 def manifest_path(folder: str) -> str:

@@ -12,9 +12,9 @@ import pyarrow as pa
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
+from ..protocol.frame_spec import ColumnSpec, DataError
 from . import order, readers
 from .files import MappedShard
-from .spec import ColumnSpec, DataError
 from .survey import RAGGED, Survey
 
 # A reader, and the dtype of its tensors or None for lists.

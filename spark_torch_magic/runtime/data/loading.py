@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from ..messages import Event, Loaded, Progress
+from ..protocol.frame_spec import LOADING, FrameSpec
+from ..protocol.messages import Event, Loaded, Progress
 from .dealer import AllGather, Dealer
-from .spec import LOADING, FrameSpec
 
 _REPORT_INTERVAL = 0.25
 

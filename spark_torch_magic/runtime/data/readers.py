@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ..protocol.frame_spec import ColumnSpec, DataError
 from .files import MappedShard, explaining_full_disk
-from .spec import ColumnSpec, DataError
 from .survey import SPARSE, is_array
 
 

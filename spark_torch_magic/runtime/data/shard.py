@@ -10,8 +10,8 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from ..protocol.frame_spec import ColumnSpec, DataError, FrameSpec
 from .files import MappedShard, manifest_path, shard_path
-from .spec import ColumnSpec, DataError, FrameSpec
 
 if TYPE_CHECKING:
     import pandas

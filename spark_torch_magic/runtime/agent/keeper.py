@@ -1,0 +1,60 @@
+"""The agent's parent. It does nothing but clean up, so that even a SIGKILLed agent leaves nothing."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+from multiprocessing.connection import Connection, wait
+
+from ..protocol.messages import Launch, Ready
+from ..rank.patches import torch_extensions
+from ..system import processes, wire
+from . import supervisor
+
+
+def run(owner: Connection, ready: Ready, lifeline: int | None = None) -> None:
+    """Serve one job for `owner`: the kernel, or the stub in a Spark task.
+
+    Both processes may be forked long before their job. Until it comes, they leave when `lifeline` closes.
+    """
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    processes.take_name("spare")
+    processes.adopt_orphans()
+    folder_reader, folder_writer = os.pipe()
+
+    def serve() -> None:
+        os.close(folder_reader)
+        if lifeline is not None:
+            if owner not in wait([owner, lifeline]):
+                return
+            os.close(lifeline)
+        try:
+            owner.recv_bytes()
+            processes.take_name("agent")
+            owner.send(ready)
+            with open(folder_writer, "wb") as pipe:
+                pipe.write(os.fsencode(owner.recv()))
+            launch: Launch = owner.recv()
+            descriptors = wire.receive_descriptors(owner)
+        except (EOFError, OSError):
+            return
+        supervisor.Agent(owner, launch, descriptors).run()
+
+    pid = processes.fork(serve)
+    os.close(folder_writer)
+    with open(folder_reader, "rb") as pipe:
+        folder = pipe.read()
+    processes.take_name("keeper")
+    os.waitpid(pid, 0)
+    processes.end_descendants()
+    if folder:
+        torch_extensions.release_abandoned(os.fsdecode(folder))
+        shutil.rmtree(folder, ignore_errors=True)
+    # Only now does the owner see the connection close, so a closed one means that all is gone.
+    owner.close()
+
+
+def main(descriptor: str) -> None:
+    run(Connection(int(descriptor)), Ready({}))
+    os._exit(0)

@@ -1,0 +1,290 @@
+"""One per node: starts the ranks, owns their output and answers for their death.
+
+    owner <-- events ---- agent <-- descriptors 1 and 2, messages -- ranks
+          --- commands ->       --- signals, replies -------------->
+
+When the owner's connection closes, the agent stops its ranks as for a cancel.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import pickle
+import queue
+import resource
+import selectors
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from functools import partial
+from multiprocessing.connection import Connection
+
+from ..protocol.messages import (
+    DumpStacks,
+    Ended,
+    Event,
+    Exited,
+    Launch,
+    Lost,
+    Notice,
+    Output,
+    Raised,
+    Reply,
+    Returned,
+    Stacks,
+    Stop,
+)
+from ..rank import lifecycle
+from ..rank.patches import torch_extensions, torch_groups
+from ..system import imports, processes
+from .rank_process import Child
+from .torchrun_handle import Torchrun
+from .usage import UsageMeter
+
+EXIT_DEADLINE = 30.0
+# A rank that lost its peer is a victim. This is the time that the real cause gets to show itself.
+_ROOT_CAUSE_WAIT = 0.3
+# Reading after every print would cost training a context switch a line.
+_OUTPUT_PAUSE = 0.005
+_BUSY_PIPE_BYTES = 16 * 1024
+_MOST_QUEUED_EVENTS = 256
+_STACK_WAIT = 0.2
+_USAGE_INTERVAL = 1.0
+
+
+class Agent:
+    def __init__(self, owner: Connection, launch: Launch, descriptors: list[int]) -> None:
+        self._owner = owner
+        self._launch = launch
+        self._payload, *self._listener = descriptors
+        self._children: list[Child] = []
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._timers: list[tuple[float, Callable[[], object]]] = []
+        self._torchrun: Torchrun | None = None
+        self._stopping = False
+        self._meter = UsageMeter()
+
+    def run(self) -> None:
+        sender = threading.Thread(target=self._send_events, daemon=True)
+        try:
+            try:
+                self._start_ranks()
+            finally:
+                sender.start()  # Only now: a fork must not copy a process that has threads.
+            self._supervise()
+        except Exception as error:
+            detail = str(error) if isinstance(error, OSError) else traceback.format_exc()
+            self._events.put(Lost(f"The agent on {socket.gethostname()} could not go on: {detail}"))
+        processes.end_descendants()
+        torch_extensions.release_abandoned(self._launch.folder)  # Before a restart can meet them.
+        self._events.put(Ended())
+        sender.join()
+        # The keeper removes the folder when we exit, and the owner still has results to read from it.
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                self._owner.recv_bytes()
+
+    def _start_ranks(self) -> None:
+        processes.adopt_orphans()
+        launch = self._launch
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 < soft < (needed := 64 + 8 * len(launch.ranks)):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard))
+        if not launch.task.path:
+            with open(lifecycle.script_path(launch), "w", encoding="utf-8") as script:
+                script.write(launch.task.script)
+        if launch.launcher == "torchrun":
+            self._children = [Child(launch, spec) for spec in launch.ranks]
+            listener = self._listener.pop() if self._listener else None
+            self._torchrun = Torchrun(launch, self._children, self._payload, listener)
+            return
+        cold = launch.cold or imports.shadows_loaded_module(launch.sys_path)
+        for spec in launch.ranks:
+            self._children.append(Child(launch, spec))
+            ours = [self._owner.fileno(), *self._listener]
+            ours += [descriptor for child in self._children for descriptor in child.descriptors]
+            self._children[-1].fork(self._payload, cold=cold, close=ours)
+
+    def _supervise(self) -> None:
+        if self._listener:
+            threading.Thread(target=self._host_store, daemon=True).start()
+        self._selector = selectors.DefaultSelector()
+        wakeup, waker = socket.socketpair()
+        waker.setblocking(False)
+        signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: None)
+        self._watch(wakeup.fileno(), lambda: self._on_signals(wakeup.recv(4096)))
+        self._watch(self._owner.fileno(), self._on_command)
+        for child in self._children:
+            self._watch_output(child)
+            self._watch(child.channel.fileno(), partial(self._on_messages, child))
+        if self._torchrun:
+            self._watch(self._torchrun.reports, self._on_exits)
+        self._after(_USAGE_INTERVAL, self._report_usage)
+
+        self._on_exits()
+        # torchrun stays until the other nodes have finished, since it serves their store.
+        while self._alive() or (self._torchrun and not self._torchrun.has_ended and not self._stopping):
+            soonest = min(when for when, _ in self._timers)
+            for key, _ in self._selector.select(max(0.0, soonest - time.monotonic())):
+                if key.fd in self._selector.get_map():
+                    key.data()
+            now, timers, self._timers = time.monotonic(), self._timers, []
+            for when, action in timers:
+                if when <= now:
+                    action()
+                else:
+                    self._timers.append((when, action))
+        processes.end_descendants()
+        for child in self._children:
+            self._forward_output(child)
+
+    def _host_store(self) -> None:
+        sys.path[:] = [*self._launch.sys_path, *sys.path]
+        try:
+            self._store = torch_groups.host_store(self._listener[0])
+        except ImportError:
+            pass  # A rank that needs torch fails on its own import, with a better message.
+        except Exception as error:
+            reason = f"The built-in launcher could not start the ranks' store on this torch: {error}"
+            self._events.put(Lost(f"{reason.rstrip('.')}. Try --launcher torchrun.", "launch"))
+
+    def _send_events(self) -> None:
+        while True:
+            event = self._events.get()
+            with contextlib.suppress(OSError):
+                self._owner.send(event)
+            if isinstance(event, Ended):
+                return
+
+    def _alive(self) -> list[Child]:
+        return [child for child in self._children if child.exit_code is None]
+
+    def _after(self, seconds: float, action: Callable[[], object]) -> None:
+        self._timers.append((time.monotonic() + seconds, action))
+
+    def _watch(self, descriptor: int, action: Callable[[], object]) -> None:
+        self._selector.register(descriptor, selectors.EVENT_READ, action)
+
+    def _unwatch(self, descriptor: int) -> None:
+        with contextlib.suppress(KeyError):
+            self._selector.unregister(descriptor)
+
+    def _watch_output(self, child: Child) -> None:
+        self._watch(child.output, partial(self._on_output, child))
+
+    def _on_output(self, child: Child) -> None:
+        # While the owner lags, the pipe fills up and holds the rank back, so nothing grows.
+        size = self._forward_output(child) if self._events.qsize() < _MOST_QUEUED_EVENTS else 0
+        if size < _BUSY_PIPE_BYTES:
+            self._unwatch(child.output)
+            if not child.output_closed:
+                self._after(_OUTPUT_PAUSE, partial(self._watch_output, child))
+
+    def _forward_output(self, child: Child) -> int:
+        if data := child.read_output():
+            self._events.put(Output(child.rank, data))
+        return len(data)
+
+    def _on_messages(self, child: Child) -> None:
+        for frame in child.read_frames():
+            self._forward_output(child)  # What was printed first comes first.
+            event = pickle.loads(frame)
+            if isinstance(event, Raised):
+                event = dataclasses.replace(event, after_stop=self._stopping)
+                child.raised = True
+                self._after(_ROOT_CAUSE_WAIT if event.lost_peer else 0, self._stop)
+            elif isinstance(event, Returned):
+                child.returned = True
+                self._after(EXIT_DEADLINE, partial(self._end_lingering, child))
+            self._events.put(event)
+        if child.channel_closed:
+            self._unwatch(child.channel.fileno())
+
+    def _on_signals(self, numbers: bytes) -> None:
+        self._on_exits()
+        if outside := set(numbers) - {signal.SIGCHLD}:
+            name = signal.Signals(outside.pop()).name
+            self._events.put(Lost(f"The agent on {socket.gethostname()} was told to end by {name}."))
+            self._stop()
+
+    def _on_exits(self) -> None:
+        codes, _ = processes.reap()
+        if self._torchrun:
+            ended = self._hear_torchrun(self._torchrun, codes.get(self._torchrun.pid))
+        else:
+            ended = {child: codes[child.pid] for child in self._alive() if child.pid in codes}
+        stopping = self._stopping
+        for child, code in ended.items():
+            self._on_messages(child)
+            self._forward_output(child)
+            child.exit_code = 0 if child.overstayed else code
+            child.end_group()
+            crash_dump = child.read_dump() if child.exit_code < 0 else ""
+            self._events.put(Exited(child.rank, child.exit_code, stopping, crash_dump))
+        # For a rank that raised, the stop is already timed.
+        if any(child.exit_code and not child.raised for child in ended):
+            self._stop()
+
+    def _hear_torchrun(self, torchrun: Torchrun, own_code: int | None) -> dict[Child, int]:
+        """The ranks that have just ended, with their exit codes. If torchrun has, they all went with it."""
+        ended = torchrun.read_exits()
+        if own_code is None:
+            return ended
+        torchrun.has_ended = True
+        self._unwatch(torchrun.reports)
+        if (left := [child for child in self._alive() if child not in ended]) and not self._stopping:
+            reason = f"torchrun's agent on {socket.gethostname()} ended with code {own_code}, and its ranks with it."
+            self._events.put(Lost(f"{reason}\n{torchrun.last_words()}".strip()))
+            self._stop()
+        return ended | dict.fromkeys(left, -signal.SIGKILL.value)
+
+    def _on_command(self) -> None:
+        try:
+            command = self._owner.recv()
+        except (EOFError, OSError):
+            self._unwatch(self._owner.fileno())
+            command = Stop(self._launch.grace)
+        if isinstance(command, Stop):
+            self._stop(command.grace)
+        elif isinstance(command, Reply):
+            next(child for child in self._children if child.rank == command.rank).send(command)
+        elif isinstance(command, DumpStacks):
+            for child in self._alive():
+                child.request_dump()
+            self._after(_STACK_WAIT, partial(self._send_stacks, command.request))
+
+    def _send_stacks(self, request: int) -> None:
+        self._events.put(Stacks(request, {child.rank: child.read_dump() for child in self._alive()}))
+
+    def _report_usage(self) -> None:
+        for usage in self._meter.measure(self._alive()):
+            self._events.put(usage)
+        self._after(_USAGE_INTERVAL, self._report_usage)
+
+    def _stop(self, grace: float | None = None) -> None:
+        if not self._stopping:
+            self._stopping = True
+            # Ranks only: a DataLoader worker's death would raise inside its rank's SIGTERM handler.
+            working = [child.pid for child in self._alive() if not (child.raised or child.returned)]
+            processes.send_signal(working, signal.SIGTERM)
+            if not all(working):  # torchrun has yet to start them, so there is nothing to tidy up.
+                grace = 0
+        self._after(self._launch.grace if grace is None else grace, self._kill)
+
+    def _kill(self) -> None:
+        processes.send_signal(processes.descendants(), signal.SIGKILL)
+
+    def _end_lingering(self, child: Child) -> None:
+        if child.exit_code is None:
+            child.overstayed = True
+            processes.send_signal([child.pid], signal.SIGKILL)
+            self._events.put(
+                Notice(f"Rank {child.rank} finished, but its exit handlers ran {EXIT_DEADLINE:g} s: killed.")
+            )

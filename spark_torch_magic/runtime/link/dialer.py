@@ -1,0 +1,65 @@
+"""A task's live link to the kernel. It dials again for as long as the task lives."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+
+from ..protocol.orders import Door, Orders
+from . import tcp
+from .channel import Channel
+
+# As a packet, from a relay: nobody has polled it for too long.
+CLIENT_GONE = b"gone"
+_DIAL_SECONDS = 1.0
+_LAST_DOOR_SECONDS = 1.5
+_REDIAL_PAUSE = 0.5
+
+
+class Link:
+    def __init__(self, orders: Orders, node: int, channel: Channel, on_kernel_gone: Callable[[], None]) -> None:
+        self.route = "none"
+        self._orders = orders
+        self._node = node
+        self._channel = channel
+        self._on_kernel_gone = on_kernel_gone
+        self._carrier = tcp.Carrier(self)
+        self._closed = threading.Event()
+        for door in orders.doors:
+            seconds = _LAST_DOOR_SECONDS if door is orders.doors[-1] else _DIAL_SECONDS
+            try:
+                connection = tcp.dial(door.host, door.port, orders.secret, node, seconds)
+            except OSError:
+                continue
+            self.route = door.route
+            threading.Thread(target=self._keep_up, args=(door, connection), name="link", daemon=True).start()
+            break
+
+    def next_packet(self, wait: float) -> bytes | None:
+        return self._channel.next_packet(wait)
+
+    def receive(self, packet: bytes) -> None:
+        if packet == CLIENT_GONE:
+            self._on_kernel_gone()
+        else:
+            self._channel.receive(packet)
+
+    def _keep_up(self, door: Door, connection: Connection | None) -> None:
+        while True:
+            if connection is not None:
+                with connection:
+                    self._carrier.carry(connection)
+            if self._closed.wait(_REDIAL_PAUSE):
+                return
+            try:
+                connection = tcp.dial(door.host, door.port, self._orders.secret, self._node, _LAST_DOOR_SECONDS)
+            except OSError as error:
+                connection = None
+                # A cut link is silent. A refusal comes from the kernel's machine, where nobody listens now.
+                if isinstance(error, ConnectionRefusedError) and door.route == "direct" and self._orders.watch_kernel:
+                    self._on_kernel_gone()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._carrier.hang_up()

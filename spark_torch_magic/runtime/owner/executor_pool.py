@@ -1,0 +1,94 @@
+"""An executor's warm process, which all its tasks with the same GPUs share.
+
+Spark ends a Python worker that has been idle for a minute, and editing a cell takes longer. So the warm process
+belongs to the workers' parent, and tasks find it by an abstract Unix address, which leaves no file behind.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import hashlib
+import os
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Collection, Mapping, Sequence
+from multiprocessing.connection import Connection
+
+from ..protocol.messages import RECIPE_VARIABLE
+from ..system import processes, wire
+from . import agent_client
+
+_CLAIM_TRIES = 100
+_started: list[subprocess.Popen[bytes]] = []  # By this worker, which has to reap them.
+_can_fork = processes.LINUX
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+class SharedWarmProcess(agent_client.WarmProcess):
+    def __init__(self, env: Mapping[str, str], private: Collection[str], idle_timeout: float | None) -> None:
+        self._env = env
+        self._private = private
+        self._idle_timeout = idle_timeout
+        self._recipe = _digest(agent_client.native_variables(env), agent_client.packages_stamp(), idle_timeout)
+        self._child: subprocess.Popen[bytes] | None = None
+
+    def find(self) -> SharedWarmProcess | None:
+        """Calls it, having started it if nobody has."""
+        if self._idle_timeout is None or not _can_fork:
+            return None
+        _started[:] = [process for process in _started if process.poll() is None]
+        host, self._child = processes.identity(os.getppid()), None
+        # The runtime's zip is named after its content.
+        key = _digest(host, processes.PACKAGE_FOLDER.parent.name, self._env["CUDA_VISIBLE_DEVICES"])
+        for _ in range(_CLAIM_TRIES):
+            with socket.socket(socket.AF_UNIX) as line:
+                line.setblocking(True)
+                try:
+                    line.connect(f"\0stm-warm-{key}")
+                except ConnectionRefusedError:
+                    self._start(f"\0stm-warm-{key}", host)
+                    continue
+                if not wire.own_peer(line):
+                    return None
+                self.connection = Connection(line.detach())
+                return self
+        return None
+
+    def _start(self, address: str, host: str) -> None:
+        with socket.socket(socket.AF_UNIX) as listener, tempfile.TemporaryFile() as log:
+            try:
+                listener.bind(address)
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
+                time.sleep(0.005)  # Another task won, and is about to listen.
+                return
+            listener.listen(socket.SOMAXCONN)
+            env = agent_client.without_private(self._env, self._private, self.ready.env_read)
+            env[RECIPE_VARIABLE] = self._recipe
+            self._child = agent_client.start("warm.server", env, log, listener.fileno(), self._idle_timeout, host)
+            _started.append(self._child)
+
+    def fits(self, env: Mapping[str, str]) -> bool:
+        return self.ready.recipe == self._recipe and super().fits(env)
+
+    def pass_over(self, *, has_died: bool) -> None:
+        global _can_fork
+        with self.connection, contextlib.suppress(EOFError, OSError, subprocess.TimeoutExpired):
+            if not has_died:
+                # Replaced rather than kept, so that a sweep over a variable cannot fill the executor's memory.
+                self.connection.send(None)
+                self.connection.recv()
+            elif self._child is not None:
+                _can_fork = self._child.wait(1) != processes.UNSAFE_TO_FORK
+
+    def release(self, imported: Sequence[str]) -> None:
+        with self.connection, contextlib.suppress(OSError):
+            if imported:
+                self.connection.send(imported)

@@ -1,0 +1,99 @@
+"""The kernel's own warm processes."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import subprocess
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from multiprocessing.connection import Connection
+
+from ..system import processes
+from . import agent_client
+
+_MOST_WARM_PROCESSES = 2
+
+
+class _Own(agent_client.Interpreter, agent_client.WarmProcess):
+    def __init__(self, env: Mapping[str, str], idle_timeout: float) -> None:
+        self.native = agent_client.native_variables(env)
+        self.idle_timeout = idle_timeout
+        self.packages = agent_client.packages_stamp()
+        self.spare: Connection | None = None
+        super().__init__("warm.server", env, idle_timeout, processes.identity(os.getpid()))
+
+    def fits(self, env: Mapping[str, str]) -> bool:
+        return agent_client.native_variables(env) == self.native and super().fits(env)
+
+    def fork_agent(self) -> Connection:
+        """The one forked ahead of time, if there is one."""
+        with _lock:
+            connection, self.spare = self.spare or super().fork_agent(), None
+            return connection
+
+    def pass_over(self, *, has_died: bool) -> None:
+        if has_died:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(1)  # So that `warm_up` sees it, and replaces it.
+
+    def release(self, imported: Sequence[str]) -> None:
+        with _lock, contextlib.suppress(OSError):
+            if imported:
+                self.connection.send(imported)  # A spare would be forked too soon to have them.
+            elif self in _pool:
+                self.spare = self.fork_agent()
+
+    def close(self) -> None:
+        if self.spare is not None:
+            self.spare.close()
+        self.process.kill()  # Its agents are in sessions of their own, and carry on.
+        super().close()
+
+
+_lock = threading.RLock()
+_pool: list[_Own] = []  # The most recently used comes last.
+# Elsewhere, system libraries do not survive a fork.
+_can_fork = processes.LINUX
+
+
+def warm_up(
+    env: Mapping[str, str], private: Collection[str], idle_timeout: float | None
+) -> agent_client.WarmProcess | None:
+    """A warm process that suits `env`, as far as is known yet. None with no `idle_timeout`, which means cold."""
+    global _can_fork
+    if idle_timeout is None:
+        return None
+    with _lock:
+        stamp = agent_client.packages_stamp()
+        for warm in list(_pool):
+            code = warm.process.poll()
+            _can_fork = _can_fork and code != processes.UNSAFE_TO_FORK
+            if code is not None or warm.packages != stamp or warm.idle_timeout != idle_timeout:
+                _retire(warm)
+        if not _can_fork:
+            return None
+        chosen = next((warm for warm in reversed(_pool) if warm.fits(env)), None)
+        if chosen is None:
+            read = {name for warm in _pool for name in warm.ready.env_read}
+            chosen = _Own(agent_client.without_private(env, private, read), idle_timeout)
+        _pool[:] = [*(warm for warm in _pool if warm is not chosen), chosen]
+        for warm in _pool[:-_MOST_WARM_PROCESSES]:
+            _retire(warm)
+        return chosen
+
+
+def _retire(warm: _Own) -> None:
+    _pool.remove(warm)
+    warm.close()
+
+
+@atexit.register
+def cool_down() -> None:
+    with _lock:
+        for warm in list(_pool):
+            _retire(warm)
+
+
+os.register_at_fork(after_in_child=_pool.clear)

@@ -1,0 +1,89 @@
+"""What the kernel tells a Spark task, and what they say to each other before the ranks start."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ..system.environment import Plan
+from .frame_spec import FrameSpec
+from .messages import Task
+
+PAYLOAD_INPUT = "payload.bin"
+FILES_INPUT = "files.tar"
+# Folders in that archive.
+MODULES_FOLDER = "modules"
+WORK_FOLDER = "work"
+
+
+@dataclass(frozen=True)
+class Door:
+    """A way to the kernel."""
+
+    route: str
+    host: str
+    port: int
+
+
+@dataclass(frozen=True)
+class Orders:
+    """Travels in the task's closure, so Spark's own channels are all that ever carry the secrets."""
+
+    task: Task
+    plan: Plan
+    attempt: int
+    run_id: str
+    secret: bytes = field(repr=False)
+    env: dict[str, str] = field(repr=False)
+    grace: float
+    warm_for: float | None
+    startup_timeout: float
+    doors: tuple[Door, ...]  # To be tried in order.
+    inputs: dict[str, bytes] | None = field(repr=False)  # None: too large for a closure, so ask the kernel.
+    driver_host: str
+    on_one_machine: bool
+    # A Connect server does not cancel the job of a client that died, so tasks must notice themselves.
+    watch_kernel: bool
+    frames: tuple[FrameSpec, ...]
+    has_thread_setting: bool  # The user set spark.executorEnv.OMP_NUM_THREADS.
+
+
+@dataclass(frozen=True)
+class Hello:
+    """What a task tells all the others."""
+
+    node: int
+    host: str
+    machine: str  # Tells containers with one host name apart.
+    address: str
+    store_port: int
+    peer_port: int
+    rank_ports: tuple[int, ...]
+    route: str
+    gpu_addresses: tuple[str, ...]  # As Spark names them.
+    visible_devices: str | None  # The task's CUDA_VISIBLE_DEVICES.
+    installed_gpus: tuple[str, ...]
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class Roster:
+    """Every task's `Hello`. None if some have no link, so that all must go through Spark's `allGather`."""
+
+    hellos: tuple[Hello, ...] | None
+
+
+@dataclass(frozen=True)
+class Routed:
+    """The route that a task took, or "none"."""
+
+    route: str
+
+
+@dataclass(frozen=True)
+class WantInputs:
+    pass
+
+
+@dataclass(frozen=True)
+class InputsSent:
+    pass

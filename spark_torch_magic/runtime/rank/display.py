@@ -1,0 +1,111 @@
+"""`display()` and figures on a rank, where there is no kernel to show them."""
+
+from __future__ import annotations
+
+import base64
+import builtins
+import io
+import os
+import sys
+from types import ModuleType
+from typing import Any
+
+from ..protocol.messages import Display
+from ..system import imports
+from ..system.environment import FIGURE_BACKEND
+from . import uplink
+
+_MOST_CHARACTERS = 8 << 20
+_REPR_METHODS = {
+    "text/html": "_repr_html_",
+    "text/markdown": "_repr_markdown_",
+    "image/svg+xml": "_repr_svg_",
+    "image/png": "_repr_png_",
+    "image/jpeg": "_repr_jpeg_",
+}
+
+
+def display(*items: Any, raw: bool = False, **ipython_options: Any) -> None:
+    """Show objects in this rank's card, in their richest form."""
+    for item in items:
+        data = _clean(item if raw else _represent(item))
+        if uplink.current is None or len(data) == 1:
+            print(data["text/plain"])
+        else:
+            uplink.current.send(Display(uplink.current.rank, data))
+
+
+def display_html(html: str) -> None:
+    """The rank's version of the `displayHTML` that Databricks and Synapse give a notebook."""
+    display({"text/plain": "<HTML>", "text/html": html}, raw=True)
+
+
+def _represent(item: Any) -> dict[str, Any]:
+    data: dict[str, Any] = {"text/plain": repr(item)}
+    if imports.is_a(item, "matplotlib.figure", "Figure"):
+        image = io.BytesIO()
+        item.savefig(image, format="png", bbox_inches="tight")
+        return {**data, "image/png": image.getvalue()}
+    for mime, method in _REPR_METHODS.items():
+        data[mime] = _call(item, method)
+    return {**data, **(_call(item, "_repr_mimebundle_", include=None, exclude=None) or {})}
+
+
+def _call(item: Any, method: str, **options: Any) -> Any:
+    if not hasattr(type(item), method):
+        return None
+    try:
+        value = getattr(item, method)(**options)
+    except Exception:
+        return None  # A broken rich form must not end a training run; the plain one is shown.
+    return value[0] if isinstance(value, tuple) else value
+
+
+def _clean(data: dict[str, Any]) -> dict[str, str]:
+    cleaned = {"text/plain": str(data.get("text/plain", ""))}
+    for mime in _REPR_METHODS:
+        content = data.get(mime)
+        if isinstance(content, bytes):
+            is_binary = mime in ("image/png", "image/jpeg")
+            content = (base64.b64encode(content) if is_binary else content).decode(errors="replace")
+        if isinstance(content, str) and len(content) > _MOST_CHARACTERS:
+            cleaned["text/plain"] += f" [its {mime} form is over {_MOST_CHARACTERS >> 20} MiB, and not shown]"
+        elif isinstance(content, str):
+            cleaned[mime] = content
+    return cleaned
+
+
+def show_open_figures() -> None:
+    """As at the end of an ordinary cell."""
+    pyplot = sys.modules.get("matplotlib.pyplot")
+    if pyplot is not None and os.environ.get("MPLBACKEND") == FIGURE_BACKEND:
+        for number in pyplot.get_fignums():
+            display(pyplot.figure(number))
+        pyplot.close("all")
+
+
+def install() -> None:
+    vars(builtins)["display"] = display
+    for name in ("IPython.core.display_functions", "IPython.display"):
+        imports.when_imported(name, lambda module: vars(module).update(display=display))
+    imports.when_imported("tqdm.notebook", _use_text_bars)
+    imports.when_imported("rich.console", _draw_live)
+
+
+def _draw_live(module: ModuleType) -> None:
+    """On a pipe, Rich shows a bar only once it is complete. Lightning uses Rich wherever it is installed.
+
+    TTY_COMPATIBLE would not do: it also puts escape codes into files.
+    """
+    real = module.Console.is_terminal.fget
+
+    def is_terminal(console: Any) -> bool:
+        is_card = console._force_terminal is None and console.file in (sys.__stdout__, sys.__stderr__)
+        return (is_card and os.environ.get("TTY_COMPATIBLE") != "0") or real(console)
+
+    module.Console.is_terminal = property(is_terminal)
+
+
+def _use_text_bars(module: ModuleType) -> None:
+    text = sys.modules["tqdm.std"]
+    vars(module).update(tqdm=text.tqdm, tqdm_notebook=text.tqdm, trange=text.trange, tnrange=text.trange)

@@ -1,0 +1,61 @@
+"""Runs a task's script so that errors, warnings and stacks point at the lines that the user wrote."""
+
+from __future__ import annotations
+import __future__
+
+import ast
+from collections.abc import Callable
+from typing import Any
+
+from ..protocol.messages import Task
+from ..system import sources
+from . import display
+
+# In a generated script, the line before the user's code.
+BODY_MARK = "# ---- the cell ----\n"
+# After a cell. Our own ranks stop short of it, since they have results to send.
+FOOTER = "\n# ---- the end of the cell ----\nleave_cell()\n"
+FUTURE_FLAGS = {name: getattr(__future__, name).compiler_flag for name in ("annotations",)}
+# Where a function task keeps its call and its value.
+CALL_NAME = "__call_to_make__"
+RESULT_NAME = "__result__"
+
+
+def run(task: Task, path: str, namespace: dict[str, Any], on_start: Callable[[], None]) -> None:
+    if task.kind == "file":
+        with open(path, "rb") as file:
+            code = compile(file.read(), path, "exec", dont_inherit=True)
+        on_start()
+        exec(code, namespace)
+    elif task.kind == "function":
+        header, _, body = task.script.partition(BODY_MARK)
+        exec(compile(header, sources.HIDDEN, "exec", dont_inherit=True), namespace)
+        on_start()
+        exec(compile(body, sources.HIDDEN, "exec", dont_inherit=True), namespace)
+    else:
+        _run_cell(task, namespace, on_start)
+
+
+def _run_cell(task: Task, namespace: dict[str, Any], on_start: Callable[[], None]) -> None:
+    header, _, body = task.script.removesuffix(FOOTER).partition(BODY_MARK)
+    prologue = compile(header, sources.HIDDEN, "exec", dont_inherit=True)
+    flags = prologue.co_flags & sum(FUTURE_FLAGS.values())
+    sources.register(task.title, body, task.title)
+    tree = ast.parse(body, task.title)
+    trailing = None
+    if tree.body and isinstance(last := tree.body[-1], ast.Expr) and not _is_silenced(last, body):
+        trailing = compile(ast.Expression(last.value), task.title, "eval", flags, dont_inherit=True)
+        tree.body.pop()
+    statements = compile(tree, task.title, "exec", flags, dont_inherit=True)
+
+    exec(prologue, namespace)
+    on_start()
+    exec(statements, namespace)
+    if trailing is not None and (value := eval(trailing, namespace)) is not None:
+        display.display(value)
+
+
+def _is_silenced(statement: ast.stmt, source: str) -> bool:
+    """As in IPython, a semicolon after the last expression hides its value."""
+    line = source.split("\n")[(statement.end_lineno or 1) - 1].encode()
+    return line[statement.end_col_offset :].lstrip().startswith(b";")

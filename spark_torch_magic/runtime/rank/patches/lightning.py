@@ -1,0 +1,98 @@
+"""Lightning's `Trainer` and `Fabric` take their devices, nodes and start method from the job."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from types import ModuleType
+from typing import Any
+
+from ...system import imports
+
+DRIVERS = (
+    ("lightning.pytorch.trainer.trainer", "Trainer"),
+    ("pytorch_lightning.trainer.trainer", "Trainer"),
+    ("lightning.fabric.fabric", "Fabric"),
+    ("lightning_fabric.fabric", "Fabric"),
+)
+# Modules that copy a variable to `rank_zero_only.rank` on import, which may have been before the fork.
+RANK_READERS = {
+    "lightning.fabric.utilities.rank_zero": "RANK",
+    "lightning_fabric.utilities.rank_zero": "RANK",
+    "torchmetrics.utilities.prints": "LOCAL_RANK",
+}
+_STARTS_PROCESSES = re.compile(r"^ddp_(notebook|fork|spawn)")
+
+
+def install(on_gpu: bool, shares_gpu: bool) -> None:
+    devices, nodes = (int(os.environ.get(name, 1)) for name in ("LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE"))
+    for module, name in DRIVERS:
+        patch = functools.partial(_patch, name=name, devices=devices, nodes=nodes, on_gpu=on_gpu, shares=shares_gpu)
+        imports.when_imported(module, patch)
+    for module, variable in RANK_READERS.items():
+        imports.when_imported(module, functools.partial(_set_rank, rank=int(os.environ.get(variable, 0))))
+
+
+def _set_rank(module: ModuleType, rank: int) -> None:
+    module.rank_zero_only.rank = rank
+
+
+def _patch(module: ModuleType, name: str, devices: int, nodes: int, on_gpu: bool, shares: bool) -> None:
+    driver, starts_training = getattr(module, name), "fit" if name == "Trainer" else "setup"
+    real_init, real_start = driver.__init__, getattr(driver, starts_training)
+
+    @functools.wraps(real_init)
+    def init(self: Any, *args: Any, **options: Any) -> None:
+        accelerator = getattr(options.get("strategy"), "_accelerator", None) or options.get("accelerator", "auto")
+        if accelerator == "auto" and not on_gpu:
+            options["accelerator"] = "cpu"  # No variable hides Apple's GPU, and Lightning would choose it.
+        if shares and devices > 1 and accelerator != "cpu" and _devices_asked_for(options) != 1:
+            raise ValueError("Lightning needs a GPU for each rank, and these ranks share. Lower -n, or pass --cpu.")
+        if options.get("strategy", "auto") == "auto" and _devices_asked_for(options) == 1 < devices * nodes:
+            # Lightning recommends one device for `test` and `predict`, so only training is refused.
+            vars(self)["_is_alone_in_job"] = True
+        else:
+            _fit_to_job(options, devices, nodes)
+        real_init(self, *args, **options)
+
+    @functools.wraps(real_start)
+    def start(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if vars(self).get("_is_alone_in_job"):
+            raise ValueError(f"With devices=1 each rank would train a copy of its own. {_advice(devices, nodes)}")
+        return real_start(self, *args, **kwargs)
+
+    driver.__init__ = init
+    setattr(driver, starts_training, start)
+
+
+def _devices_asked_for(options: dict[str, Any]) -> int | None:
+    """On all nodes together. None leaves it to us."""
+    given = options.get("devices", "auto")
+    if isinstance(given, str) and "," in given:
+        given = [part for part in given.split(",") if part.strip()]
+    if isinstance(given, list | tuple | range):
+        given = len(given)
+    return int(given) * int(options.get("num_nodes", 1)) if str(given).isdigit() else None
+
+
+def _fit_to_job(options: dict[str, Any], devices: int, nodes: int) -> None:
+    strategy = options.get("strategy", "auto")
+    if isinstance(strategy, str):
+        options["strategy"] = _STARTS_PROCESSES.sub("ddp", strategy)
+    elif not hasattr(strategy, "parallel_devices"):
+        return  # A SingleDeviceStrategy: separate copies are what the user wants.
+    elif hasattr(strategy, "_start_method"):
+        strategy._start_method = "popen"  # The one that joins ranks which are running already.
+    asked = _devices_asked_for(options)
+    # The right total is enough, so that one cell runs both locally and on Spark, where each task is a node.
+    if asked not in (None, devices * nodes) and (asked != devices or "num_nodes" in options):
+        raise ValueError(f"Lightning was given {asked} devices in all. {_advice(devices, nodes)}")
+    options.update(devices=devices, num_nodes=nodes)
+
+
+def _advice(devices: int, nodes: int) -> str:
+    return (
+        f"This job has {devices * nodes} ranks: leave out `devices` and `num_nodes`, "
+        f"or pass devices={devices}, num_nodes={nodes}."
+    )

@@ -1,0 +1,90 @@
+"""Brings the pieces of sharded tensors to the ranks that return them.
+
+Ranks may disagree on which names exist, so none starts a collective on its own. Each posts what it holds
+and needs in the agent's store, and all derive the same list of transfers from those posts.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Collection, Mapping
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+from ...system.imports import is_a
+from ..patches import torch_groups
+from . import sharded
+
+# Ranks may finish far apart, and if one dies meanwhile the agent stops the others.
+_PATIENCE = timedelta(days=7)
+
+
+class _Post(NamedTuple):
+    holds: dict[str, tuple[int, ...]]  # Shapes by path.
+    needs: list[list[str]]  # For each tensor, all the paths that lead to it.
+
+
+def whole_tensors(namespace: Mapping[str, Any], wanted: Collection[str], returned: Collection[str]) -> dict[int, Any]:
+    """By the id of each sharded tensor under the `returned` names. Every rank calls this, with the same `wanted`."""
+    if not wanted or not sharded.may_exist() or (meeting := torch_groups.meet("results", _PATIENCE)) is None:
+        return {}
+    store, rank, world_size = meeting
+    held, needed = _survey(namespace, wanted, returned)
+    own = _Post({path: sharded.full_shape(tensor) for path, tensor in held.items()}, needed)
+    store.set(f"post/{rank}", pickle.dumps(own))
+    if not held:
+        return {}
+    posts = {each: pickle.loads(store.get(f"post/{each}")) for each in range(world_size)}
+    members = [each for each, post in posts.items() if post.holds]
+    if not any(post.needs for post in posts.values()):
+        return {}
+    group = torch_groups.side_group(store, members.index(rank), len(members), _PATIENCE)
+    whole = {}
+    for receiver in members:
+        for paths in posts[receiver].needs:
+            shape = posts[receiver].holds[paths[0]]
+            sources = {each: path for each in members for path in paths[::-1] if posts[each].holds.get(path) == shape}
+            if rank == receiver:
+                tensor = held[paths[0]]
+                theirs = [_receive(group, members.index(each)) for each in sources if each != rank]
+                whole[id(tensor)] = sharded.assemble(tensor, [sharded.own_piece(tensor), *theirs])
+            elif rank in sources:
+                _send(group, members.index(receiver), sharded.own_piece(held[sources[rank]]))
+    group.barrier().wait()
+    return {key: tensor for key, tensor in whole.items() if tensor is not None}
+
+
+def _survey(
+    namespace: Mapping[str, Any], wanted: Collection[str], returned: Collection[str]
+) -> tuple[dict[str, Any], list[list[str]]]:
+    # Other models count too: after `if rank == 0: best = model`, the other ranks know it as `model`.
+    models = [name for name, value in namespace.items() if is_a(value, "torch.nn", "Module")]
+    held: dict[str, Any] = {}
+    paths: dict[int, list[str]] = {}
+    needed: dict[int, list[str]] = {}
+    for name in dict.fromkeys([*models, *wanted]):
+        for path, tensor in sharded.find(namespace.get(name), name):
+            held[path] = tensor
+            paths.setdefault(id(tensor), []).append(path)
+            if name in returned:
+                needed[id(tensor)] = paths[id(tensor)]
+    return held, list(needed.values())
+
+
+def _send(group: Any, peer: int, piece: sharded.Piece | None) -> None:
+    import torch
+
+    torch.save(piece, file := io.BytesIO())
+    data = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
+    for message in (torch.tensor([len(data)], device="cpu"), data):
+        group.send([message], peer, 0).wait()
+
+
+def _receive(group: Any, peer: int) -> Any:
+    import torch
+
+    group.recv([size := torch.tensor([0], device="cpu")], peer, 0).wait()
+    data = bytearray(int(size))
+    group.recv([torch.frombuffer(data, dtype=torch.uint8)], peer, 0).wait()
+    return torch.load(io.BytesIO(data), weights_only=True)

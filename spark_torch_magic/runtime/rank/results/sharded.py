@@ -1,0 +1,128 @@
+"""Tensors of which each rank holds a piece: DTensors (FSDP2, tensor parallel) and ZeRO-3 parameters."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+from typing import Any
+
+from ...system.imports import is_a, when_imported
+from ...system.torch_versions import DTENSOR_MODULES
+
+# Where a piece belongs: for each dimension its positions, or None for all of them. Then its values.
+# A ZeRO-3 piece is one run of the flattened tensor, so it names its first position only.
+Piece = tuple[list[Any], Any]
+
+_has_mesh = False
+
+
+def install() -> None:
+    when_imported("torch.distributed.device_mesh", _watch_meshes)
+
+
+def _watch_meshes(module: ModuleType) -> None:
+    real = module.DeviceMesh.__init__
+
+    @functools.wraps(real)
+    def init(*args: Any, **kwargs: Any) -> None:
+        global _has_mesh
+        _has_mesh = True
+        real(*args, **kwargs)
+
+    module.DeviceMesh.__init__ = init
+
+
+def may_exist() -> bool:
+    """True on every rank if any holds a piece, since all of them take part in sharding."""
+    return _has_mesh or "deepspeed" in sys.modules
+
+
+def _is_zero_3(item: object) -> bool:
+    return is_a(item, "torch.nn", "Parameter") and "ds_tensor" in vars(item)
+
+
+def is_sharded(item: object) -> bool:
+    return _is_zero_3(item) or any(is_a(item, module, "DTensor") for module in DTENSOR_MODULES)
+
+
+def full_shape(tensor: Any) -> tuple[int, ...]:
+    return tuple(tensor.ds_shape if _is_zero_3(tensor) else tensor.shape)
+
+
+def find(value: Any, path: str, parents: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """The sharded tensors in a value, each under a path that is the same on other ranks."""
+    parts: Any = ()
+    if is_sharded(value):
+        yield path, value
+    elif is_a(value, "torch.nn", "Module"):
+        for module in value.modules():
+            if is_a(module, "torch.distributed.fsdp", "FSDPModule"):
+                module.reshard()  # After a forward pass it shows working copies, perhaps of lower precision.
+        parts = [*value.named_parameters(), *value.named_buffers()]
+    elif is_a(value, "torch.optim", "Optimizer"):
+        # Its state is keyed by parameter, and only their positions are the same on other ranks.
+        parts = enumerate((each, value.state.get(each)) for group in value.param_groups for each in group["params"])
+    elif is_a(value, "torch.optim.lr_scheduler", "LRScheduler"):
+        parts = [("optimizer", value.optimizer)]
+    elif isinstance(value, dict):
+        parts = value.items()
+    elif isinstance(value, list | tuple):
+        parts = enumerate(value)
+    elif dataclasses.is_dataclass(type(value)):
+        parts = getattr(value, "__dict__", {}).items()
+    for key, part in parts:
+        if not isinstance(part, int | float | str) and id(part) not in parents:
+            yield from find(part, f"{path}/{key}", (*parents, id(value)))
+
+
+def own_piece(tensor: Any) -> Piece | None:
+    """Needs no process group, which the user's code has often destroyed by now."""
+    import torch
+
+    if _is_zero_3(tensor):
+        group, values = tensor.ds_process_group, tensor.ds_tensor.detach().flatten()
+        start = (int(os.environ["RANK"]) if group is None else group.rank()) * tensor.ds_tensor.ds_numel
+        values = values[: max(0, tensor.ds_numel - start)]  # The last partitions are padded.
+        return [[start]], values.to("cpu", copy=True)
+    mesh = tensor.device_mesh
+    coordinate = mesh.get_coordinate()
+    if coordinate is None or any(placement.is_partial() for placement in tensor.placements):
+        return None
+    positions: list[Any] = [None] * tensor.ndim
+    for axis, placement in enumerate(tensor.placements):
+        if not placement.is_replicate():
+            # The placement splits the positions just as it split the values, however it does that.
+            dim = placement.dim % tensor.ndim
+            kept = torch.arange(tensor.shape[dim], device="cpu") if positions[dim] is None else positions[dim]
+            along = kept.view([len(kept) if each == dim else 1 for each in range(tensor.ndim)])
+            chunks, _ = placement._split_tensor(along, mesh.size(axis), with_padding=False)
+            positions[dim] = chunks[coordinate[axis]].flatten()
+    values = tensor.detach().to_local().to("cpu", copy=True)
+    return [each if each is None else each.tolist() for each in positions], values
+
+
+def assemble(tensor: Any, pieces: Sequence[Piece | None]) -> Any:
+    """The whole of `tensor` on the CPU, or None if a part is missing."""
+    import torch
+
+    shape = full_shape(tensor)
+    layout = (math.prod(shape),) if _is_zero_3(tensor) else shape
+    whole = torch.empty(layout, dtype=tensor.dtype, device="cpu")
+    # By position, since replicas repeat each other.
+    filled: dict[tuple[Any, ...], int] = {}
+    for positions, values in filter(None, pieces):
+        if not values.numel():
+            continue
+        if _is_zero_3(tensor):
+            whole.narrow(0, positions[0][0], len(values)).copy_(values)
+        else:
+            axes = [range(size) if each is None else each for each, size in zip(positions, layout, strict=True)]
+            indices = [torch.tensor(axis, device="cpu") for axis in axes]
+            whole[torch.meshgrid(*indices, indexing="ij") if axes else ()] = values
+        filled[tuple(each and each[0] for each in positions)] = values.numel()
+    return whole.view(shape) if sum(filled.values()) == whole.numel() else None

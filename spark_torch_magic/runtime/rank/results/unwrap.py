@@ -1,0 +1,180 @@
+"""Turns a model as it was trained into one that works in a notebook."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from typing import Any
+
+from ...pickling import payload
+from ...system.imports import is_a
+from . import sharded
+
+# A wrapper's module and class, and the attribute that holds what it wraps.
+_WRAPPERS = (
+    ("torch.nn.parallel.distributed", "DistributedDataParallel", "module"),
+    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
+    ("deepspeed.runtime.engine", "DeepSpeedEngine", "module"),
+    ("lightning.fabric.wrappers", "_FabricModule", "_original_module"),
+    ("lightning_fabric.wrappers", "_FabricModule", "_original_module"),
+)
+# Split between ranks in ways that only their own collectives undo.
+_NOT_GATHERED = (
+    ("torch.distributed.fsdp", "FullyShardedDataParallel"),
+    ("torch.distributed._shard.sharded_tensor", "ShardedTensor"),
+    ("deepspeed.runtime.pipe.module", "PipelineModule"),
+    ("deepspeed.moe.layer", "MoE"),
+    ("deepspeed.module_inject.layers", "TensorParallel_Layer"),
+)
+_SHARDING_LIBRARIES = ("torch.distributed.", "deepspeed.", "transformers.integrations.tensor_parallel")
+# Left on a model, some of these would make the next job skip wrapping it, and so not share gradients.
+_MARKS = frozenset(
+    {"_is_accelerate_prepared", "_is_fsdp_managed_module", "_fsdp_use_orig_params", "_distribute_module_applied"}
+    | {"_original_parameters", "_external_params", "applied_pre_backward_ref_cnt", "ds_is_inited", "ds_id"}
+    | {"ds_recompute_parameters", "ds_grads_remaining", "ds_model_granularity"}
+)
+
+
+class Fragment(payload.Unsendable):
+    """Its message follows the name of the value."""
+
+
+def unwrap(item: Any) -> Any:
+    """What a wrapper holds, or else the item itself."""
+    if is_a(item, "torch.nn", "Module"):
+        for module, name, attribute in _WRAPPERS:
+            if is_a(item, module, name):
+                return unwrap(getattr(item, attribute))
+    return item
+
+
+def make_plain(item: Any, whole: dict[int, Any]) -> Any:
+    """What to return in place of `item`. A module is changed in place, as its rank is about to exit.
+
+    `whole` has the gathered form of sharded tensors, by their id.
+    """
+    is_module = is_a(item, "torch.nn", "Module")
+    if not (is_module or is_a(item, "torch", "Tensor") or is_a(item, "torch.optim", "Optimizer")):
+        return item
+    if kind := split_by(item):
+        reason = f"holds only this rank's part of a {kind}. Gather a full state dict yourself, and ask for that"
+        raise Fragment(item, reason)
+    if is_a(item, "torch.optim", "Optimizer"):
+        return item
+    if not is_module:
+        return _plain_tensor(item, whole)
+    if (inner := unwrap(item)) is item:
+        _strip(item)
+    return inner
+
+
+def split_by(item: Any) -> str | None:
+    """What has split this module, tensor or optimizer between the ranks, if we cannot put it together."""
+    for module, name in _NOT_GATHERED:
+        if is_a(item, module, name):
+            return name
+    if "torch.distributed.fsdp" in sys.modules and _is_inside_fsdp1(item):
+        return "FullyShardedDataParallel model"
+    if "deepspeed" in sys.modules and is_a(item, "torch.optim", "Optimizer"):
+        # ZeRO swaps the parameters of the user's optimizer for partitions, and leaves no mark on it.
+        zero = (each for each in gc.get_objects() if is_a(each, "deepspeed.runtime.base_optimizer", "ZeROOptimizer"))
+        if any(getattr(each, "optimizer", None) is item for each in zero):
+            return "ZeRO optimizer"
+    return None
+
+
+def _is_inside_fsdp1(item: Any) -> bool:
+    """It hollows out the module that it wraps: weights become slices, or views of memory that it has freed."""
+    if is_a(item, "torch.nn", "Module"):
+        return any(map(_is_inside_fsdp1, [*item._parameters.values(), *filter(_is_tensor, vars(item).values())]))
+    if not _is_tensor(item):
+        return False
+    # The base is the flat parameter, for a view that has kept its graph.
+    return any(
+        each is not None and (vars(each).get("_is_flat_param") or vars(each).get("_fsdp_flattened"))
+        for each in (item, item._base)
+    )
+
+
+def _is_tensor(item: Any) -> bool:
+    return is_a(item, "torch", "Tensor")
+
+
+def _plain_tensor(tensor: Any, whole: dict[int, Any]) -> Any:
+    torch = sys.modules["torch"]
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    if sharded.is_sharded(tensor):
+        if id(tensor) not in whole:
+            raise Fragment(
+                tensor,
+                "is sharded, and not all of its pieces were found. Set or return it on every rank, by itself or in "
+                "a dict or list, or call `full_tensor()` on every rank",
+            )
+        values = whole[id(tensor)]
+    elif is_parameter and "deepspeed" in sys.modules and vars(tensor):
+        values = tensor.detach().clone()  # ZeRO makes it a view of one flat buffer, and ties it to the optimizer.
+    else:
+        return tensor
+    return torch.nn.Parameter(values, tensor.requires_grad) if is_parameter else values
+
+
+def _strip(module: Any) -> None:
+    state = vars(module)
+    if "_original_forward" in state:  # Accelerate's mixed precision.
+        state["forward"] = state.pop("_original_forward")
+        if getattr(state["forward"], "__func__", None) is type(module).forward:
+            del state["forward"]
+    for name in _MARKS.intersection(state):
+        del state[name]
+    if not sharded.may_exist():
+        return
+    if is_a(module, "torch.distributed.fsdp", "FSDPModule"):
+        module.__class__ = type(module).__bases__[-1]
+    state["_parameters"] = dict(dict.items(state["_parameters"]))  # ZeRO-3's own dict gathers on each lookup.
+    removed_hooks: set[int] = set()
+    for name, value in list(state.items()):
+        if name.startswith("__composable_api") or _is_from_sharding(value):
+            del state[name]
+        elif name.endswith("_hooks") and isinstance(value, dict):
+            removed_hooks.update(key for key, hook in value.items() if _is_from_sharding(hook))
+    # Other dicts hold each hook's options, under the same key.
+    for hooks in [value for name, value in state.items() if "_hooks" in name and isinstance(value, dict)]:
+        for key in removed_hooks.intersection(hooks):
+            del hooks[key]
+
+
+def _is_from_sharding(value: Any) -> bool:
+    if sharded.is_sharded(value):
+        return False
+    # A wrapper takes the `__module__` of what it wraps, but keeps its own globals.
+    function = getattr(value, "__func__", getattr(value, "func", value)) if callable(value) else value
+    homes = [type(value).__module__]
+    if callable(function):
+        homes += [getattr(function, "__module__", ""), getattr(function, "__globals__", {}).get("__name__", "")]
+    return any(str(home).startswith(_SHARDING_LIBRARIES) for home in homes)
+
+
+def with_state_dicts(value: Any) -> Any:
+    """The value with its models replaced by their weights, for when a model cannot be pickled."""
+    if type(value) is dict:
+        return {key: with_state_dicts(part) for key, part in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(with_state_dicts, value))
+    if not is_a(value, "torch.nn", "Module"):
+        return value
+    model = unwrap(value)
+    if any(map(split_by, model.modules())):
+        return value
+    for module in model.modules():
+        _strip(module)
+    # Sharded tensors are known by their id, so they must stay the same objects.
+    weights = model.state_dict(keep_vars=True)
+    return {name: _Detached(each) if is_a(each, "torch", "Tensor") else each for name, each in weights.items()}
+
+
+class _Detached:
+    def __init__(self, tensor: Any) -> None:
+        self._tensor = tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._tensor, "data")

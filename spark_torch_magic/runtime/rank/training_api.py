@@ -1,0 +1,107 @@
+"""What training code calls on a rank."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import numbers
+import os
+import time
+from typing import Any
+
+from ..protocol.messages import LoadCheckpoint, Reply, SaveCheckpoint
+from . import uplink
+from .gpu_values import GpuValue
+
+_RESERVED = frozenset({"rank", "time"})
+_automatic_steps = itertools.count()
+_saves = itertools.count()
+_loads = itertools.count()
+
+
+def report(step: Any = None, **values: Any) -> None:
+    """Feed the live chart with numbers or one-element tensors. Outside a job it does nothing.
+
+    With no `step`, calls are counted from 0.
+    """
+    line = uplink.current
+    if line is None:
+        return
+    from_gpu = False
+    for name, value in values.items():
+        if type(value) is not float:
+            values[name] = number = _number(name, value)
+            from_gpu = from_gpu or type(number) is GpuValue
+    if not _RESERVED.isdisjoint(values):
+        raise ValueError("A metric cannot be called `rank` or `time`: job.metrics has those columns. Rename it.")
+    if step is None:
+        step = next(_automatic_steps)
+    elif isinstance(step, dict):
+        raise TypeError("report() takes its values as keywords. For a dict, write report(**values).")
+    elif type(step) is not int:
+        step = float(_number("step", step))
+        step = int(step) if step.is_integer() else step
+    line.report((step, time.time(), values), from_gpu=from_gpu)
+
+
+def _number(name: str, value: Any) -> float | GpuValue:
+    if type(value) is int:
+        return float(value)
+    if getattr(value, "is_cuda", False) and value.numel() == 1 and not value.is_complex():
+        return GpuValue(value)  # Reading it here would make training wait for the GPU.
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+        number = value.item() if hasattr(value, "item") else value
+        if type(number) is float or isinstance(number, numbers.Real):
+            return float(number)
+    shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
+    raise TypeError(f"report() takes numbers and one-element tensors, and `{name}` is a {type(value).__name__}{shape}.")
+
+
+def save_checkpoint(obj: object) -> None:
+    """Store rank 0's object in the job's checkpoint folder, on the notebook's machine.
+
+    Returns once it is safely there. On other ranks it does nothing.
+    """
+    import torch
+
+    line = _line("save_checkpoint")
+    if line.rank != 0:
+        return
+    name = f"checkpoint-{next(_saves)}.pt"
+    path = os.path.join(line.folder, name)
+    try:
+        with open(path, "wb") as file:
+            torch.save(obj, file)
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+        if isinstance(error.__context__, OSError):  # torch hides a full disk behind an error of its own.
+            raise error.__context__ from None
+        raise
+    _check(line.ask(lambda request: SaveCheckpoint(line.rank, request, name)))
+
+
+def load_checkpoint() -> Any:
+    """The newest checkpoint, with its tensors on the CPU, or None if there is none yet."""
+    import torch
+
+    line, call = _line("load_checkpoint"), next(_loads)
+    reply = _check(line.ask(lambda request: LoadCheckpoint(line.rank, request, call)))
+    if not reply.file:
+        return None
+    return torch.load(os.path.join(line.folder, reply.file), map_location="cpu", weights_only=False)
+
+
+def _line(function: str) -> uplink.Uplink:
+    if uplink.current is None:
+        raise RuntimeError(
+            f"{function} works on the ranks of a job that has --checkpoint-dir. Elsewhere, use torch.save and "
+            "torch.load."
+        )
+    return uplink.current
+
+
+def _check(reply: Reply) -> Reply:
+    if reply.error:
+        raise RuntimeError(reply.error)
+    return reply

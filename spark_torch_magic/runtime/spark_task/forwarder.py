@@ -1,0 +1,123 @@
+"""Passes events and commands between a task's agent and its channel, and stands in while the link is down."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+from ..link.channel import Channel
+from ..owner.agent_client import AgentLine
+from ..protocol import messages as m
+from ..protocol.orders import Orders
+from .peers import Stopped
+
+_TICK = 0.1
+_LIVE_SILENCE = 3.0
+_BACKLOG_BYTES = 4 << 20  # Past this, a live link holds the ranks back.
+_HELD_BYTES = 128 << 20  # The most output that a node keeps for a link that is down.
+_TAIL_BYTES = 1 << 20  # What a rank's output may take of the task's rows.
+_ROOT_CAUSE_WAIT = 0.3
+_LOAD_SILENCE = 60.0
+_NO_ROUTE = "Checkpoints need a live route to the notebook, and this job has none. Try --link direct or --link spark."
+
+
+class Bridge:
+    def __init__(self, channel: Channel, orders: Orders, stopped: threading.Event, tell_peers: Callable[[], None]):
+        self._channel = channel
+        self._orders = orders
+        self._stopped = stopped
+        self._tell_peers = tell_peers
+        self._lock = threading.Lock()
+        self._agent: AgentLine | None = None
+        self._raised: set[int] = set()
+        self._unanswered: dict[tuple[int, int], m.SaveCheckpoint | m.LoadCheckpoint] = {}
+
+    def launch(self, agent: AgentLine, launch: m.Launch, descriptors: list[int]) -> None:
+        with self._lock:
+            if self._stopped.is_set():
+                raise Stopped
+            agent.launch(launch, descriptors)
+            self._agent = agent
+
+    def stop(self) -> None:
+        if not self._stopped.is_set():
+            self.command(m.Stop(self._orders.grace))
+
+    def command(self, command: m.Command) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            if isinstance(command, m.Stop):
+                self._stopped.set()
+            if isinstance(command, m.Reply):
+                if self._unanswered.pop((command.rank, command.request), None) is None:
+                    return  # Answered here already, while the link was down.
+                if command.file and self._channel.failure:
+                    command = m.Reply(command.rank, command.request, f"No room for it here: {self._channel.failure}")
+            if self._agent is not None:
+                self._agent.connection.send(command)
+        if isinstance(command, m.Stop):
+            self._tell_peers()
+
+    def follow(self, *, is_linked: bool) -> None:
+        """Until the agent's ranks are gone."""
+        agent, channel = self._agent, self._channel
+        assert agent is not None
+        stop_at, shed_at = float("inf"), 0.0
+        try:
+            while True:
+                now, is_live = time.monotonic(), channel.heard_within(_LIVE_SILENCE)
+                if now >= stop_at:
+                    self.stop()
+                if not is_live and now >= shed_at:
+                    shed_at = now + 1
+                    self._answer_alone(is_linked)
+                    self._shed(_HELD_BYTES // self._orders.plan.ranks_per_node if is_linked else _TAIL_BYTES)
+                if is_live and channel.output_bytes > _BACKLOG_BYTES:
+                    time.sleep(_TICK / 10)
+                elif agent.connection.poll(_TICK):
+                    event = agent.receive()
+                    if isinstance(event, m.Ended):
+                        break
+                    if event is not None:
+                        stop_at = min(stop_at, now + self._pass_on(event, is_linked))
+        except (EOFError, OSError):
+            channel.post(m.Lost(f"The agent on {socket.gethostname()} was killed, and its ranks with it."))
+            stop_at = 0
+        with self._lock:
+            self._agent = None
+        if stop_at < float("inf"):
+            time.sleep(max(0.0, stop_at - time.monotonic()))
+            self.stop()
+
+    def _pass_on(self, event: m.Event, is_linked: bool) -> float:
+        """Returns how soon the whole job must stop because of this event."""
+        if isinstance(event, m.SaveCheckpoint | m.LoadCheckpoint):
+            self._unanswered[event.rank, event.request] = event
+            if not is_linked:
+                self._answer_alone(is_linked)
+                return float("inf")
+        self._channel.post(event)
+        if isinstance(event, m.Raised):
+            self._raised.add(event.rank)
+            return _ROOT_CAUSE_WAIT if event.lost_peer else 0
+        died = isinstance(event, m.Exited) and event.code and event.rank not in self._raised
+        return 0 if died or isinstance(event, m.Lost) else float("inf")
+
+    def _answer_alone(self, is_linked: bool) -> None:
+        for (rank, number), request in self._unanswered.copy().items():
+            if not is_linked:
+                self.command(m.Reply(rank, number, _NO_ROUTE))
+            elif isinstance(request, m.SaveCheckpoint):
+                self.command(m.Reply(rank, number))  # It waits in the channel, and training goes on.
+            elif not self._channel.heard_within(_LOAD_SILENCE):
+                self.command(m.Reply(rank, number, "The link to the notebook, which has the checkpoints, is down."))
+
+    def shed_for_rows(self) -> None:
+        if self._channel.heard_at is None:
+            self._shed(_TAIL_BYTES)
+
+    def _shed(self, bytes_per_rank: int) -> None:
+        if self._channel.shed(bytes_per_rank):
+            self._channel.post(m.Notice("With no live link to carry it all, only the end of some output was kept."))

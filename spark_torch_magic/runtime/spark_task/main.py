@@ -1,0 +1,229 @@
+"""The code in a Spark barrier task. It owns this node's agent, as the kernel does for a local job.
+
+    kernel <== channel, over the live link or in the task's rows ==> stub <--> agent
+                                                                      `--> peers
+
+It never raises for a fault of the job: Spark would bury that in a Java trace, and drop every task's rows.
+"""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import dataclasses
+import itertools
+import os
+import pickle
+import queue
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from ..link import tcp
+from ..link.channel import Channel
+from ..link.dialer import Link
+from ..owner import agent_client
+from ..owner.executor_pool import SharedWarmProcess
+from ..protocol import messages as m
+from ..protocol.frame_spec import DataError
+from ..protocol.orders import PAYLOAD_INPUT, Hello, InputsSent, Orders, Roster, Routed, WantInputs
+from ..system import environment
+from . import gpus, node
+from .forwarder import Bridge
+from .peers import Peers, Stopped
+
+ROW_SCHEMA = "node int, number long, frame binary"
+_FRAMES_PER_BATCH = 8
+_TICK = 0.05
+_ROSTER_SILENCE = 10.0
+# How long a finished task waits for a silent link before it returns the rest in its rows.
+_DELIVERY_SILENCE = 3.0
+_LARGE_DELIVERY_SILENCE = 60.0
+_LARGE_DELIVERY_BYTES = 64 << 20
+
+
+def run(pickled_orders: bytes, batches: Iterator[Any]) -> Iterator[Any]:
+    import pyarrow
+    from pyspark import BarrierTaskContext
+
+    stub = Stub(pickle.loads(pickled_orders), BarrierTaskContext.get())
+    with stub.resources:
+        stub.work(batches)
+        frames = stub.undelivered()
+        while some := list(itertools.islice(frames, _FRAMES_PER_BATCH)):
+            numbers, data = zip(*some, strict=True)
+            nodes = pyarrow.array([stub.node] * len(some), pyarrow.int32())
+            columns = [nodes, pyarrow.array(numbers, pyarrow.int64()), pyarrow.array(data, pyarrow.binary())]
+            yield pyarrow.RecordBatch.from_arrays(columns, ["node", "number", "frame"])
+
+
+class Stub:
+    def __init__(self, orders: Orders, context: Any) -> None:
+        self.node: int = context.partitionId()
+        self.resources = contextlib.ExitStack()
+        self._orders = orders
+        self._context = context
+        self._folder = node.scratch_folder(f"spark_torch_magic-{orders.run_id}-{self.node}")
+        self._hellos: list[Hello] = []
+        self._inbox: queue.SimpleQueue[Roster | InputsSent] = queue.SimpleQueue()
+        self._channel = Channel(self._folder, self._on_command)
+        self._stopped = threading.Event()
+        self._peers = Peers(self.node, orders.secret, self._stopped, self._on_peer_stop)
+        self._bridge = Bridge(self._channel, orders, self._stopped, self._peers.stop_all)
+        self._link = Link(orders, self.node, self._channel, self._bridge.stop)
+        self.resources.callback(self._link.close)
+        self.resources.callback(self._peers.close)
+
+    def work(self, batches: Iterator[Any]) -> None:
+        self._channel.post(Routed(self._link.route))
+        try:
+            self._launch_and_follow(batches)
+        except Stopped:
+            pass
+        except DataError as error:
+            self._channel.post(m.Lost(str(error), "launch"))
+            self._bridge.stop()
+        except (OSError, ValueError) as error:
+            self._channel.post(m.Lost(f"Task {self.node} on {socket.gethostname()}: {error}"))
+            self._bridge.stop()
+        self._peers.wait_for_others(self._orders.grace + 5)
+        self._channel.post(m.Ended())
+
+    def undelivered(self) -> Iterator[tuple[int, bytes]]:
+        channel = self._channel
+        silence = _LARGE_DELIVERY_SILENCE if channel.upload_bytes > _LARGE_DELIVERY_BYTES else _DELIVERY_SILENCE
+        while channel.heard_within(silence) and not channel.wait_until_delivered(_TICK):
+            pass
+        self._link.close()
+        self._bridge.shed_for_rows()
+        return channel.remainder()
+
+    def _launch_and_follow(self, batches: Iterator[Any]) -> None:
+        orders = self._orders
+        with contextlib.ExitStack() as until_launch:
+            listeners: list[socket.socket] = []
+            self._hellos = hellos = self._exchange(self._say_hello(listeners, until_launch))
+            self._check_hellos(hellos)
+            self._peers.meet(hellos, orders.startup_timeout)
+            devices = self._assign_gpus(hellos)
+            env = node.rank_environment(orders, self._context, hellos[self.node].address, devices)
+            warm = SharedWarmProcess(env, orders.env, orders.warm_for)
+            agent = agent_client.open_agent(env, warm.find, self._stopped.is_set)
+            if agent is None:
+                raise Stopped
+            self.resources.callback(agent.close)
+            agent.claim(self._folder)  # From here on the keeper removes it, even if Spark kills this worker.
+            os.mkdir(self._folder, 0o700)
+            self._fetch_inputs()
+            given_files = node.work_files(self._folder)
+            self._load_data(batches)
+            cold = agent.needs_fresh_ranks(orders.task.script)
+            launch = node.describe_launch(orders, hellos, self.node, devices, self._folder, env, cold)
+            master = tcp.endpoint(hellos[0].address, hellos[0].store_port)
+            for spec in launch.ranks:
+                self._channel.post(m.Placed(spec.rank, hellos[self.node].host, spec.device, master))
+            payload = until_launch.enter_context(open(os.path.join(self._folder, PAYLOAD_INPUT), "rb"))
+            store = [listener.fileno() for listener in listeners if orders.plan.framework == "torch"]
+            self._bridge.launch(agent, launch, [payload.fileno(), *store])
+        self._bridge.follow(is_linked=self._link.route != "none")
+        self._name_lost_files(sorted(node.work_files(self._folder) - given_files))
+
+    def _name_lost_files(self, written: list[str]) -> None:
+        if written:
+            names = ", ".join(written[:3]) + (f" and {len(written) - 3:,} more" if len(written) > 3 else "")
+            remedy = "Use --out, save_checkpoint or an absolute path."
+            self._channel.post(m.Notice(f"Removed with the working folder of --files: {names}. {remedy}"))
+
+    def _say_hello(self, listeners: list[socket.socket], until_launch: contextlib.ExitStack) -> Hello:
+        hello = node.describe_node(self._orders, self._context, self._link.route)
+        try:
+            address = node.task_address(self._orders, self._context)
+            ports = environment.free_ports(self._orders.plan, address)
+            hello = dataclasses.replace(hello, address=address, rank_ports=ports)
+            if self.node == 0:
+                listeners.append(until_launch.enter_context(tcp.listen(address)))
+                store_port = listeners[0].getsockname()[1]
+                hello = dataclasses.replace(hello, store_port=store_port, peer_port=self._peers.listen(address))
+        except OSError as error:
+            return dataclasses.replace(hello, problem=str(error))  # The others are waiting for a hello.
+        return hello
+
+    def _exchange(self, hello: Hello) -> list[Hello]:
+        if self._orders.plan.nodes == 1:
+            return [hello]
+        if hello.route != "none":
+            self._channel.post(hello)
+            roster = self._receive(_ROSTER_SILENCE)
+            if isinstance(roster, Roster) and roster.hellos is not None:
+                return list(roster.hellos)
+        # This takes a second, since Spark polls for the answer at that rate.
+        gathered = self._context.allGather(base64.b64encode(pickle.dumps(hello)).decode())
+        return [pickle.loads(base64.b64decode(each)) for each in gathered]
+
+    def _check_hellos(self, hellos: list[Hello]) -> None:
+        if problem := hellos[self.node].problem:
+            raise OSError(problem)
+        unlinked = any(hello.route == "none" for hello in hellos)
+        # The kernel then submits the stage again, for another route or for none.
+        if any(hello.problem for hello in hellos) or (unlinked and self._orders.doors):
+            raise Stopped
+
+    def _assign_gpus(self, hellos: list[Hello]) -> tuple[str, ...]:
+        assigned = gpus.assign(self._orders.plan, hellos)
+        if not self._orders.plan.shares_gpus and (shared := gpus.find_shared(hellos, assigned)):
+            if self._orders.plan.backend != "gloo":
+                remedy = "Set spark.task.resource.gpu.amount to 1, or share it with --backend gloo."
+                raise ValueError(f"{shared} NCCL ranks cannot share one. {remedy}")
+            self._channel.post(m.Notice(shared))
+        return assigned[self.node]
+
+    def _fetch_inputs(self) -> None:
+        if self._orders.inputs is None:
+            self._channel.post(WantInputs())
+            while not isinstance(message := self._receive(_LARGE_DELIVERY_SILENCE), InputsSent):
+                if message is None:
+                    raise OSError("The link to the notebook was lost while the job's variables were on their way.")
+            if self._channel.failure:
+                raise self._channel.failure
+        for name, data in (self._orders.inputs or {}).items():
+            with open(os.path.join(self._folder, name), "wb") as file:
+                file.write(data)
+        node.unpack(self._folder)
+
+    def _load_data(self, batches: Iterator[Any]) -> None:
+        if not self._orders.frames:
+            for _ in batches:  # Spark reuses a Python worker only if it has read its input to the end.
+                pass
+            return
+        from ..data.loading import load_shards
+
+        ranks, frames = self._orders.plan.ranks_of(self.node), self._orders.frames
+        if not load_shards(
+            self._folder, frames, ranks, batches, self._peers.all_gather, self._channel.post, self._stopped.is_set
+        ):
+            raise Stopped
+
+    def _receive(self, silence: float) -> Roster | InputsSent | None:
+        start = time.monotonic()
+        while time.monotonic() - start < silence or self._channel.heard_within(silence):
+            if self._stopped.is_set():
+                raise Stopped
+            with contextlib.suppress(queue.Empty):
+                return self._inbox.get(timeout=_TICK)
+        return None
+
+    def _on_command(self, command: m.Command | Roster | InputsSent) -> None:
+        if isinstance(command, Roster | InputsSent):
+            self._inbox.put(command)
+        else:
+            self._bridge.command(command)
+
+    def _on_peer_stop(self, vanished: int | None) -> None:
+        if vanished is not None and not self._stopped.is_set():
+            host = f" on {self._hellos[vanished].host}" if self._hellos else ""
+            remedy = "If that was over memory, raise spark.executor.memoryOverhead."
+            reason = f"Task {vanished}{host} vanished: its executor was lost or killed. {remedy}"
+            self._channel.post(m.Lost(reason, "vanished"))
+        self._bridge.stop()

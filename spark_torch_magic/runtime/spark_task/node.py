@@ -1,0 +1,121 @@
+"""What a Spark task works out about its own machine, and the launch that follows from that."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import socket
+import sys
+import tarfile
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..protocol.messages import Launch, Task
+from ..protocol.orders import FILES_INPUT, MODULES_FOLDER, WORK_FOLDER, Hello, Orders
+from ..system import devices, environment, network, processes
+
+
+def scratch_folder(name: str) -> str:
+    """A path on the disk that Spark was given for scratch data. It is not made yet."""
+    first = os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0]
+    return os.path.abspath(os.path.join(first if os.path.isdir(first) else tempfile.gettempdir(), name))
+
+
+def task_address(orders: Orders, context: Any) -> str:
+    if orders.on_one_machine:
+        return "127.0.0.1"
+    hosts = [network.host_of(info.address) for info in context.getTaskInfos()]
+    own = hosts[context.partitionId()]
+    return network.own_address(own, [host for host in (*hosts, orders.driver_host) if host != own])
+
+
+def describe_node(orders: Orders, context: Any, route: str) -> Hello:
+    """All but the address and ports."""
+    node, host, plan = context.partitionId(), socket.gethostname(), orders.plan
+    machine = host
+    with contextlib.suppress(OSError):
+        machine += os.readlink("/proc/self/ns/mnt")
+    given = context.resources().get(plan.gpu_resource)
+    return Hello(
+        node=node,
+        host=host,
+        machine=machine,
+        address="",
+        store_port=0,
+        peer_port=0,
+        rank_ports=(),
+        route=route,
+        gpu_addresses=plan.gpus_of(node) or tuple(given.addresses if given else ()),
+        visible_devices=devices.selection(os.environ),
+        installed_gpus=devices.machine_gpus() if plan.gpus_per_node else (),
+    )
+
+
+def rank_environment(orders: Orders, context: Any, address: str, gpus: Sequence[str]) -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON_WORKER_")}
+    if not orders.has_thread_setting:
+        inherited.pop("OMP_NUM_THREADS", None)  # Spark sets it to all the task's cores, which its ranks must share.
+    threads = context.cpus() // orders.plan.ranks_per_node
+    return environment.node_environment(inherited, orders.env, gpus, threads, network.interface_with(address))
+
+
+def unpack(folder: str) -> None:
+    with tarfile.open(os.path.join(folder, FILES_INPUT)) as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(folder)
+    os.unlink(os.path.join(folder, FILES_INPUT))
+
+
+def work_files(folder: str) -> set[str]:
+    """What is in the private working folder that a job with `--files` has."""
+    work = os.path.join(folder, WORK_FOLDER)
+    paths = (os.path.join(parent, name) for parent, _, names in os.walk(work) for name in names)
+    return {os.path.relpath(path, work) for path in paths if "__pycache__" not in path}
+
+
+def describe_launch(
+    orders: Orders,
+    hellos: Sequence[Hello],
+    node: int,
+    gpus: Sequence[str],
+    folder: str,
+    env: dict[str, str],
+    cold: bool,
+) -> Launch:
+    modules, work = Path(folder, MODULES_FOLDER), Path(folder, WORK_FOLDER)
+    modules.mkdir(exist_ok=True)
+    task = _place_script(orders.task, modules)
+    master = (hellos[0].address, hellos[0].store_port)
+    cluster = [(hello.address, port) for hello in hellos for port in hello.rank_ports]
+    path = [modules, *([os.path.dirname(task.path)] if task.path else []), processes.PACKAGE_FOLDER.parent]
+    return Launch(
+        task=task,
+        ranks=environment.rank_specs(orders.plan, node, gpus, master, orders.run_id, orders.attempt, cluster),
+        folder=folder,
+        cwd=str(work) if work.exists() else os.getcwd(),
+        sys_path=tuple(map(os.path.abspath, [*map(str, path), *([str(work)] if work.exists() else []), *sys.path])),
+        env=env,
+        grace=orders.grace,
+        cold=cold,
+        frames=orders.frames,
+        launcher=orders.plan.launcher,
+    )
+
+
+def _place_script(task: Task, modules: Path) -> Task:
+    task = dataclasses.replace(task, module_files={})
+    if not task.path:
+        return task
+    original, copy = Path(task.path), modules / os.path.basename(task.path)
+    if not copy.exists():
+        if not original.is_file():
+            raise OSError(f"{task.path} exists neither on the notebook's machine nor here. Check the path.")
+        return task
+    # On a shared file system the script stays where it is, beside the data that it may look for.
+    with contextlib.suppress(OSError):
+        if original.read_bytes() == copy.read_bytes():
+            return task
+    return dataclasses.replace(task, path=str(copy))

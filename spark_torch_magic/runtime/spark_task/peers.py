@@ -1,0 +1,142 @@
+"""Connections from every task to task 0, so that all stop when one fails, with or without a live link."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+from ..link import tcp
+from ..protocol.orders import Hello
+from ..system import wire
+
+_MEET_SECONDS = 30.0
+_TICK = 0.05
+
+
+class Stopped(Exception):
+    """The job is ending, and whoever caused that has said why."""
+
+
+class Peers:
+    """`on_stop` gets the node that vanished, or None if a node asked everyone to stop."""
+
+    def __init__(self, node: int, secret: bytes, stopped: threading.Event, on_stop: Callable[[int | None], None]):
+        self._node = node
+        self._secret = secret
+        self._stopped = stopped
+        self._on_stop = on_stop
+        self._nodes = 1
+        self._hub: tcp.Hub | None = None
+        self._lines: dict[int, Connection] = {}
+        self._changed = threading.Condition()
+        self._finished: set[int] = set()
+        self._values: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
+        self._has_told = False
+
+    def listen(self, address: str) -> int:
+        self._hub = tcp.Hub(address, self._secret, self._serve)
+        return self._hub.port
+
+    def meet(self, hellos: Sequence[Hello], seconds: float) -> None:
+        self._nodes, first, seconds = len(hellos), hellos[0], min(seconds, _MEET_SECONDS)
+        where = f"task 0 on {first.host} at {tcp.endpoint(first.address, first.peer_port)}"
+        advice = "Executors must be able to reach each other on any TCP port."
+        if self._node:
+            try:
+                line = tcp.dial(first.address, first.peer_port, self._secret, self._node, seconds / 2)
+            except OSError as error:
+                raise OSError(f"Could not connect to {where}: {error}. {advice}") from None
+            self._lines[0] = line
+            threading.Thread(target=self._serve_and_close, args=(line,), name="peer", daemon=True).start()
+            return
+        deadline = time.monotonic() + seconds
+        with self._changed:
+            while absent := [each for each in hellos[1:] if each.node not in {*self._lines, *self._finished}]:
+                if self._stopped.is_set():
+                    raise Stopped
+                if time.monotonic() > deadline:
+                    raise OSError(f"Task {absent[0].node} on {absent[0].host} did not connect to {where}. {advice}")
+                self._changed.wait(_TICK)
+
+    def all_gather(self, value: Any) -> list[Any]:
+        if self._node:
+            self._send_all("value", value)
+            gathered: list[Any] = self._next_value()[1]
+            return gathered
+        by_node = {0: value, **dict(self._next_value() for _ in range(self._nodes - 1))}
+        gathered = [by_node[node] for node in range(self._nodes)]
+        self._send_all("value", gathered)
+        return gathered
+
+    def _next_value(self) -> tuple[int, Any]:
+        while not self._stopped.is_set():
+            with contextlib.suppress(queue.Empty):
+                return self._values.get(timeout=_TICK)
+        raise Stopped
+
+    def stop_all(self) -> None:
+        if not self._has_told:
+            self._has_told = True
+            self._send_all("stop")
+
+    def wait_for_others(self, seconds: float | None) -> None:
+        """Task 0 stays to the end, since its agent hosts the ranks' store."""
+        if self._node:
+            self._send_all("finished")
+            return
+        deadline = float("inf")
+        with self._changed:
+            while self._lines.keys() - self._finished and time.monotonic() < deadline:
+                if self._stopped.is_set() and seconds is not None:
+                    deadline = min(deadline, time.monotonic() + seconds)
+                self._changed.wait(_TICK)
+
+    def close(self) -> None:
+        self._send_all("finished")
+        with self._changed:
+            self._finished.update(self._lines)
+            for line in self._lines.values():
+                wire.hang_up(line)
+        if self._hub is not None:
+            self._hub.close()
+
+    def _send_all(self, kind: str, value: Any = None) -> None:
+        with self._changed:
+            for line in self._lines.values():
+                with contextlib.suppress(OSError):
+                    line.send((kind, value))
+
+    def _serve_and_close(self, line: Connection) -> None:
+        with line:
+            self._serve(0, line)
+
+    def _serve(self, node: int, line: Connection) -> None:
+        tcp.set_timeout(line, 0)
+        with self._changed:
+            self._lines[node] = line
+            self._changed.notify_all()
+        with contextlib.suppress(EOFError, OSError):
+            if self._has_told:
+                self._send_all("stop")
+            while True:
+                kind, value = line.recv()
+                if kind == "value":
+                    self._values.put((node, value))
+                elif kind == "stop":
+                    self._on_stop(None)
+                else:
+                    with self._changed:
+                        self._finished.add(node)
+                        self._changed.notify_all()
+        with self._changed:
+            vanished = node not in self._finished
+            self._finished.add(node)
+            del self._lines[node]
+            self._changed.notify_all()
+        if vanished:
+            self._on_stop(node)

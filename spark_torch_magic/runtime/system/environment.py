@@ -1,0 +1,136 @@
+"""The plan of a job, and the environment that it gives each rank."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import socket
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ..protocol.messages import RankSpec
+
+FIGURE_BACKEND = "module://spark_torch_magic.runtime.rank.figures"
+# Plain nccl would reject tensors on the CPU.
+GPU_BACKEND = "cpu:gloo,cuda:nccl"
+# Set by torchrun for each worker. Values that the caller happens to have are stale.
+RANK_VARIABLES = frozenset(
+    {"RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "NODE_RANK", "ROLE_NAME", "MASTER_ADDR", "MASTER_PORT"}
+    | {"WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE", "TF_CONFIG"}
+    | {f"TORCHELASTIC_{name}" for name in ("RESTART_COUNT", "MAX_RESTARTS", "RUN_ID", "USE_AGENT_STORE")}
+)
+# What ipykernel sets for itself, with the values that it uses.
+_KERNEL_VARIABLES = {
+    "CLICOLOR": "1",
+    "CLICOLOR_FORCE": "1",
+    "FORCE_COLOR": "1",
+    "GIT_PAGER": "cat",
+    "PAGER": "cat",
+    "PYDEVD_USE_FRAME_EVAL": "NO",
+    "TERM": "xterm-color",
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    on_spark: bool
+    nodes: int
+    ranks_per_node: int
+    gpus_per_node: tuple[int, ...]  # Empty for a CPU job.
+    backend: str
+    # Where one machine holds every node: its devices, to be shared out in order. Repeats are shared GPUs.
+    gpus: tuple[str, ...] = ()
+    framework: str = "torch"
+    restarts: int = 0
+    gpu_resource: str = "gpu"
+    launcher: str = "builtin"
+
+    @property
+    def world_size(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+    @property
+    def shares_gpus(self) -> bool:
+        return len(set(self.gpus)) < len(self.gpus)
+
+    def ranks_of(self, node: int) -> range:
+        return range(node * self.ranks_per_node, (node + 1) * self.ranks_per_node)
+
+    def gpus_of(self, node: int) -> tuple[str, ...]:
+        start = sum(self.gpus_per_node[:node])
+        return self.gpus[start : start + self.gpus_per_node[node]] if self.gpus else ()
+
+
+def node_environment(
+    inherited: Mapping[str, str], chosen: Mapping[str, str], gpus: Sequence[str], threads: int, interface: str
+) -> dict[str, str]:
+    """What a node's ranks have in common. `chosen` is the user's `--env`."""
+    env = {
+        name: value
+        for name, value in inherited.items()
+        if name not in RANK_VARIABLES
+        and not name.startswith(("JPY_", "TORCHELASTIC_"))
+        and _KERNEL_VARIABLES.get(name) != value
+    }
+    env.update(MPLBACKEND=FIGURE_BACKEND, PYTHONUNBUFFERED="1")
+    env.setdefault("OMP_NUM_THREADS", str(max(1, threads)))
+    env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    if interface:
+        # Left alone, gloo listens wherever the host name resolves, if it does.
+        env.setdefault("GLOO_SOCKET_IFNAME", interface)
+        env.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    env.update(chosen)
+    env["CUDA_VISIBLE_DEVICES"] = ",".join(dict.fromkeys(gpus))
+    if "HIP_VISIBLE_DEVICES" in env:  # ROCm prefers it.
+        env["HIP_VISIBLE_DEVICES"] = env["CUDA_VISIBLE_DEVICES"]
+    return env
+
+
+def free_ports(plan: Plan, address: str) -> tuple[int, ...]:
+    """One for each of a node's TensorFlow workers, which bind their own and cannot take over a socket."""
+    if plan.framework != "tensorflow" or (plan.world_size == 1 and not plan.on_spark):
+        return ()
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with contextlib.ExitStack() as stack:
+        probes = [stack.enter_context(socket.create_server((address, 0), family=family)) for _ in plan.ranks_of(0)]
+        return tuple(probe.getsockname()[1] for probe in probes)
+
+
+def rank_specs(
+    plan: Plan,
+    node: int,
+    gpus: Sequence[str],
+    master: tuple[str, int],
+    run_id: str,
+    attempt: int,
+    cluster: Sequence[tuple[str, int]] = (),
+) -> tuple[RankSpec, ...]:
+    specs = []
+    for local_rank, rank in enumerate(plan.ranks_of(node)):
+        env = {
+            "RANK": rank,
+            "LOCAL_RANK": local_rank,
+            "GROUP_RANK": node,
+            "NODE_RANK": node,
+            "ROLE_RANK": rank,
+            "ROLE_NAME": "default",
+            "WORLD_SIZE": plan.world_size,
+            "LOCAL_WORLD_SIZE": plan.ranks_per_node,
+            "GROUP_WORLD_SIZE": plan.nodes,
+            "ROLE_WORLD_SIZE": plan.world_size,
+            "MASTER_ADDR": master[0],
+            "MASTER_PORT": master[1],
+            "TORCHELASTIC_RESTART_COUNT": attempt,
+            "TORCHELASTIC_MAX_RESTARTS": plan.restarts,
+            "TORCHELASTIC_RUN_ID": run_id,
+            "TORCHELASTIC_USE_AGENT_STORE": True,
+        }
+        device = f"cuda:{list(dict.fromkeys(gpus)).index(gpus[local_rank])}" if gpus else "cpu"
+        if gpus and gpus[local_rank].startswith("MIG-"):
+            # CUDA gives a process only one MIG instance, however many are listed.
+            env["CUDA_VISIBLE_DEVICES"], device = gpus[local_rank], "cuda:0"
+        if cluster:
+            workers = [f"[{host}]:{port}" if ":" in host else f"{host}:{port}" for host, port in cluster]
+            env["TF_CONFIG"] = json.dumps({"cluster": {"worker": workers}, "task": {"type": "worker", "index": rank}})
+        specs.append(RankSpec(rank, device, {name: str(value) for name, value in env.items()}, plan.shares_gpus))
+    return tuple(specs)

@@ -1,0 +1,112 @@
+"""Importing libraries ahead of a fork, and hiding from the fork that this happened."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import multiprocessing
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from . import processes
+from .environment import RANK_VARIABLES
+
+# Its owner handles forks, and the child does without it.
+_HARMLESS_THREADS = {"jemalloc_bg_thd"}
+
+# Variables that imports have read, with the values that they saw. Other values need another process.
+_env_read: dict[str, str | None] = {}
+_env_written: dict[str, str] = {}
+
+
+@contextlib.contextmanager
+def _recording_environment() -> Iterator[None]:
+    before, environ_type = dict(os.environ), type(os.environ)
+    real_get = environ_type.__getitem__
+
+    def get(environ: os._Environ[str], name: str) -> str:
+        # A copy of the whole environment, as for a subprocess, says nothing about what matters.
+        caller = sys._getframe(1).f_code.co_name
+        if environ is os.environ and caller not in ("__iter__", "copy") and name not in _env_written:
+            _env_read.setdefault(name, before.get(name))
+        return real_get(environ, name)
+
+    # With this, `torch.cuda.is_available()` at import time does not initialise CUDA.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    environ_type.__getitem__ = get  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        environ_type.__getitem__ = real_get  # type: ignore[method-assign]
+        del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
+        _env_written.update({name: value for name, value in os.environ.items() if before.get(name) != value})
+
+
+def load(name: str) -> None:
+    # A rank that needs a broken module will import it again, and report that properly.
+    with _recording_environment(), contextlib.suppress(Exception):
+        importlib.import_module(name)
+
+
+def is_safe_to_fork() -> bool:
+    """No thread that a fork would lose, and no CUDA, which a fork cannot use."""
+    torch = sys.modules.get("torch")
+    if threading.active_count() > 1 or (torch is not None and torch.cuda.is_initialized()):
+        return False
+    if open_files() & {"/dev/nvidia-uvm", "/dev/kfd"}:
+        return False
+    if _native_threads():
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(processes.fork(lambda: None), 0)  # OpenBLAS ends its threads before any fork.
+    return not _native_threads()
+
+
+def _native_threads() -> set[str]:
+    names = set()
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            if task.name != str(os.getpid()):
+                names.add((task / "comm").read_text().strip())
+    return names - _HARMLESS_THREADS
+
+
+def open_files() -> set[str]:
+    targets = set()
+    for descriptor in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            targets.add(os.readlink(f"/proc/self/fd/{descriptor}"))
+    return targets
+
+
+def reads_rank_variables() -> bool:
+    return not RANK_VARIABLES.isdisjoint(_env_read)
+
+
+def fitting_values() -> dict[str, tuple[str | None, ...]]:
+    # A kernel that imported the same library has the value which that library writes.
+    return {name: (seen, _env_written.get(name, seen)) for name, seen in _env_read.items()}
+
+
+def disown_finalizers() -> None:
+    """What imports set up belongs to the warm process. Undoing torch's at a rank's exit takes 50 ms."""
+    for finalizer in list(vars(weakref.finalize)["_registry"]):
+        finalizer.atexit = False
+
+
+def become_fresh(env: Mapping[str, str]) -> None:
+    """Called first in a forked rank. Python's `random` reseeds itself."""
+    wanted = {**_env_written, **env}
+    for name in os.environ.keys() - wanted.keys():
+        del os.environ[name]
+    os.environ.update({name: value for name, value in wanted.items() if os.environ.get(name) != value})
+    multiprocessing.current_process().authkey = os.urandom(32)
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+    if tempfile := sys.modules.get("tempfile"):
+        vars(tempfile)["tempdir"] = None

@@ -1,0 +1,159 @@
+"""Starting our own interpreters, and making sure that no descendant outlives a job."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+import os
+import signal
+import subprocess
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+LINUX = sys.platform == "linux"
+PACKAGE_FOLDER = Path(__file__).absolute().parents[2]
+UNSAFE_TO_FORK = 3  # The exit code of a warm process that cannot serve.
+_PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
+_PR_SET_CHILD_SUBREAPER = 36
+_MADV_HUGEPAGE = 14
+_HUGE_PAGES_FROM = 4 << 20
+_TIDY_UP_SECONDS = 0.2
+_libc = ctypes.CDLL(None)
+
+
+def command(module: str, *arguments: object) -> list[str]:
+    """Run `main` of a runtime module in a new interpreter, with this very copy of the runtime."""
+    # The working folder leaves sys.path, where a user's `random.py` would shadow the real one.
+    boot = (
+        "import sys; sys.path[:1] = [sys.argv[1]] + [entry for entry in sys.path[:1] if entry]; "
+        "import spark_torch_magic, cloudpickle; del sys.path[0]; "
+        f"from spark_torch_magic.runtime.{module} import main; main(*sys.argv[2:])"
+    )
+    return [sys.executable, "-u", "-c", boot, str(PACKAGE_FOLDER.parent), *map(str, arguments)]
+
+
+def fork(child: Callable[[], object]) -> int:
+    """Run `child` in a fork that never returns into the caller's stack."""
+    if pid := os.fork():
+        return pid
+    code = 1
+    try:
+        child()
+        code = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(code)
+
+
+def inherit_only(descriptors: list[int]) -> None:
+    """Choose what the next `exec` keeps, beside the standard streams. Those received on a socket would all stay."""
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):  # The listing's own is closed again.
+            os.set_inheritable(descriptor, descriptor <= 2 or descriptor in descriptors)
+
+
+def die_with_parent() -> None:
+    """Works even when this process is stuck in native code."""
+    if LINUX:
+        _libc.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+
+
+def take_name(role: str) -> None:
+    """Forks share a command line, so this is what tells them apart in `top` and `ps`."""
+    if LINUX:
+        _libc.prctl(_PR_SET_NAME, f"stm-{role}".encode(), 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    """Keep daemonised descendants below this process, where `end_descendants` finds them."""
+    if LINUX:
+        _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    """For memory that is about to be filled, where a fault for each small page costs more than the copy."""
+    if LINUX and size >= _HUGE_PAGES_FROM:
+        skipped = -address % mmap.PAGESIZE
+        _libc.madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(size - skipped), _MADV_HUGEPAGE)
+
+
+def flush_native_streams() -> None:
+    _libc.fflush(None)
+
+
+def stat_fields(pid: int | str) -> list[bytes]:
+    """The fields of /proc/PID/stat from the state on, or none if the process is gone."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            return file.read().rpartition(b")")[2].split()
+    except OSError:
+        return []
+
+
+def parent_of(pid: int) -> int:
+    return int(fields[1]) if (fields := stat_fields(pid)) else 0
+
+
+def identity(pid: int | str) -> str:
+    """Unlike a pid, it never comes to mean another process. Empty if the process has ended."""
+    fields = stat_fields(pid)
+    return f"{pid}-{int(fields[19])}" if fields and fields[0] != b"Z" else ""
+
+
+def is_running(known: str) -> bool:
+    return bool(known) and identity(known.partition("-")[0]) == known
+
+
+def _parents() -> dict[int, int]:
+    if LINUX:
+        pids = filter(str.isdigit, os.listdir("/proc"))
+        return {int(pid): int(fields[1]) for pid in pids if (fields := stat_fields(pid))}
+    table = subprocess.run(["ps", "-axo", "pid=,ppid="], capture_output=True, text=True).stdout
+    return {int(pid): int(parent) for pid, parent in map(str.split, table.splitlines())}
+
+
+def descendants() -> list[int]:
+    children: dict[int, list[int]] = {}
+    for pid, parent in _parents().items():
+        children.setdefault(parent, []).append(pid)
+    found = children.pop(os.getpid(), [])
+    for pid in found:
+        found.extend(children.pop(pid, []))
+    return found
+
+
+def send_signal(pids: list[int], number: int) -> None:
+    for pid in filter(None, pids):  # 0 stands for a rank that has not started. To `kill` it means our whole group.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def reap() -> tuple[dict[int, int], bool]:
+    """The exit codes of children that have ended, and whether any child remains."""
+    codes: dict[int, int] = {}
+    while True:
+        try:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+        except ChildProcessError:
+            return codes, False
+        if not pid:
+            return codes, True
+        codes[pid] = os.waitstatus_to_exitcode(status)
+
+
+def end_descendants(patience: float = 10.0) -> None:
+    """SIGTERM, a moment to tidy up, then SIGKILL until none is left or `patience` runs out."""
+    if not reap()[1]:
+        return
+    start = time.monotonic()
+    send_signal(descendants(), signal.SIGTERM)
+    while reap()[1] and (waited := time.monotonic() - start) < patience:
+        if waited > _TIDY_UP_SECONDS:
+            send_signal(descendants(), signal.SIGKILL)
+        time.sleep(0.005)

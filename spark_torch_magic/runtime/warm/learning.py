@@ -1,0 +1,105 @@
+"""The warm process learns the libraries that ranks import, where a fork cannot tell the difference.
+
+A scout, which is a throwaway fork, imports them first. Only what it found harmless is imported for good.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable
+from multiprocessing.connection import Connection
+
+from ..rank.patches.lightning import RANK_READERS
+from ..system import preload, processes, wire
+from ..system.environment import RANK_VARIABLES
+
+# These probe accelerators or hold native state in ways that a scout cannot see.
+_NEVER = {"deepspeed", "jax", "jaxlib", "keras", "tensorflow", "tf_keras", "mpi4py", "pyspark", "grpc"}
+
+
+def _package(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def _load(module: str) -> None:
+    """Hides from `preload` those reads of a rank's variables that each rank corrects after the fork."""
+    real_get = os.environ.get
+
+    def get(key: str, default: object = None) -> object:
+        is_corrected = key in RANK_VARIABLES and sys._getframe(1).f_globals.get("__name__") in RANK_READERS
+        return default if is_corrected else real_get(key, default)
+
+    vars(os.environ)["get"] = get
+    try:
+        preload.load(module)
+    finally:
+        del vars(os.environ)["get"]
+
+
+class Learner:
+    def __init__(self, in_scout: Callable[[], None]) -> None:
+        self._in_scout = in_scout
+        self._refused = set(_NEVER)
+        self._wanted: list[str] = []
+        self._approved: deque[str] = deque()
+        self.connections: list[Connection] = []  # To the scout, while there is one.
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._approved or (self._wanted and not self.connections))
+
+    def want(self, modules: Iterable[str]) -> None:
+        self._wanted = list(dict.fromkeys([*self._wanted, *modules]))
+
+    def step(self, scout_answered: bool) -> None:
+        """Do one short piece of work, so that a job never waits for more than one import."""
+        if scout_answered:
+            self._hear_scout()
+        elif self._approved:
+            _load(self._approved.popleft())
+        elif self.has_work:
+            self._send_scout()
+
+    def _send_scout(self) -> None:
+        self._wanted = [
+            name for name in self._wanted if name not in sys.modules and _package(name) not in self._refused
+        ]
+        if self._wanted:
+            ours, theirs = wire.pair()
+            with theirs:
+                processes.fork(lambda: self._scout(theirs))
+            self.connections = [ours]
+
+    def _hear_scout(self) -> None:
+        with self.connections.pop() as scout:
+            try:
+                approved, offender = scout.recv()
+            except (EOFError, OSError):
+                approved, offender = [], None
+                self._refused.update(map(_package, self._wanted))  # One of them crashed it.
+        self._approved.extend(approved)
+        self._wanted = [name for name in self._wanted if name not in set(approved)]
+        if offender:
+            self._refused.add(offender)
+
+    def _scout(self, report: Connection) -> None:
+        processes.die_with_parent()
+        processes.take_name("scout")
+        os.nice(10)
+        self._in_scout()
+        files, printed = preload.open_files(), os.fstat(2).st_size
+        for position, name in enumerate(self._wanted):
+            loaded = set(sys.modules) if name not in sys.modules else None
+            _load(name)
+            if loaded is not None and not (
+                preload.is_safe_to_fork()
+                and preload.open_files() <= files  # Every rank would share a file or socket.
+                and os.fstat(2).st_size == printed  # A warm run would not show the message.
+                and not preload.reads_rank_variables()
+                and self._refused.isdisjoint(map(_package, sys.modules.keys() - loaded))
+            ):
+                report.send(([n for n in self._wanted[:position] if _package(n) != _package(name)], _package(name)))
+                return
+        report.send((self._wanted, None))

@@ -1,0 +1,119 @@
+"""The warm process: imports torch once, then forks an agent for each job.
+
+It never sees a job's script, payload or environment. Those go straight to the agent, on a connection
+that this process only hands over.
+"""
+
+from __future__ import annotations
+
+import gc
+import multiprocessing
+import os
+import signal
+import socket
+import time
+from functools import partial
+from multiprocessing.connection import Connection, wait
+
+from ..agent import keeper
+from ..protocol.messages import RECIPE_VARIABLE, Ready
+from ..system import preload, processes, torch_versions, wire
+from .learning import Learner
+
+_ORPHAN_CHECK_SECONDS = 0.25
+
+
+def main(descriptor: str, idle_timeout: str, host: str) -> None:
+    """`descriptor` is a connection to the kernel, or a listener for Spark's tasks. We leave when `host` does."""
+    recipe = os.environ.pop(RECIPE_VARIABLE, "")
+    _import_torch(host)
+    if not preload.is_safe_to_fork():
+        os._exit(processes.UNSAFE_TO_FORK)
+    processes.take_name("warm")
+    _Server(socket.socket(fileno=int(descriptor)), host, recipe).serve(float(idle_timeout))
+    os._exit(0)
+
+
+def _import_torch(host: str) -> None:
+    def exit_if_orphaned(*_: object) -> None:
+        if not processes.is_running(host):
+            os._exit(0)
+
+    signal.signal(signal.SIGALRM, exit_if_orphaned)
+    signal.setitimer(signal.ITIMER_REAL, _ORPHAN_CHECK_SECONDS, _ORPHAN_CHECK_SECONDS)
+    gc.disable()  # Collecting while torch imports finds next to nothing, and takes a tenth of the time.
+    for name in torch_versions.FIRST_STEP_MODULES:
+        preload.load(name)
+    gc.freeze()
+    gc.enable()
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+
+
+class _Server:
+    def __init__(self, given: socket.socket, host: str, recipe: str) -> None:
+        self._host = host
+        self._recipe = recipe
+        self._listener = given if given.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN) else None
+        self._owners = [] if self._listener else [Connection(given.detach())]
+        self._lifeline, self._held_open = multiprocessing.Pipe(duplex=False)
+        self._learner = Learner(in_scout=self._close)
+
+    def serve(self, idle_timeout: float) -> None:
+        signal.signal(signal.SIGCHLD, lambda *_: processes.reap())
+        learner, last_used = self._learner, time.monotonic()
+        while (self._listener or self._owners) and time.monotonic() < last_used + idle_timeout:
+            if not processes.is_running(self._host):
+                break
+            # Frozen objects are left alone by a fork's collector, so their pages stay shared.
+            gc.freeze()
+            watched: list[Connection | socket.socket] = [
+                *filter(None, [self._listener]),
+                *self._owners,
+                *learner.connections,
+            ]
+            readable = wait(watched, 0 if learner.has_work else _ORPHAN_CHECK_SECONDS)
+            if owner := next((each for each in self._owners if each in readable), None):
+                self._hear(owner)
+                last_used = time.monotonic()
+            elif self._listener and self._listener in readable:
+                self._admit(self._listener.accept()[0])
+            else:
+                learner.step(scout_answered=bool(readable))
+
+    def _admit(self, caller: socket.socket) -> None:
+        """Anybody can call an abstract address, so only the executor's own workers get an answer."""
+        with caller:
+            worker = wire.own_peer(caller)
+            if worker and processes.identity(processes.parent_of(worker)) == self._host:
+                self._owners.append(Connection(caller.detach()))
+
+    def _hear(self, owner: Connection) -> None:
+        """An owner sends modules to learn, none to ask for an agent, or None to have us make way."""
+        try:
+            modules = owner.recv()
+            if modules is None:
+                self._close()
+            elif modules:
+                self._learner.want(modules)
+            else:
+                self._fork_agent(Connection(wire.receive_descriptors(owner)[0]))
+        except (EOFError, OSError):
+            self._owners.remove(owner)
+            owner.close()
+
+    def _fork_agent(self, owner: Connection) -> None:
+        def serve(ready: Ready) -> None:
+            os.setsid()
+            self._close()
+            preload.disown_finalizers()
+            keeper.run(owner, ready, self._lifeline.fileno())
+
+        with owner:
+            processes.fork(partial(serve, Ready(preload.fitting_values(), self._recipe)))
+
+    def _close(self) -> None:
+        # The listener goes first: an owner that sees its connection close will claim the address.
+        for end in filter(None, [self._listener, *self._owners, self._held_open, *self._learner.connections]):
+            end.close()
+        self._listener, self._owners = None, []
