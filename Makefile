@@ -36,7 +36,7 @@ lint: .venv/peers.stamp
 	lint-imports
 
 soak: .venv/peers.stamp
-	pytest tests/soak.py
+	pytest tests/campaigns/soak.py
 
 test-frameworks: .venv-frameworks/stamp .venv/peers.stamp
 	PATH="$(FRAMEWORKS):$$PATH" pytest tests/frameworks
@@ -48,7 +48,7 @@ bench: .venv/peers.stamp
 	python benchmarks/loader.py
 
 faults: .venv/peers.stamp
-	pytest tests/faults.py
+	pytest tests/campaigns/faults.py
 
 # `make test-platforms PLATFORMS=colab` tests one.
 PLATFORMS ?= databricks or colab

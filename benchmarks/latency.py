@@ -5,9 +5,9 @@ import time
 from harness import main, show, take_turns, target
 
 # isort: split
-from places import open_place
-from sparks import ConnectServer
-from support import assert_gone
+from helpers.places import open_place
+from helpers.sparks import ConnectServer
+from helpers.support import assert_gone
 
 GRACE = 1
 # Output on screen, and the time past the grace period for every process to be gone.

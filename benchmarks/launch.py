@@ -10,9 +10,9 @@ import psutil
 from harness import main, show, take_turns, target, timed
 
 # isort: split
-from kernels import Kernel
-from sparks import QUIET, classic_kernel
-from support import warm_processes
+from helpers.kernels import Kernel
+from helpers.sparks import QUIET, classic_kernel
+from helpers.support import warm_processes
 
 GIB = 1 << 30
 SPARK_FORGETS_WORKERS = 75  # Seconds: it looks every 10 s for workers that have been idle for 60.

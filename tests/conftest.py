@@ -1,7 +1,7 @@
 import pytest
-from kernels import Kernel
-from places import MASTERS, open_place
-from sparks import ConnectServer
+from helpers.kernels import Kernel
+from helpers.places import MASTERS, open_place
+from helpers.sparks import ConnectServer
 
 # Spaces and accents, as in many users' home folders.
 FOLDER_NAME = "café notebooks"
@@ -79,7 +79,9 @@ def pytest_collection_modifyitems(items):
         # Tests that share a kernel or a server go to the same xdist worker.
         shares_server = "connect_server" in item.fixturenames or str(_place_of(item)).startswith("connect-")
         # Those across hosts share nothing, are the longest and come last, so they must not queue on one worker.
-        own = item.name if item.get_closest_marker("namespaces") else item.path.stem
+        own = item.path.stem
+        if item.get_closest_marker("namespaces"):
+            own = "standalone" if "standalone" in item.fixturenames else item.name
         if "package_set" in item.fixturenames:
             own = item.callspec.params["package_set"]
         item.add_marker(pytest.mark.xdist_group("connect" if shares_server else _place_of(item) or own))

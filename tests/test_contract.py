@@ -6,8 +6,8 @@ import subprocess
 
 import psutil
 import pytest
-from faults import assert_survives
-from support import assert_gone, is_alive, wait_until
+from helpers.kills import assert_survives
+from helpers.support import assert_gone, is_alive, wait_until
 
 
 def test_ddp_trains_and_the_model_comes_back(place):

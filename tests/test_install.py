@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import require
+from helpers.support import require
 
 import spark_torch_magic
 

@@ -12,8 +12,8 @@ from typing import IO, Any
 
 from ..errors import LaunchError
 from ..runtime.pickling import blame, payload
+from ..runtime.pickling.manifest import MANIFEST, Manifest
 from ..runtime.rank import display
-from ..runtime.rank.prologue import MANIFEST, Manifest
 from ..runtime.system import imports
 from ..runtime.system.sizes import format_size
 from . import names

@@ -1,4 +1,4 @@
-"""Builds a job's `Work` from a cell, a function or a file."""
+"""Makes a `Submission` of a cell, a function or a file."""
 
 from __future__ import annotations
 
@@ -13,30 +13,23 @@ import tempfile
 import tokenize
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import IO, Any
 
 from ..errors import LaunchError
-from ..job.handle import Work
 from ..runtime.pickling.payload import Context
 from ..runtime.protocol.messages import Task
+from ..runtime.protocol.plan import Plan
 from ..runtime.rank.execution import CALL_NAME, RESULT_NAME
 from ..runtime.rank.prologue import RANK_NAMES
 from ..runtime.system import imports
-from ..runtime.system.environment import Plan
 from . import names, script
 from .capture import Capture
 from .notebook import Notebook
+from .submission import Submission
 from .syntax import parse_cell
 
 _NEVER_PICKLABLE_CALLS = {"threading.Lock", "threading.RLock", "socket.socket"}
-
-
-@dataclass(frozen=True)
-class Prepared:
-    work: Work
-    sizes: dict[str, int] = field(default_factory=dict)
-    notices: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -49,7 +42,7 @@ class Names:
 
 @contextlib.contextmanager
 def _payload_file() -> Iterator[IO[bytes]]:
-    """It has no name, so it is gone however the kernel ends. Closed here only if something goes wrong."""
+    """Open a file with no name, which is gone however the kernel ends. It is closed here only after an error."""
     with contextlib.ExitStack() as on_failure:
         try:
             file = on_failure.enter_context(tempfile.TemporaryFile())
@@ -65,7 +58,7 @@ def _payload_file() -> Iterator[IO[bytes]]:
         on_failure.pop_all()
 
 
-def from_cell(body: str, notebook: Notebook, wanted: Names, plan: Plan, limit: int, measure_only: bool) -> Prepared:
+def from_cell(body: str, notebook: Notebook, wanted: Names, plan: Plan, limit: int, measure_only: bool) -> Submission:
     title = notebook.running_cell()
     # The magic's line keeps its place, so that lines have the editor's numbers. Its options may be secret.
     source = "# %%torch_distribute\n" + body.replace("\r\n", "\n").replace("\r", "\n")
@@ -103,7 +96,7 @@ def from_cell(body: str, notebook: Notebook, wanted: Names, plan: Plan, limit: i
     ]
     if capture.drops_hooks:
         notices.append("Hooks from `register_hook` do not travel with a tensor. Register them in this cell.")
-    return Prepared(_work(task, file, capture, {title: (source, title)}), capture.sizes, notices)
+    return _submission(task, file, capture, {title: (source, title)}, notices)
 
 
 def from_function(
@@ -113,7 +106,7 @@ def from_function(
     notebook: Notebook,
     limit: int,
     every_rank: bool,
-) -> Prepared:
+) -> Submission:
     name = getattr(function, "__name__", type(function).__name__)
     with _payload_file() as file:
         capture = Capture(file, notebook, (), limit)
@@ -128,17 +121,17 @@ def from_function(
         capture.close(None)
     wanted: dict[str, Any] = {"gather" if every_rank else "out": (RESULT_NAME,)}
     task = Task("function", f"{name}()", script.function_script(name), **wanted, **_module_fields(capture.modules))
-    return Prepared(_work(task, file, capture, {}), capture.sizes)
+    return _submission(task, file, capture, {}, [])
 
 
-def from_file(path: str, args: Sequence[str], wanted: Names, plan: Plan) -> Prepared:
+def from_file(path: str, args: Sequence[str], wanted: Names, plan: Plan) -> Submission:
     may_be_on_executors = plan.on_spark and os.path.isabs(path)
     path = os.path.abspath(os.path.expanduser(path))
     source, modules = ("", set()) if may_be_on_executors and not os.path.exists(path) else _read_script(path)
     fields = _module_fields(modules)
     task = Task("file", os.path.basename(path), source, path, tuple(args), wanted.out, wanted.gather, **fields)
     with _payload_file() as nothing:
-        return Prepared(Work(task, nothing))
+        return Submission(task, nothing)
 
 
 def _read_script(path: str) -> tuple[str, set[str]]:
@@ -160,17 +153,21 @@ def _read_script(path: str) -> tuple[str, set[str]]:
     return source, names.imported_modules(code)
 
 
-def _work(task: Task, file: IO[bytes], capture: Capture, own: dict[str, tuple[str, str]]) -> Work:
+def _submission(
+    task: Task, file: IO[bytes], capture: Capture, own: dict[str, tuple[str, str]], notices: list[str]
+) -> Submission:
     sources = {**capture.manifest.sources, **own}
     labels = {filename: label for filename, (_, label) in sources.items() if label}
     texts = {filename: text for filename, (text, _) in sources.items()}
-    return Work(
+    return Submission(
         task,
         file,
         Context(originals=capture.manifest.originals),
         labels,
         texts,
+        capture.sizes,
         capture.unsent_names() if own else frozenset(),
+        notices,
     )
 
 

@@ -10,16 +10,16 @@ import tempfile
 from pathlib import Path
 
 from ..errors import LaunchError
-from ..job.handle import Work
 from ..placement import bundle
 from ..placement.local import search_path
 from ..runtime.rank.prologue import PAYLOAD_FILE
 from .script import FIRST_LINE, SUPPORT_FOLDER
+from .submission import Submission
 
 _PARTS = (SUPPORT_FOLDER, PAYLOAD_FILE, "train.py")
 
 
-def save_script(work: Work, destination: str) -> Path:
+def save_script(submission: Submission, destination: str) -> Path:
     folder = Path(destination).absolute()
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -28,16 +28,16 @@ def save_script(work: Work, destination: str) -> Path:
         with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as name:
             staging = Path(name)
             for relative, source in {
-                **bundle.own_modules(work.task, search_path()),
+                **bundle.own_modules(submission.task, search_path()),
                 **bundle.runtime(),
             }.items():
                 target = staging / SUPPORT_FOLDER / relative
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source, target)
             with (staging / PAYLOAD_FILE).open("wb") as file:
-                work.payload.seek(0)
-                shutil.copyfileobj(work.payload, file)
-            (staging / "train.py").write_text(work.task.script, encoding="utf-8")
+                submission.payload.seek(0)
+                shutil.copyfileobj(submission.payload, file)
+            (staging / "train.py").write_text(submission.task.script, encoding="utf-8")
             if (folder / SUPPORT_FOLDER).exists():
                 (folder / SUPPORT_FOLDER).rename(staging / "old")
             for part in _PARTS:

@@ -87,14 +87,15 @@ def start(
             raise ValueError("A file takes no keyword arguments. Pass its command line as positional arguments.")
         if settings.data:
             raise ValueError("data needs a function, which receives each shard as a keyword argument.")
-        prepared = prepare.from_file(os.fspath(trainable), [str(arg) for arg in args], prepare.Names(), placement.plan)
+        submission = prepare.from_file(
+            os.fspath(trainable), [str(arg) for arg in args], prepare.Names(), placement.plan
+        )
     elif callable(trainable):
         notebook = Notebook(current_shell())
-        prepared = prepare.from_function(trainable, args, kwargs, notebook, settings.max_variable_bytes, every_rank)
+        submission = prepare.from_function(trainable, args, kwargs, notebook, settings.max_variable_bytes, every_rank)
     else:
         raise TypeError(f"Expected a function or the path of a Python file, not a {type(trainable).__name__}.")
-    adjusted = dataclasses.replace(prepared.work, task=adjust(prepared.work.task))
-    return registry.start(dataclasses.replace(prepared, work=adjusted), placement, settings)
+    return registry.start(dataclasses.replace(submission, task=adjust(submission.task)), placement, settings)
 
 
 def finish(job: Job, settings: Settings) -> Any:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import queue
-import re
 import textwrap
 import threading
 import time
 from collections.abc import Iterable
 
+from ..errors import JobCancelled
 from ..placement.spark import session
+from ..runtime.system import log
 from ..settings import Settings
 from . import machine
 from .findings import Finding, failed
@@ -17,8 +18,6 @@ from .trial import Trial
 
 TIME_LIMIT = 30.0
 _SECONDS_TO_TIDY_UP = 2.0
-_SHORTEST_SECRET = 4  # Hiding every "1" would garble the report, and protect nothing.
-_CREDENTIALS = re.compile(r"(?i)(?<=token=)[^;&\s]+|(?<=password=)[^;&\s]+|(?<=://)[^/\s@]+(?=@)")
 
 
 def run(settings: Settings) -> None:
@@ -33,7 +32,7 @@ def run(settings: Settings) -> None:
                 for finding in group:
                     findings.put(finding)
         except Exception as error:
-            findings.put(failed("doctor", f"{type(error).__name__}: {error}", "Please report this, with these lines."))
+            findings.put(failed("doctor", log.describe(error), "Please report this, with these lines."))
         findings.put(None)
 
     worker = threading.Thread(target=examine, name="doctor", daemon=True)
@@ -42,6 +41,9 @@ def run(settings: Settings) -> None:
     try:
         while finding := findings.get(timeout=max(0.0, deadline - time.monotonic())):
             problems += _show(finding, settings.env.values())
+        trial.stop_own_session()
+    except KeyboardInterrupt:
+        raise JobCancelled("The doctor was interrupted.") from None  # A traceback would quote the line's --env values.
     except queue.Empty:
         problems += _show(trial.explain_timeout(), settings.env.values())
     finally:
@@ -53,8 +55,6 @@ def run(settings: Settings) -> None:
 def _show(finding: Finding, secrets: Iterable[str]) -> bool:
     """Print one finding, and return whether it is a problem."""
     text = "\n".join(filter(None, [finding.text, finding.remedy and f"Remedy: {finding.remedy}"]))
-    for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, "[hidden]") if len(secret) >= _SHORTEST_SECRET else text
     heading = f"{finding.mark:<5}{finding.topic:<11}"
-    print(heading + textwrap.indent(_CREDENTIALS.sub("[hidden]", text), " " * len(heading)).lstrip(), flush=True)
+    print(heading + textwrap.indent(log.hide(text, secrets), " " * len(heading)).lstrip(), flush=True)
     return finding.mark == "FAIL"

@@ -12,7 +12,7 @@ from typing import Any
 from ..cell import prepare
 from ..cell.notebook import Notebook
 from ..errors import DistributeError, LaunchError
-from ..job.diagnosis import ASK_THE_DOCTOR
+from ..job.diagnosis import ASK_THE_DOCTOR, activity
 from ..job.handle import Job
 from ..placement.gang import Placement
 from ..placement.local import LocalPlacement
@@ -28,18 +28,21 @@ from .findings import Finding, failed, fine, noted
 
 _SECONDS_FOR_A_ROUTE = 8.0
 _REMEDIES = {
+    "could not start an agent": "Python itself cannot start with these variables. Check --env and PYTHONHOME.",
+    r"^--files": "Correct the path, which is read on the notebook's machine.",
+    r"(?i)(unknown|invalid) (c10d )?backend": "Use --backend gloo, nccl or none, or leave it out.",
     r"ModuleNotFoundError: (?:No module named '|import of )(\w+)": "Install {0} where the ranks run.",
     r"NCCL|nccl": "Run a job with --env NCCL_DEBUG=INFO for NCCL's own account, or use --backend gloo.",
     r"[Gg]loo|connect": "Ranks must reach each other on any TCP port. --env GLOO_SOCKET_IFNAME=NAME picks the network.",
 }
-_OWN_REMEDY = re.compile(r"(?s)(?<=[.:] )(Check|Connect|Install|Pass|Raise|Set|Start|Try|Update|Use|pip|run) .*")
+_OWN_REMEDY = re.compile(r"(?s)(?<=[.:] )(Check|Choose|Connect|Install|Pass|Raise|Set|Start|Try|Update|Use|pip|run) .*")
 
 
 class Trial:
     """`check` runs on one thread. The other methods are for the thread that waits for it."""
 
     def __init__(self, settings: Settings, session: sessions.Session | None, deadline: float) -> None:
-        self._settings = dataclasses.replace(settings, timeout=None, grace=0, restarts=0, checkpoint_dir=None)
+        self._settings = dataclasses.replace(settings, timeout=None, grace=0, restarts=0)
         self._session = session
         self._deadline = deadline
         self._job: Job | None = None
@@ -48,21 +51,28 @@ class Trial:
     def check(self) -> Iterator[Finding]:
         try:
             placement = self._place(self._settings)
+            yield fine("place", describe(placement.plan))
+            yield from (noted("place", notice) for notice in placement.notices)
+            yield from self._check_all_reduce(placement)
         except LaunchError as error:
             yield _explain("place", error)
-            return
-        yield fine("place", describe(placement.plan))
-        yield from (noted("place", notice) for notice in placement.notices)
-        try:
-            yield from self._check_all_reduce(placement)
-        finally:
-            if self._settings.on_spark and self._session is None and (embedded := sessions.active()):
-                embedded.spark.stop()  # Or the user's own `getOrCreate` would get it.
+
+    def stop_own_session(self) -> None:
+        """Stop the embedded session, if the trial made one: the user's own `getOrCreate` would get it.
+
+        Only for a trial that has ended. Once the magic has returned, the user may be holding that session.
+        """
+        if self._settings.on_spark and self._session is None and (embedded := sessions.active()):
+            embedded.spark.stop()
 
     def explain_timeout(self) -> Finding:
         state = self._job._state if self._job else None
-        doing = f"the test job was still {state.phase}. {state.stall}" if state else "Spark's driver did not answer."
+        doing = (
+            f"the test job was still {activity(state)}. {state.stall}" if state else "Spark's driver did not answer."
+        )
         remedy = "Run this again, since a first start is the slowest. If it repeats, free the slots or lower -n."
+        if self._settings.on_spark and self._session is None:
+            remedy = "Run this again: the embedded SparkSession is left running, and only its first job is slow."
         return failed("time", f"The time ran out: {doing}".strip(), remedy)
 
     def abandon(self) -> None:
@@ -77,10 +87,10 @@ class Trial:
 
     def _run(self, placement: Placement, settings: Settings, function: Callable[..., Any], *args: str) -> Job:
         """Start a job that `%torch_jobs` does not list."""
-        prepared = prepare.from_function(
+        submission = prepare.from_function(
             function, args, {}, Notebook(None), settings.max_variable_bytes, every_rank=True
         )
-        job = self._job = Job(prepared.work, placement, settings)
+        job = self._job = Job(submission, placement, settings)
         if self._is_abandoned:
             job.cancel()
         job._start()

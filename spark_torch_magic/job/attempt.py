@@ -6,12 +6,13 @@ import contextlib
 import itertools
 import queue
 import time
-from collections.abc import Callable
 
 from ..placement.gang import Gang
 from ..runtime.protocol import messages as m
+from ..runtime.protocol.messages import Phase
 from ..settings import Settings
 from . import diagnosis
+from .requests import Dispatcher
 from .state import JobState, Status
 
 _TICK = 0.1
@@ -20,13 +21,14 @@ _FAILURE_PATIENCE = 1.2
 
 
 class Attempt:
-    def __init__(self, gang: Gang, state: JobState, settings: Settings) -> None:
+    def __init__(self, gang: Gang, dispatcher: Dispatcher, state: JobState, settings: Settings) -> None:
         self.gang = gang
         self.faults: list[diagnosis.Fault] = []
         self.returned: dict[int, m.Returned] = {}
         self.started = False
         self.ended = False
         self.heard_at = time.monotonic()
+        self._dispatcher = dispatcher
         self._state = state
         self._settings = settings
         self._stopping = False
@@ -40,15 +42,13 @@ class Attempt:
     def failure_is_overdue(self) -> bool:
         return self._failed_at is not None and time.monotonic() - self._failed_at > _FAILURE_PATIENCE
 
-    def step(self, on_request: Callable[[m.SaveCheckpoint | m.LoadCheckpoint], None]) -> None:
+    def step(self) -> None:
         """Fold the next event, if one comes within a tick."""
         try:
             event = self.gang.events.get(timeout=_TICK)
         except queue.Empty:
             event = None
-        if isinstance(event, m.SaveCheckpoint | m.LoadCheckpoint):
-            on_request(event)
-        elif event is not None:
+        if event is not None:
             self._fold(event)
         self._check_start_up()
 
@@ -57,7 +57,7 @@ class Attempt:
         self.gang.send(m.Stop(grace))
 
     def dump_stacks(self, patience: float) -> dict[int, str]:
-        """For any thread but the job's own, which has to fold the replies."""
+        """Ask the ranks where they are. Not for the job's own thread, which has to fold their replies."""
         request, dumps = next(self._stack_requests), dict[int, str]()
         self._stack_replies[request] = replies = queue.SimpleQueue[dict[int, str]]()
         self.gang.send(m.DumpStacks(request))
@@ -88,7 +88,7 @@ class Attempt:
             case m.Placed(rank, host, device, master):
                 ranks[rank].host, ranks[rank].device, self._master = host, device, master
                 self._waiting_since = time.monotonic()
-                self._set_phase("starting")
+                self._set_phase(Phase.STARTING)
             case m.Loaded(rank, rows):
                 ranks[rank].rows = rows
             case m.Started(rank):
@@ -96,7 +96,7 @@ class Attempt:
                 self._heard()
                 if not state.done:
                     state.status = Status.RUNNING
-                self._set_phase("running")
+                self._set_phase(Phase.RUNNING)
             case m.Returned(rank):
                 self.returned[rank], ranks[rank].phase = event, "finished"
             case m.Raised(after_stop=False) | m.Lost():
@@ -106,6 +106,8 @@ class Attempt:
             case m.Stacks(request, dumps):
                 if replies := self._stack_replies.get(request):
                     replies.put(dumps)
+            case m.Request():
+                self._dispatcher.submit(event)
             case m.Notice(text):
                 state.notify(text)
             case m.Progress(phase, route, spark_ui, stall):
@@ -113,7 +115,7 @@ class Attempt:
                 if phase and not self.started:
                     self._set_phase(phase)
                     state.stall = stall or ""
-                    if state.phase == "running":
+                    if state.phase is Phase.RUNNING:
                         state.status = Status.RUNNING
             case m.Ended():
                 self.ended = True
@@ -121,7 +123,7 @@ class Attempt:
     def _heard(self) -> None:
         self.heard_at, self._state.stall = time.monotonic(), ""
 
-    def _set_phase(self, phase: str) -> None:
+    def _set_phase(self, phase: Phase) -> None:
         if not self._stopping and not self._state.done:
             self._state.phase = phase
 
@@ -148,20 +150,21 @@ class Attempt:
                 is_victim = isinstance(each, m.Raised) and each.lost_peer and each is not cause
                 state.ranks[each.rank].phase = "stopped" if is_victim else "failed"
         state.failed_rank = None if isinstance(cause, m.Lost) else cause.rank
-        self._set_phase("stopping")
+        self._set_phase(Phase.STOPPING)
         # Agents stop their own ranks, after giving the cause of a lost peer time to show.
         if not self._stopping and not (isinstance(fault, m.Raised) and fault.lost_peer):
             self.stop(self._settings.grace)
 
     def _check_start_up(self) -> None:
         limit, phase = self._settings.startup_timeout, self._state.phase
-        if phase.startswith("loading"):  # The user's query takes as long as it takes.
+        if phase in (Phase.LOADING_VARIABLES, Phase.LOADING_DATA):  # The user's query takes as long as it takes.
             self._waiting_since = time.monotonic()
         # Where there is no live route, nothing is heard of ranks that are running well.
-        if self._stopping or self.started or phase.startswith("running"):
+        if self._stopping or self.started or phase is Phase.RUNNING:
             return
         if time.monotonic() - self._waiting_since > limit:
-            detail = f"its ranks did not meet at {self._master}" if self._master else f"it was still {phase}"
+            detail = f"it was still {diagnosis.activity(self._state)}"
+            detail = f"its ranks did not meet at {self._master}" if self._master else detail
             remedy = "To wait longer, raise TorchDistribute.startup_timeout."
             sentences = [f"The job did not start within {limit:g} s: {detail}.", self._state.stall, remedy]
             self._fail(m.Lost(" ".join(filter(None, sentences))))

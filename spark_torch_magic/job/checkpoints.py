@@ -6,12 +6,13 @@ import contextlib
 import os
 import re
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import LaunchError
-from ..placement.gang import Gang
-from ..runtime.protocol.messages import LoadCheckpoint, Reply, SaveCheckpoint
+from ..runtime.protocol.messages import LoadCheckpoint, SaveCheckpoint, file_name
+from ..runtime.system import log
+from .requests import Answer, Dispatcher, Refusal
 from .state import JobState
 
 # The name is the format: only files that match it are ever read or deleted. `v1` is its version.
@@ -47,7 +48,7 @@ class CheckpointFolder:
             partial.rename(self.path / f"checkpoint-{number:06}.stm-v1.pt")
         finally:
             partial.unlink(missing_ok=True)
-        with contextlib.suppress(OSError):  # Not every file system can sync a folder.
+        with log.ignoring(OSError, doing="syncing the checkpoint folder"):  # Not every file system can sync a folder.
             _sync(self.path)
         for _, file in self._numbered()[: -self._keep]:
             file.unlink(missing_ok=True)
@@ -71,49 +72,53 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-class CheckpointDesk:
-    """Answers one attempt's requests in order, off the job's thread, so that output keeps flowing."""
+class CheckpointService:
+    """Answers the checkpoint requests of one gang's ranks. Files pass through `gang_folder`."""
 
-    def __init__(self, folder: CheckpointFolder | None, gang: Gang, state: JobState) -> None:
+    def __init__(self, folder: CheckpointFolder | None, gang_folder: str, state: JobState) -> None:
         self._folder = folder
-        self._gang = gang
+        self._gang_folder = gang_folder
         self._state = state
-        self._worker = ThreadPoolExecutor(1, "checkpoints")
         self._has_saved = False
-        self._given: dict[int, str] = {}
+        self._given: dict[str, Answer] = {}
 
-    def submit(self, request: SaveCheckpoint | LoadCheckpoint) -> None:
-        self._worker.submit(self._answer, request)
+    def serve(self, dispatcher: Dispatcher) -> None:
+        dispatcher.register(SaveCheckpoint, self._save)
+        dispatcher.register(LoadCheckpoint, self._load)
 
-    def close(self) -> None:
-        self._worker.shutdown()
-
-    def _answer(self, request: SaveCheckpoint | LoadCheckpoint) -> None:
-        error = file = ""
+    @contextlib.contextmanager
+    def _usable_folder(self) -> Iterator[CheckpointFolder]:
+        if self._folder is None:
+            raise Refusal("This job has no folder for checkpoints. Pass --checkpoint-dir DIR (checkpoint_dir=...).")
         try:
-            if self._folder is None:
-                error = "This job has no folder for checkpoints. Pass --checkpoint-dir DIR (checkpoint_dir=...)."
-            elif isinstance(request, SaveCheckpoint):
-                self._folder.add(Path(self._gang.folder, request.file))
-                self._has_saved = True
-            else:
-                file = self._offer(self._folder, request.call)
+            yield self._folder
         except OSError as problem:
-            error = f"Could not use the checkpoint folder: {problem}. Earlier checkpoints are untouched."
-        self._gang.send(Reply(request.rank, request.request, error, file))
+            raise Refusal(
+                f"Could not use the checkpoint folder: {problem}. Earlier checkpoints are untouched."
+            ) from None
 
-    def _offer(self, folder: CheckpointFolder, call: int) -> str:
+    def _save(self, request: SaveCheckpoint) -> Answer:
+        with self._usable_folder() as folder:
+            folder.add(Path(self._gang_folder, request.file))
+        self._has_saved = True
+        return Answer()
+
+    def _load(self, request: LoadCheckpoint) -> Answer:
         # Every rank's nth call gets the same file, even if rank 0 has saved a newer one in between.
-        if call not in self._given:
-            name = ""
-            if (newest := folder.newest()) is not None:
-                name = f"resume-{call}.pt"
-                os.makedirs(self._gang.folder, 0o700, exist_ok=True)
-                try:
-                    os.link(newest, Path(self._gang.folder, name))
-                except OSError:
-                    shutil.copyfile(newest, Path(self._gang.folder, name))
-                if not self._has_saved:
-                    self._state.notify(f"Resuming from {folder.given / newest.name}.")
-            self._given[call] = name
-        return self._given[call]
+        name = file_name(request.task, f"resume-{request.call}.pt")
+        if name not in self._given:
+            with self._usable_folder() as folder:
+                self._given[name] = self._offer_newest(folder, name)
+        return self._given[name]
+
+    def _offer_newest(self, folder: CheckpointFolder, name: str) -> Answer:
+        if (newest := folder.newest()) is None:
+            return Answer()
+        os.makedirs(self._gang_folder, 0o700, exist_ok=True)
+        try:
+            os.link(newest, Path(self._gang_folder, name))
+        except OSError:
+            shutil.copyfile(newest, Path(self._gang_folder, name))
+        if not self._has_saved:
+            self._state.notify(f"Resuming from {folder.given / newest.name}.")
+        return Answer(file=name)

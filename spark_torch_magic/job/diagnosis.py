@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import linecache
 import os
 import re
@@ -10,11 +9,12 @@ import shlex
 import signal
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from ..cell.submission import Submission
 from ..errors import DistributeError, JobCancelled, LaunchError, RankError
 from ..runtime.pickling import payload
-from ..runtime.protocol.messages import Exited, Lost, Raised
-from ..runtime.system import stacks
-from .state import RankState
+from ..runtime.protocol.messages import Exited, Lost, Phase, Raised
+from ..runtime.system import log, stacks
+from .state import JobState, RankState
 
 Fault = Raised | Exited | Lost
 _MISSING_NAME = re.compile(r"(?:name|variable|get attribute) '(\w+)' (?:is not defined|on <module '__main__')")
@@ -23,6 +23,7 @@ _NATIVE_FRAME = re.compile(r"(\[rank\d+\]: ?)?(frame #\d+: |Exception raised fro
 _LAST_LINES = 10
 _LINES_SEARCHED = 300
 ASK_THE_DOCTOR = "\nTo check this place, run %torch_doctor with the same options."
+_DRAINING = "in an async collective or on the GPU, after the end of your code"
 _SAME_CALLS = "Every rank must make the same collective calls, so give each the same number of steps."
 _RED, _GREEN, _PLAIN = "\x1b[31m", "\x1b[32m", "\x1b[0m"
 _SIGNAL_HINTS = {
@@ -36,6 +37,13 @@ _SIGNAL_HINTS = {
 def root_cause(faults: Sequence[Fault]) -> Fault:
     """The first fault that does more than report another rank's absence."""
     return next((fault for fault in faults if not (isinstance(fault, Raised) and fault.lost_peer)), faults[0])
+
+
+def activity(state: JobState) -> str:
+    """End the sentence "it was still ..." in an error."""
+    if state.phase is Phase.WAITING_FOR_SLOTS:
+        return f"waiting for {state.nodes} slots"
+    return state.phase.name.lower().replace("_", " ").replace("spark", "Spark")
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -55,7 +63,9 @@ def name_ranks(ranks: Iterable[int]) -> str:
 def summarise_stacks(dumps: Mapping[int, str], ranks: Sequence[RankState], labels: Mapping[str, str]) -> str:
     groups: dict[str, list[int]] = {}
     for rank, dump in sorted(dumps.items()):
-        groups.setdefault(stacks.locate(stacks.parse_dump(dump), labels), []).append(rank)
+        where = stacks.locate(stacks.parse_dump(dump), labels)
+        is_draining = not where and " in finish_queued_work" in dump.rpartition("(most recent call first)")[2]
+        groups.setdefault(_DRAINING if is_draining else where, []).append(rank)
     sentences = []
     for where, members in groups.items():
         many = len(members) > 1
@@ -79,15 +89,9 @@ def format_stack(dump: str, labels: Mapping[str, str], texts: Mapping[str, str])
     return "\n".join(lines) or "outside your code: starting or exiting"
 
 
-def explain(
-    fault: Fault,
-    ranks: Sequence[RankState],
-    started: bool,
-    context: payload.Context,
-    labels: Mapping[str, str],
-    unsent: Collection[str],
-) -> DistributeError:
-    """`started` says whether any of the user's code ran."""
+def explain(fault: Fault, ranks: Sequence[RankState], started: bool, submission: Submission) -> DistributeError:
+    """Make the error that the user sees. `started` says whether any of their code ran."""
+    labels, unsent = submission.labels, submission.unsent_names
     if isinstance(fault, Lost):
         if fault.kind == "cancelled":
             return JobCancelled(fault.reason)
@@ -101,8 +105,9 @@ def explain(
         return RankError(message, rank.rank, rank.host, fault.code)
 
     cause = None
-    with contextlib.suppress(Exception):  # Many exceptions cannot be rebuilt from their arguments.
-        cause = payload.loads(fault.pickled, context)
+    # That runs its class's own code, and many cannot be rebuilt from their arguments.
+    with log.ignoring(Exception, doing="rebuilding a rank's exception"):
+        cause = payload.loads(fault.pickled, submission.context) if fault.pickled else None
     error: DistributeError
     if isinstance(cause, SystemExit) and isinstance(cause.code, int):
         error = RankError(_explain_exit(Exited(rank.rank, cause.code, False), rank, who, labels, fault.where))

@@ -1,8 +1,7 @@
-"""The handle on one run.
+"""The handle on one run, and the thread that drives it.
 
-    Task -> Placement -> Gang -> events -> Attempt -> JobState -> view
-
-A job has one thread, which runs attempts until one succeeds or no restart is left.
+That thread opens a gang, runs the task and closes the gang, again and again until an attempt succeeds or no restart
+is left.
 """
 
 from __future__ import annotations
@@ -13,18 +12,20 @@ import threading
 import time
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
-from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import Any
 
+from ..cell.submission import Submission
 from ..errors import DistributeError, JobCancelled, JobTimeout, LaunchError
 from ..placement.gang import Placement
-from ..runtime.pickling.payload import Context
-from ..runtime.protocol.messages import Task
+from ..placement.planning import describe
+from ..runtime.protocol.messages import Phase
+from ..runtime.system import log
 from ..settings import Settings
-from . import diagnosis, outcome
+from . import diagnosis, returned_values
 from .attempt import Attempt
-from .checkpoints import CheckpointDesk, CheckpointFolder
+from .checkpoints import CheckpointFolder, CheckpointService
 from .logs import RankLog
+from .requests import Dispatcher
 from .state import JobState, RankState, Status
 
 _STACKS_PATIENCE = 5.0
@@ -36,27 +37,17 @@ _ids = itertools.count(1)
 _lingering: set[threading.Thread] = set()
 
 
-@dataclass(frozen=True)
-class Work:
-    """A task, its payload, and what the notebook keeps in order to understand the answers."""
-
-    task: Task
-    payload: IO[bytes]  # An unlinked file, which the job closes.
-    context: Context = field(default_factory=Context)
-    labels: dict[str, str] = field(default_factory=dict)  # File name to "Cell In[3]".
-    texts: dict[str, str] = field(default_factory=dict)  # File name to source.
-    unsent_names: frozenset[str] = frozenset()  # What `--in` could add.
-
-
 class Job:
     """A distributed run. Made by `%%torch_distribute --job NAME` and by `TorchDistributor.submit`."""
 
-    def __init__(self, work: Work, placement: Placement, settings: Settings) -> None:
+    def __init__(self, submission: Submission, placement: Placement, settings: Settings) -> None:
         ranks = [RankState(rank, RankLog(settings.max_log_bytes)) for rank in range(placement.plan.world_size)]
         folder = settings.checkpoint_dir
         self._checkpoints = CheckpointFolder(folder, settings.keep_checkpoints) if folder else None
-        self._state = JobState(next(_ids), work.task.title, ranks, placement.name, notices=[*placement.notices])
-        self._work = work
+        self._state = JobState(next(_ids), submission.task.title, ranks, placement.name, placement.plan.nodes)
+        self._state.notices += [*placement.notices, *submission.notices]
+        log.keep_secret(settings.env.values())
+        self._submission = submission
         self._placement = placement
         self._settings = settings
         self._attempt: Attempt | None = None
@@ -80,7 +71,7 @@ class Job:
     @property
     def script(self) -> str:
         """The source that the ranks run."""
-        return self._work.task.script
+        return self._submission.task.script
 
     @property
     def status(self) -> Status:
@@ -109,7 +100,7 @@ class Job:
         if self._values is None:
             assert self._error is not None
             raise self._error.with_traceback(None)
-        return [outcome.return_value(self._work.task, values) for values in self._values]
+        return [returned_values.return_value(self._submission.task, values) for values in self._values]
 
     def cancel(self) -> None:
         """Ask the ranks to stop, and kill them after the grace period. Returns at once."""
@@ -135,7 +126,7 @@ class Job:
         """Where each rank is now."""
         dumps = self._attempt.dump_stacks(_STACKS_PATIENCE) if self._attempt else {}
         return {
-            rank.rank: diagnosis.format_stack(dumps[rank.rank], self._work.labels, self._work.texts)
+            rank.rank: diagnosis.format_stack(dumps[rank.rank], self._submission.labels, self._submission.texts)
             if rank.rank in dumps
             else {"running": "did not answer"}.get(rank.phase, rank.phase)
             for rank in self._state.ranks
@@ -161,7 +152,7 @@ class Job:
         try:
             for thread in list(_lingering):
                 while thread.is_alive() and self._stop_reason is None:
-                    self._state.phase = "waiting for the last job's ranks to end"
+                    self._state.phase = Phase.WAITING_FOR_THE_LAST_JOB
                     thread.join(0.05)
             for number in itertools.count():
                 if not self._state.done:
@@ -173,28 +164,30 @@ class Job:
             error.__cause__ = problem
             self._settle(error)
         finally:
-            self._work.payload.close()
+            self._submission.payload.close()
             _lingering.discard(self._thread)
 
     def _run_attempt(self, number: int) -> None:
         if self._stop_reason is not None:
             return self._settle(self._stop_reason)
-        self._state.phase = "starting"
-        gang = self._placement.open(self._work.task, self._work.payload, number)
-        attempt = self._attempt = Attempt(gang, self._state, self._settings)
-        desk = CheckpointDesk(self._checkpoints, gang, self._state)
+        self._state.phase = Phase.STARTING
+        log.debug(f"job {self.id} begins attempt {number}: {describe(self._placement.plan)}")
+        gang = self._placement.open(number)
+        dispatcher = Dispatcher(gang.send)
+        CheckpointService(self._checkpoints, gang.folder, self._state).serve(dispatcher)
+        attempt = self._attempt = Attempt(gang, dispatcher, self._state, self._settings)
         may_restart = number < self._settings.restarts
         grace_given, cancelled_first = None, False
-        gang.start()
+        gang.run(self._submission.task, self._submission.payload, then_close=True)
         try:
             while not attempt.ended:
-                attempt.step(desk.submit)
+                attempt.step()
                 self._watch_clock(attempt)
                 if self._stop_reason is not None and grace_given != self._grace:
                     cancelled_first = cancelled_first or (grace_given is None and not attempt.faults)
                     grace_given = self._grace
                     attempt.stop(grace_given)
-                    self._state.phase = self._state.phase if self._state.done else "cancelling"
+                    self._state.phase = self._state.phase if self._state.done else Phase.CANCELLING
                 if attempt.failure_is_overdue and not (may_restart or cancelled_first or self._state.done):
                     _lingering.add(self._thread)
                     self._settle(self._judge(attempt))
@@ -202,24 +195,24 @@ class Job:
         finally:
             while not attempt.ended:  # Only after a fault of our own; it must not leave ranks behind.
                 attempt.stop(0)
-                attempt.step(desk.submit)
-            desk.close()
-            gang.close()
+                attempt.step()
+            dispatcher.close()
+            gang.dispose()
             self._attempt = None
         is_final = isinstance(error, LaunchError | JobCancelled | JobTimeout) or self._values is not None
         if error is None or is_final or not may_restart:
             return self._settle(error)
-        return outcome.note_restart(self._state, error, number, self._settings.restarts)
+        return self._state.note_restart(error, number, self._settings.restarts)
 
     def _judge(self, attempt: Attempt) -> DistributeError | None:
-        work, ranks = self._work, self._state.ranks
+        submission, ranks = self._submission, self._state.ranks
         if attempt.faults:
             cause = diagnosis.root_cause(attempt.faults)
-            return diagnosis.explain(cause, ranks, attempt.started, work.context, work.labels, work.unsent_names)
+            return diagnosis.explain(cause, ranks, attempt.started, submission)
         if unfinished := [rank.rank for rank in ranks if rank.phase != "finished"]:
             return DistributeError(f"Job {self.id} ended early: {diagnosis.name_ranks(unfinished)} did not finish.")
-        self._state.phase = "fetching results"
-        self._values, error = outcome.read_values(work.task, attempt, ranks, work.context)
+        self._state.phase = Phase.FETCHING_RESULTS
+        self._values, error = returned_values.read_values(submission, attempt.returned, attempt.gang.folder, ranks)
         return error
 
     def _watch_clock(self, attempt: Attempt) -> None:
@@ -237,14 +230,14 @@ class Job:
     def _inspect(self, attempt: Attempt, patience: float, then: Callable[[str], None]) -> None:
         def look() -> None:
             dumps = attempt.dump_stacks(patience)
-            then(diagnosis.summarise_stacks(dumps, self._state.ranks, self._work.labels))
+            then(diagnosis.summarise_stacks(dumps, self._state.ranks, self._submission.labels))
 
         self._inspector = threading.Thread(target=look, name=f"job {self.id} stacks", daemon=True)
         self._inspector.start()
 
     def _time_out(self, where: str) -> None:
         message = f"Job {self.id} was cancelled after its timeout of {self._settings.timeout:g} s"
-        self._request_stop(JobTimeout(f"{message}: {where or f'it was still {self._state.phase}'}."))
+        self._request_stop(JobTimeout(f"{message}: {where or f'it was still {diagnosis.activity(self._state)}'}."))
 
     def _note_stall(self, attempt: Attempt, where: str) -> None:
         silent = time.monotonic() - attempt.heard_at
@@ -260,6 +253,7 @@ class Job:
         if error is not None:
             error.job = self
         self._error = error
-        outcome.close_state(self._state, error)
+        self._state.close(error)
+        log.debug(f"job {self.id} {self.status}")
         self._settled.set()
         self._finished.set_result(self.status)

@@ -1,4 +1,4 @@
-"""What the magics and the classes share: choose a place, start a job, and keep a list of jobs."""
+"""Starts jobs, and keeps the kernel's list of them."""
 
 from __future__ import annotations
 
@@ -9,11 +9,8 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..cell.prepare import Prepared
+from ..cell.submission import Submission
 from ..placement.gang import Placement
-from ..placement.local import LocalPlacement
-from ..placement.spark import session
-from ..placement.spark.cluster import SparkPlacement
 from ..settings import Settings
 from .handle import Job, OnSuccess
 
@@ -40,24 +37,19 @@ entries: deque[Entry] = deque(maxlen=_JOBS_LISTED)
 _running: dict[int, Job] = {}
 
 
-def place(settings: Settings) -> Placement:
-    return SparkPlacement(settings, session.active()) if settings.on_spark else LocalPlacement(settings)
-
-
 def start(
-    prepared: Prepared,
+    submission: Submission,
     placement: Placement,
     settings: Settings,
     before_launch: Callable[[Job], None] | None = None,
     on_success: OnSuccess | None = None,
 ) -> Job:
     try:
-        job = Job(prepared.work, placement, settings)
+        job = Job(submission, placement, settings)
     except BaseException:
-        prepared.work.payload.close()
+        submission.payload.close()
         raise
     state = job._state
-    state.notices.extend(prepared.notices)
     entry = Entry(job.id, state.title, len(state.ranks), state.place, weakref.ref(job))
     entries.append(entry)
     _running[job.id] = job
@@ -79,7 +71,7 @@ def running_jobs() -> list[Job]:
 
 @atexit.register
 def _cancel_at_exit() -> None:
-    """Agents notice our exit by themselves, but a Spark Connect server would let its job run on."""
+    """Cancel what is running. Agents notice our exit by themselves, but a Spark Connect server would not."""
     jobs = running_jobs()
     for job in jobs:
         job.cancel()

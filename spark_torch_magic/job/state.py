@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Literal
 
+from ..errors import DistributeError, JobCancelled, JobTimeout
+from ..runtime.protocol.messages import Phase
 from .logs import RankLog
 from .metrics import Metrics
 
@@ -60,8 +62,9 @@ class JobState:
     title: str  # "Cell In[5]", "train.py" or "train()".
     ranks: list[RankState]
     place: str = "local"
+    nodes: int = 1
     status: Status = Status.STARTING
-    phase: str = "starting"  # Finer than the status: "waiting for 4 slots", "cancelling".
+    phase: Phase = Phase.STARTING
     notices: list[str] = field(default_factory=list)  # Only ever appended to.
     stall: str = ""  # What can be told of silent ranks; empty again once they speak.
     failed_rank: int | None = None  # The root cause, set as soon as it is known.
@@ -83,3 +86,30 @@ class JobState:
     def notify(self, text: str) -> None:
         if text not in self.notices:
             self.notices.append(text)
+
+    def note_restart(self, error: DistributeError, attempt: int, restarts: int) -> None:
+        """Mark the end of a failed attempt in the notices and in each rank's log."""
+        self.notify(f"Restart {attempt + 1} of {restarts}, after: {_first_line(error)}")
+        for rank in self.ranks:
+            cause = str(error) if rank.rank == (self.failed_rank or 0) else _first_line(error)
+            rank.log.append(f"\n---- attempt {attempt} failed: {cause}\n---- attempt {attempt + 1} ----\n".encode())
+            rank.phase = "starting"
+        self.failed_rank, self.stall = None, ""
+
+    def close(self, error: DistributeError | None) -> None:
+        """Record how the job ended."""
+        status = Status.SUCCEEDED if error is None else Status.FAILED
+        if isinstance(error, JobCancelled | JobTimeout):
+            status, self.failed_rank = Status.CANCELLED, None
+        for rank in self.ranks:
+            if rank.phase in ("starting", "running") or (rank.phase == "failed" and status is Status.CANCELLED):
+                rank.phase = "stopped"
+            if rank.log.truncated:
+                self.notify("Some output is not kept: it was past TorchDistribute.max_log_bytes, or the disk is full.")
+        self.failure = _first_line(error) if error else ""
+        self.phase, self.stall, self.ended_at = Phase.ENDED, "", time.monotonic()
+        self.status = status  # Last, since views take it to mean that all the rest is in place.
+
+
+def _first_line(error: DistributeError) -> str:
+    return str(error).partition("\n")[0][:500]

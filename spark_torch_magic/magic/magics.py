@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import os
 import sys
@@ -13,6 +12,7 @@ import traitlets
 from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class, no_var_expand
 
 from ..errors import LaunchError
+from ..runtime.system import log
 from ..settings import CHOICES, Settings, parse_duration
 from ..versions.traitlets import AnyTrait
 from . import options, sparkmagic
@@ -107,7 +107,7 @@ class TorchDistribute(Magics):
         """%torch_doctor [options]: check the place that these options of %%torch_distribute choose."""
         from .. import doctor
 
-        chosen = options.parse(line, self.shell.user_ns, cell=True)
+        chosen = options.parse_for_doctor(line, self.shell.user_ns)
         if sparkmagic.is_kernel_of(self.shell):
             print(sparkmagic.WARNING)
         doctor.run(self.settings(chosen.settings))
@@ -130,7 +130,7 @@ def _warm_up(magics: TorchDistribute) -> None:
     from ..placement.local import LocalPlacement
 
     # The first job meets the same problem, and reports it.
-    with contextlib.suppress(LaunchError, OSError):
+    with log.ignoring(LaunchError, OSError, doing="warming up"):
         LocalPlacement(magics.settings({})).warm_up()
 
 

@@ -18,7 +18,7 @@ from ..errors import LaunchError
 from .flags import help_text, name_list, parser
 from .tokens import Word, closest, expand, split
 
-__all__ = ["Options", "help_text", "parse"]
+__all__ = ["Options", "help_text", "parse", "parse_for_doctor"]
 
 _NAME_FIELDS = ("out", "gather", "inputs", "data")
 _OTHER_FIELDS = ("job", "background", "dry_run", "save_script")
@@ -76,6 +76,12 @@ def parse(line: str, namespace: Mapping[str, Any], *, cell: bool) -> Options:
     options = Options(settings=given, **own)
     _check_bound_names(options)
     return options
+
+
+def parse_for_doctor(line: str, namespace: Mapping[str, Any]) -> Options:
+    """Accept the line of a cell or of a script, as people copy it from the job that failed."""
+    first_other = _Reader(line, namespace).read_options()
+    return parse(line, namespace, cell=not (first_other or "").endswith(".py"))
 
 
 def _check_script(path: str | None, names: Mapping[str, tuple[str, ...]]) -> None:

@@ -9,9 +9,11 @@ from .. import view
 from ..cell import prepare
 from ..cell.notebook import Notebook
 from ..cell.save import save_script
+from ..cell.submission import Submission
 from ..errors import LaunchError
 from ..job import registry
 from ..job.handle import Job
+from ..placement.choice import place
 from ..placement.gang import Placement
 from ..placement.planning import describe
 from ..placement.spark import session
@@ -34,23 +36,23 @@ def run(shell: Any, options: Options, settings: Settings, cell: str | None) -> N
         if name not in shell.user_ns:
             raise LaunchError(f"--data {name}: the notebook has no such name.{prepare.suggest(name, shell.user_ns)}")
     settings = dataclasses.replace(settings, data={name: shell.user_ns[name] for name in options.data})
-    placement = registry.place(settings)
+    placement = place(settings)
     wanted = prepare.Names(options.out, options.gather, options.inputs, options.data)
     if cell is None:
-        prepared = prepare.from_file(options.script or "", options.script_args, wanted, placement.plan)
+        submission = prepare.from_file(options.script or "", options.script_args, wanted, placement.plan)
     else:
         measure_only = options.dry_run and not options.save_script
-        prepared = prepare.from_cell(
+        submission = prepare.from_cell(
             cell, Notebook(shell), wanted, placement.plan, settings.max_variable_bytes, measure_only
         )
     if in_sparkmagic:
-        prepared.notices.append(sparkmagic.WARNING)
+        submission.notices.append(sparkmagic.WARNING)
     if options.save_script:
-        folder = save_script(prepared.work, options.save_script)
-        prepared.notices.append(f"Saved as {folder / 'train.py'}.")
+        folder = save_script(submission, options.save_script)
+        submission.notices.append(f"Saved as {folder / 'train.py'}.")
     if options.dry_run:
-        prepared.work.payload.close()
-        print(_dry_run_report(prepared, placement, settings))
+        submission.payload.close()
+        print(_dry_run_report(submission, placement, settings))
         return
 
     def bind_job(job: Job) -> None:
@@ -64,7 +66,7 @@ def run(shell: Any, options: Options, settings: Settings, cell: str | None) -> N
         shell.user_ns.update(bound)
         return notices
 
-    job = registry.start(prepared, placement, settings, bind_job, bind_results)
+    job = registry.start(submission, placement, settings, bind_job, bind_results)
     if options.background:
         view.watch_in_background(job, settings.display)
     else:
@@ -94,14 +96,14 @@ def _left_behind(namespace: dict[str, Any], bound: dict[str, Any]) -> list[str]:
     return notices
 
 
-def _dry_run_report(prepared: prepare.Prepared, placement: Placement, settings: Settings) -> str:
-    task, width = prepared.work.task, max(map(len, prepared.sizes), default=0)
-    lines = [f"Plan: {describe(placement.plan)}", *placement.notices, *prepared.notices]
+def _dry_run_report(submission: Submission, placement: Placement, settings: Settings) -> str:
+    task, width = submission.task, max(map(len, submission.sizes), default=0)
+    lines = [f"Plan: {describe(placement.plan)}", *placement.notices, *submission.notices]
     if settings.env:
         lines.append(f"Environment: {', '.join(settings.env)}")
     if task.kind == "cell":
-        lines.append("To send:" if prepared.sizes else "To send: nothing")
-        lines += [f"  {name:<{width}}  {format_size(size):>10}" for name, size in prepared.sizes.items()]
+        lines.append("To send:" if submission.sizes else "To send: nothing")
+        lines += [f"  {name:<{width}}  {format_size(size):>10}" for name, size in submission.sizes.items()]
     if settings.data:
         lines.append(f"To shard: {', '.join(settings.data)}")
     if wanted := [*task.out, *task.gather]:

@@ -9,11 +9,13 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from ..errors import LaunchError
 from ..runtime.protocol.frame_spec import FRAME, ColumnSpec, FrameSpec
+from ..runtime.system import log
+from .spark.session import spark_errors
 
 # By class name, because not every pyspark has every type. The values are bytes in Arrow.
 _FIXED_WIDTHS = {
@@ -191,7 +193,8 @@ def _stored(frame: Any) -> Iterator[Any]:
     finally:
         # Connect releases it when the DataFrame is collected as garbage.
         if not _is_connect(stored):
-            with suppress(Exception):  # The session may have been stopped.
+            # The session may have been stopped.
+            with log.ignoring(*spark_errors(), doing="freeing a stored DataFrame"):
                 rdd = stored._jdf.queryExecution().analyzed().rdd()
                 rdd.context().unpersistRDD(rdd.id(), False)  # `rdd.unpersist` prints a warning in the notebook.
 

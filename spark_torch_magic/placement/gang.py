@@ -1,8 +1,9 @@
-"""What a job needs of the place where its ranks run."""
+"""What a job needs of the place where its ranks run: open a gang, run tasks on it, and close it."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import queue
 import secrets
@@ -13,68 +14,103 @@ from abc import ABC, abstractmethod
 from typing import IO, Protocol
 
 from ..errors import DistributeError
-from ..runtime.protocol.messages import Command, Ended, Event, Lost, Task
-from ..runtime.system.environment import Plan
+from ..runtime.protocol.messages import Close, DumpStacks, Ended, Event, Logged, Lost, Reply, Run, Stop, Task
+from ..runtime.protocol.plan import Plan
+from ..runtime.system import log
 
 _MOST_QUEUED_EVENTS = 64
 
 
 class Gang(ABC):
-    """The live ranks of one attempt. `events` ends with `Ended`, whatever happens."""
+    """A set of live ranks, which run tasks one after another and keep their variables in between.
+
+    The ranks start with the first task, since its script decides whether they can be warm. From then on, read
+    `events` until `Ended`, which comes whatever happens, and then call `dispose`.
+    """
 
     def __init__(self) -> None:
         # Bounded, so that a flood of output slows its ranks rather than filling the kernel.
         self.events: queue.Queue[Event | None] = queue.Queue(_MOST_QUEUED_EVENTS)
         # Files that messages name are in here. It is made, private to the user, when the first one is.
         self.folder = os.path.join(tempfile.gettempdir(), f"spark_torch_magic-{secrets.token_hex(8)}")
-        self._closed = False
-        self._thread = threading.Thread(target=self._run_to_end, name="gang", daemon=True)
+        self._task_ids = itertools.count(1)
+        self._is_disposed = False
+        self._thread: threading.Thread | None = None
 
-    def start(self) -> None:
-        self._thread.start()
+    def run(self, task: Task, payload: IO[bytes], *, then_close: bool = False) -> int:
+        """Queue a task, and return the id that its events will have. Keep `payload` open until it has started.
+
+        On each rank it ends with `Returned` or `Raised`. With `then_close`, the ranks then exit as a script's would.
+        """
+        run = Run(next(self._task_ids), task, then_close)
+        log.debug(f"task {run.id} of a gang is {task.title}")
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._live_to_end, args=(run, payload), name="gang", daemon=True)
+            self._thread.start()
+        else:
+            self._queue(run, payload)
+        return run.id
+
+    def close(self) -> None:
+        """Let the ranks exit once they have run every task. Returns at once."""
+        if self._thread is None:
+            self.events.put(Ended())
+        else:
+            self._queue(Close(), None)
+
+    @abstractmethod
+    def send(self, command: Stop | DumpStacks | Reply) -> None:
+        """Send a command at once, from any thread. A `Stop` before the launch prevents it."""
 
     def emit(self, event: Event) -> None:
-        """From any thread. Gives up once the gang is closed, when nobody reads events any more."""
-        while not self._closed:
+        """Add an event, from any thread. Gives up after `dispose`, when nobody reads them any more."""
+        if isinstance(event, Logged):
+            log.write(event)
+            return
+        while not self._is_disposed:
             with contextlib.suppress(queue.Full):
                 self.events.put(event, timeout=0.1)
                 return
 
     def wake(self) -> None:
+        """Make a reader of `events` get None, if it is waiting."""
         with contextlib.suppress(queue.Full):
             self.events.put_nowait(None)
 
-    def _run_to_end(self) -> None:
+    def dispose(self) -> None:
+        """Remove the folder, and with it the results. Call after `Ended`."""
+        self._is_disposed = True
+        if self._thread is not None:
+            self._thread.join()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _live_to_end(self, first: Run, payload: IO[bytes]) -> None:
         try:
-            self._run()
+            self._live(first, payload)
         except DistributeError as error:
             self.events.put(Lost(str(error), "launch"))
         except OSError as error:
             self.events.put(Lost(str(error)))
         except Exception as error:
-            self.events.put(Lost(f"{type(error).__name__}: {error}"))
+            self.events.put(Lost(log.describe(error)))
         finally:
             self.events.put(Ended())
 
     @abstractmethod
-    def _run(self) -> None:
-        """Launch the ranks, and pass on their events until they are gone."""
+    def _live(self, first: Run, payload: IO[bytes]) -> None:
+        """Launch the ranks with their first task, and pass on their events until they are gone."""
 
     @abstractmethod
-    def send(self, command: Command) -> None:
-        """From any thread, at any time. A `Stop` before the launch prevents it."""
-
-    def close(self) -> None:
-        """Called after `Ended`, once the results are read."""
-        self._closed = True
-        self._thread.join()
-        shutil.rmtree(self.folder, ignore_errors=True)
+    def _queue(self, command: Run | Close, payload: IO[bytes] | None) -> None:
+        """Send a command that must keep its place after the first task, even if that is not on its way yet."""
 
 
 class Placement(Protocol):
+    """A place that has been checked, with the plan for a job there."""
+
     plan: Plan
     name: str
     notices: list[str]
 
-    def open(self, task: Task, payload: IO[bytes], attempt: int) -> Gang:
-        """A gang that has not started yet."""
+    def open(self, attempt: int) -> Gang:
+        """Make a gang. `attempt` counts the job's restarts."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
 import os
 import re
@@ -16,15 +15,15 @@ from typing import IO
 
 from ..runtime.owner import agent_client, kernel_pool
 from ..runtime.protocol.frame_spec import DataError
-from ..runtime.protocol.messages import Command, Ended, Launch, Lost, Placed, Stop, Task
-from ..runtime.system import devices, environment
+from ..runtime.protocol.messages import Close, DumpStacks, Ended, Launch, Lost, Placed, Reply, Run, Stop, Task
+from ..runtime.system import devices, environment, log
 from ..runtime.system.network import LOOPBACK_INTERFACE
 from ..settings import Settings
 from . import dataframes
 from .gang import Gang
 from .planning import plan_local, sharing_notices
 from .spark import session, stage_errors
-from .spark.tagged_job import TaggedWork
+from .spark.tagged_job import TaggedJob
 
 _CANCEL_CHECK_SECONDS = 0.05
 
@@ -37,11 +36,11 @@ def visible_gpus(settings: Settings) -> list[str]:
 
 
 def _torch_is_a_cpu_build() -> bool:
-    """Read from its version file, since importing torch into the kernel takes seconds."""
+    """Whether torch has neither CUDA nor ROCm, by its version file: importing it here would take seconds."""
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
         return False
-    with contextlib.suppress(OSError):
+    with log.ignoring(OSError, doing="reading torch's version file"):
         version = Path(spec.origin).with_name("version.py").read_text()
         return not re.search(r"""^(cuda|hip)\b.*= ['"]""", version, re.MULTILINE)
     return False
@@ -62,7 +61,7 @@ class LocalPlacement:
         may_miss_gpus = settings.use_gpu is None and settings.framework == "torch" and not self.plan.gpus
         if may_miss_gpus and _torch_is_a_cpu_build() and devices.machine_gpus():
             self.notices.append("This machine has GPUs, but torch is a CPU build. Install a GPU build, or pass --cpu.")
-        self.frames = dataframes.describe(settings.data)
+        self.data_specs = dataframes.describe(settings.data)
         self.session = session.of_frames(settings.data) if settings.data else None
         # Taken now: the notebook may change these while a background job waits or restarts.
         self.cwd = os.getcwd()
@@ -73,39 +72,40 @@ class LocalPlacement:
     def warm_up(self) -> agent_client.WarmProcess | None:
         return kernel_pool.warm_up(self.env, self.settings.env, self.settings.warm_for)
 
-    def open(self, task: Task, payload: IO[bytes], attempt: int) -> Gang:
-        return _LocalGang(self, task, payload, attempt)
+    def open(self, attempt: int) -> Gang:
+        return _LocalGang(self, attempt)
 
 
 class _LocalGang(Gang):
-    def __init__(self, placement: LocalPlacement, task: Task, payload: IO[bytes], attempt: int) -> None:
+    def __init__(self, placement: LocalPlacement, attempt: int) -> None:
         super().__init__()
         self._placement = placement
-        self._task = task
-        self._payload = payload
+        self._before_launch: list[tuple[Run | Close, IO[bytes] | None]] = []
         self._attempt = attempt
         self._lock = threading.Lock()
         self._agent: agent_client.AgentLine | None = None
         self._launched = False
         self._stopped = False
 
-    def _run(self) -> None:
+    def _live(self, first: Run, payload: IO[bytes]) -> None:
         placement, settings = self._placement, self._placement.settings
-        agent = agent_client.open_agent(placement.env, placement.warm_up, lambda: self._stopped)
+        agent = agent_client.open_agent(placement.env, settings.warm_for, placement.warm_up, lambda: self._stopped)
         if agent is None:
             return
         self._agent = agent
         agent.claim(self.folder)
         os.mkdir(self.folder, 0o700)
-        if placement.frames and not self._load_data():
+        if placement.data_specs and not self._load_data(first.task):
             return
         with self._lock, socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
             if self._stopped:
                 return
             master = listener.getsockname()
-            launch = self._describe_launch(agent, master)
+            launch = self._describe_launch(first.task, agent, master)
             store = [listener.fileno()] if settings.framework == "torch" else []
-            agent.launch(launch, [self._payload.fileno(), *store])
+            agent.launch(launch, store)
+            for command, file in [(first, payload), *self._before_launch]:
+                agent.send(command, file.fileno() if file else None)
             self._launched = True
         for spec in launch.ranks:
             self.emit(Placed(spec.rank, socket.gethostname(), spec.device, f"{master[0]}:{master[1]}"))
@@ -117,11 +117,15 @@ class _LocalGang(Gang):
             reason = f"The agent on {socket.gethostname()} was killed, and its ranks with it."
             self.emit(Lost(f"{reason} {agent.last_words()}".strip()))
 
-    def _load_data(self) -> bool:
+    def _load_data(self, task: Task) -> bool:
         """Streams the DataFrames through the kernel into the ranks' shards."""
         from ..runtime.data.loading import load_shards
 
-        data, frames, ranks = self._placement.settings.data, self._placement.frames, self._placement.plan.ranks_of(0)
+        data, frames, ranks = (
+            self._placement.settings.data,
+            self._placement.data_specs,
+            self._placement.plan.ranks_of(0),
+        )
 
         def is_stopped() -> bool:
             return self._stopped
@@ -131,7 +135,7 @@ class _LocalGang(Gang):
             return load_shards(self.folder, frames, ranks, batches, lambda own: [own], self.emit, is_stopped)
 
         assert self._placement.session is not None
-        work = TaggedWork(self._placement.session, f"torch_distribute: data for {self._task.title}", load)
+        work = TaggedJob(self._placement.session, f"torch_distribute: data for {task.title}", load)
         while not work.finished.wait(_CANCEL_CHECK_SECONDS):
             if self._stopped:
                 work.cancel()
@@ -140,33 +144,39 @@ class _LocalGang(Gang):
             self.emit(Lost(str(work.error), "launch") if is_ours else stage_errors.explain(work.error))
         return bool(work.value)
 
-    def _describe_launch(self, agent: agent_client.AgentLine, master: tuple[str, int]) -> Launch:
-        placement, plan, task = self._placement, self._placement.plan, self._task
+    def _describe_launch(self, task: Task, agent: agent_client.AgentLine, master: tuple[str, int]) -> Launch:
+        placement, plan = self._placement, self._placement.plan
         beside_script = (os.path.dirname(os.path.realpath(task.path)),) if task.path else ()
         cluster = [(master[0], port) for port in environment.free_ports(plan, master[0])]
         return Launch(
-            task=task,
             ranks=environment.rank_specs(plan, 0, plan.gpus, master, secrets.token_hex(8), self._attempt, cluster),
             folder=self.folder,
             cwd=placement.cwd,
             sys_path=beside_script + placement.sys_path,
             env=placement.env,
             grace=placement.settings.grace,
-            frames=placement.frames,
+            data_specs=placement.data_specs,
+            is_logged=log.is_on(),
             launcher=plan.launcher,
             cold=agent.needs_fresh_ranks(task.script),
         )
 
-    def send(self, command: Command) -> None:
-        with self._lock, contextlib.suppress(OSError):
+    def send(self, command: Stop | DumpStacks | Reply) -> None:
+        with self._lock:
             self._stopped = self._stopped or isinstance(command, Stop)
             if self._launched and self._agent is not None:
-                self._agent.connection.send(command)
+                self._agent.send(command)
 
-    def close(self) -> None:
-        self._thread.join()
+    def _queue(self, command: Run | Close, payload: IO[bytes] | None) -> None:
+        with self._lock:
+            if not self._launched:
+                self._before_launch.append((command, payload))
+            elif self._agent is not None:
+                self._agent.send(command, payload.fileno() if payload else None)
+
+    def dispose(self) -> None:
+        super().dispose()
         with self._lock:
             agent, self._agent = self._agent, None
-        super().close()
         if agent is not None:
             agent.close()

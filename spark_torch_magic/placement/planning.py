@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..errors import LaunchError
-from ..runtime.system.environment import GPU_BACKEND, Plan
+from ..runtime.protocol.plan import GPU_BACKEND, Plan
 from ..settings import Settings
 
 DEFAULT_CPU_RANKS = 2

@@ -6,6 +6,26 @@ import re
 from collections.abc import Iterable, Mapping
 
 from ..job.state import JobState, RankState
+from ..runtime.protocol.messages import Phase
+
+_PHASES = {
+    Phase.WAITING_FOR_THE_LAST_JOB: "waiting for the last job's ranks to end",
+    Phase.STARTING: "starting",
+    Phase.STARTING_SPARK: "starting Spark",
+    Phase.WAITING_FOR_SLOTS: "waiting for {state.nodes} slots",
+    Phase.LOADING_VARIABLES: "loading variables",
+    Phase.LOADING_DATA: "loading data",
+    Phase.RUNNING: "running",
+    Phase.STOPPING: "stopping",
+    Phase.CANCELLING: "cancelling",
+    Phase.FETCHING_RESULTS: "fetching results",
+    Phase.ENDED: "{state.status}",
+}
+
+
+def phase(state: JobState, which: Phase | None = None) -> str:
+    """The words for a phase of this job, by default the one that it is in now."""
+    return _PHASES[which or state.phase].format(state=state)
 
 
 def count(number: int, noun: str) -> str:

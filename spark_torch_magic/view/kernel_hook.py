@@ -7,10 +7,11 @@ untouched and in order.
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections.abc import Callable
 from typing import Any
+
+from ..runtime.system import log
 
 Listener = Callable[[dict[str, Any]], None]
 
@@ -29,7 +30,7 @@ class _Tap:
 
     def __call__(self, frames: list[Any]) -> Any:
         # What we cannot read is the kernel's to judge.
-        with contextlib.suppress(Exception):
+        with log.ignoring(ValueError, KeyError, TypeError, IndexError, AttributeError, doing="reading a shell message"):
             if listeners and self._deliver(frames):
                 return None
         return self.original(frames)  # A coroutine on ipykernel 7, which the stream awaits.

@@ -46,7 +46,7 @@ def title(state: JobState, hint: str = "") -> str:
     detail = _DOT.join(escape(fact) for fact in facts if fact)
     if state.spark_ui.startswith(("http://", "https://")):
         detail += f'{_DOT}<a href="{escape(state.spark_ui)}" target="_blank" rel="noopener">Spark UI</a>'
-    badge = _badge(str(status) if state.done else state.phase, STATE_COLOURS[str(status)])
+    badge = _badge(str(status) if state.done else formatting.phase(state), STATE_COLOURS[str(status)])
     return (
         f'<div class="stm-title"><b>{escape(state.title)}</b> &nbsp;{badge}'
         f'<span style="{MUTED}">{_DOT}{detail}</span></div>'

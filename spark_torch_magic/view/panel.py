@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from ..runtime.protocol.messages import Phase
 from . import chart, formatting, kernel_hook, markup
 from .card import Card
 from .feed import Feeds
@@ -61,7 +62,7 @@ class Panel:
         kit.set(self._grid, value=markup.grid(state, numbers))
         if not self._hint:
             kit.set(self._stacks_button, disabled=self._asking_stacks)
-            kit.set(self._cancel_button, disabled=self._cancelled or state.phase == "cancelling")
+            kit.set(self._cancel_button, disabled=self._cancelled or state.phase is Phase.CANCELLING)
         self._draw_chart()
         self._shelve(numbers)
         self._draw_cards()

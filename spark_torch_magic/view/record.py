@@ -110,7 +110,7 @@ def _plain(state: JobState, tails: dict[int, list[Line]]) -> str:
         tail = tails[rank.rank][-PLAIN_TAIL_LINES:] + [Line(line.text[:80]) for line in figures[-3:]]
         lines += [f"[rank {rank.rank}] {line.plain()}" for line in tail]
     lines += [f"[job] {line}" for line in chart.summary(state.metrics)]
-    lines.append(formatting.outcome(state) if state.done else f"{state.title} {state.phase}")
+    lines.append(formatting.outcome(state) if state.done else f"{state.title} {formatting.phase(state)}")
     return "\n".join(lines)
 
 

@@ -7,6 +7,7 @@ import sys
 import time
 
 from ..job.state import JobState, Shown
+from ..runtime.protocol.messages import Phase
 from . import chart, formatting
 from .feed import Feed, Feeds, text_of
 from .frontend import Frontend
@@ -85,15 +86,15 @@ class TextView:
         self._display_allowance = _Allowance(DISPLAY_BURST_BYTES, DISPLAY_BYTES_PER_SECOND)
         self._notices_said = 0
         self._stall_said = ""
-        self._phases_said = {"starting", "running"}
+        self._phases_to_say = {Phase.WAITING_FOR_THE_LAST_JOB, Phase.WAITING_FOR_SLOTS, Phase.LOADING_DATA}
         self._waiting: list[str] = []
         self._footer: list[str] = []
 
     def tick(self) -> None:
         state = self._state
-        if state.phase not in self._phases_said and state.phase.startswith(("waiting", "loading data")):
-            self._phases_said.add(state.phase)
-            self._waiting.append(f"[job] {state.phase}")
+        if (phase := state.phase) in self._phases_to_say:
+            self._phases_to_say.remove(phase)
+            self._waiting.append(f"[job] {formatting.phase(state, phase)}")
         self._collect(final=False)
         if (stall := state.stall) != self._stall_said:
             self._stall_said = stall

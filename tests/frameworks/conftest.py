@@ -1,7 +1,7 @@
 """Each library takes seconds to import, so a job checks many things, and Spark's kernel is shared."""
 
 import pytest
-from places import open_place
+from helpers.places import open_place
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,8 @@
 """Worker r pulls a weight towards 2r, so only shared gradients bring it to 1."""
 
 import pytest
-from places import open_place
-from sparks import ConnectServer
+from helpers.places import open_place
+from helpers.sparks import ConnectServer
 
 from spark_torch_magic import DeepspeedTorchDistributor, LaunchError, MirroredStrategyRunner
 from spark_torch_magic.placement.planning import Cluster, plan_local, plan_spark

@@ -1,7 +1,7 @@
 """The releases' example notebooks that need the heavy libraries."""
 
 import pytest
-from history import RELEASES, assert_notebooks_run, unpack
+from helpers.history import RELEASES, assert_notebooks_run, unpack
 
 
 @pytest.mark.parametrize("release", RELEASES)

@@ -135,7 +135,7 @@ def test_deepspeed_trains_at_each_zero_stage(either):
     kernel.run(f"""
         def train():
             import json, deepspeed
-            from spark_torch_magic.runtime import models
+            from spark_torch_magic.runtime.rank.results import unwrap as models
             from deepspeed.ops import __compatible_ops__
             # Or else DeepSpeed spends a minute compiling an optional all-reduce.
             __compatible_ops__["deepspeed_shm_comm"] = False

@@ -2,7 +2,7 @@
 sees one half, so only shared gradients bring it to 1."""
 
 import pytest
-from support import wait_until
+from helpers.support import wait_until
 
 SETUP = """
     import lightning as L

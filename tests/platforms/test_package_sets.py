@@ -4,18 +4,19 @@
 """
 
 import json
+import os
 import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import package_sets
 import pytest
-from kernels import Kernel
-from places import Place
-from sparks import spark_env, start_session
-from support import assert_gone, require
+from helpers import package_sets
+from helpers.kernels import Kernel
+from helpers.places import Place
+from helpers.sparks import spark_env, start_session
+from helpers.support import assert_gone, require
 
 from spark_torch_magic.view.live import WIDGET_VIEW
 
@@ -64,7 +65,8 @@ def installed(package_set, wheel):
     subprocess.run([python, "-m", "pip", "uninstall", "-qqy", "spark-torch-magic"], check=True)
     before = packages_of(python)
     extra = "[spark]" if package_set in package_sets.PLATFORMS else ""
-    subprocess.run([python, "-m", "pip", "install", "-qq", f"{wheel}{extra}"], check=True)
+    env = {**os.environ, "PIP_CONSTRAINT": os.devnull}  # Only our own requirements are on trial, not a pip.conf's.
+    subprocess.run([python, "-m", "pip", "install", "-qq", f"{wheel}{extra}"], check=True, env=env)
     return python, before, packages_of(python)
 
 

@@ -10,8 +10,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from history import RELEASES, ROOT, assert_notebooks_run, unpack
-from kernels import Kernel
+from helpers.history import RELEASES, ROOT, assert_notebooks_run, unpack
+from helpers.kernels import Kernel
 
 PROGRAMS = sorted(Path(__file__).with_name("programs").glob("*.ipy"))
 NET = """

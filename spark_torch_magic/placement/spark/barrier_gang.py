@@ -1,4 +1,4 @@
-"""The ranks of one attempt on Spark: one barrier stage, with an agent in each task."""
+"""A gang on Spark: one barrier stage, with an agent in each of its tasks."""
 
 from __future__ import annotations
 
@@ -11,21 +11,21 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from ...errors import LaunchError
-from ...runtime.link import tcp
 from ...runtime.protocol import messages as m
-from ...runtime.protocol.frame_spec import LOADING
 from ...runtime.protocol.orders import FILES_INPUT, PAYLOAD_INPUT, Door, Orders
 from ...runtime.spark_task.main import ROW_SCHEMA
+from ...runtime.system import log, network
 from ...runtime.system.sizes import format_size
 from .. import dataframes
 from ..gang import Gang
 from . import bootstrap, inputs, routes
 from .session import Session, is_local_master
-from .stage import StageRun
-from .tagged_job import TaggedWork
+from .stage import Parcel, Stage
+from .tagged_job import TaggedJob
 
 if TYPE_CHECKING:
     from .cluster import SparkPlacement
@@ -45,51 +45,62 @@ _found_routes: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 class SparkGang(Gang):
-    def __init__(self, placement: SparkPlacement, task: m.Task, payload: IO[bytes], attempt: int) -> None:
+    """Chooses the live route and submits the stage, again if its tasks could not reach the kernel."""
+
+    def __init__(self, placement: SparkPlacement, attempt: int) -> None:
         super().__init__()
         self._placement = placement
         self._settings = placement.settings
-        self._task = task
-        self._payload = payload
         self._attempt = attempt
         self._lock = threading.Lock()
-        self._stage_run: StageRun | None = None
+        self._stage: Stage | None = None
         self._stopped = threading.Event()
+        self._later: list[Parcel] = []  # All that follows the first task.
+        self._archives = contextlib.ExitStack()
 
-    def send(self, command: m.Command) -> None:
+    def send(self, command: m.Stop | m.DumpStacks | m.Reply) -> None:
         with self._lock:
             if isinstance(command, m.Stop):
                 self._stopped.set()
-            if self._stage_run is not None:
+            if self._stage is not None:
                 per_node = self._placement.plan.ranks_per_node
-                self._stage_run.send(command, command.rank // per_node if isinstance(command, m.Reply) else None)
+                self._stage.send(command, command.rank // per_node if isinstance(command, m.Reply) else None)
 
-    def _run(self) -> None:
-        session = self._placement.connect(lambda phase: self.emit(m.Progress(phase)))
+    def dispose(self) -> None:
+        super().dispose()
+        self._archives.close()
+
+    def _queue(self, command: m.Run | m.Close, payload: IO[bytes] | None) -> None:
+        files = self._pack(command, payload, {}) if isinstance(command, m.Run) and payload else {}
+        with self._lock:
+            self._later.append(Parcel(command, files))
+            if self._stage is not None:
+                self._stage.send_later_parcels()
+
+    def _pack(self, run: m.Run, payload: IO[bytes], work_files: dict[str, Path]) -> dict[str, int]:
+        """The descriptors of a task's inputs, by their names on the nodes."""
+        archive = self._archives.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        inputs.write_archive(archive, run.task, self._placement.sys_path, work_files)
+        # A slow node may still be reading it when the task has started elsewhere.
+        own_payload = os.dup(payload.fileno())
+        self._archives.callback(os.close, own_payload)
+        return {m.file_name(run.id, PAYLOAD_INPUT): own_payload, m.file_name(run.id, FILES_INPUT): archive.fileno()}
+
+    def _live(self, first: m.Run, payload: IO[bytes]) -> None:
+        if self._placement.session is None:
+            self.emit(m.Progress(m.Phase.STARTING_SPARK))
+        session = self._placement.connect()
         self.emit(m.Progress(spark_ui=session.ui_url()))
-        self._wait_for_executors(session)
-        with tempfile.TemporaryFile() as archive:
-            inputs.write_archive(archive, self._task, self._placement.sys_path, self._placement.files)
-            files = {PAYLOAD_INPUT: self._payload.fileno(), FILES_INPUT: archive.fileno()}
-            names = self._routes_to_offer(session)
-            # A stage whose tasks could not reach us ran nothing, so it is safe to submit another.
-            while not self._run_stage(session, names, files):
-                has_tried_all = "spark" in names or self._settings.link != "auto"
-                names = [] if has_tried_all else ["spark"]
-
-    def _wait_for_executors(self, session: Session) -> None:
-        """Spark itself would look again only every 15 s."""
-        needed = self._placement.plan.nodes
-
-        def must_wait() -> bool:
-            if not self._attempt:
-                return self._placement.awaits_slots(session)
-            return (slots := session.slots()) is not None and slots < needed  # It has fitted before.
-
-        while must_wait():
-            self.emit(m.Progress(f"waiting for {needed} slots"))
+        # Spark itself would look for slots again only every 15 s.
+        while self._placement.awaits_slots(session, has_fitted=self._attempt > 0):
+            self.emit(m.Progress(m.Phase.WAITING_FOR_SLOTS))
             if self._stopped.wait(0.2):
-                return
+                break
+        files, names = self._pack(first, payload, self._placement.files), self._routes_to_offer(session)
+        # A stage whose tasks could not reach us ran nothing, so it is safe to submit another.
+        while not self._run_stage(session, names, first, files):
+            has_tried_all = "spark" in names or self._settings.link != "auto"
+            names = [] if has_tried_all else ["spark"]
 
     def _routes_to_offer(self, session: Session) -> list[str]:
         link = self._settings.link
@@ -100,23 +111,27 @@ class SparkGang(Gang):
             return ["direct", "spark"] if session.is_remote else ["direct"]
         return [] if link == "none" else [link]
 
-    def _run_stage(self, session: Session, names: Sequence[str], files: dict[str, int]) -> bool:
-        """False if the tasks gave up before launching, for want of a link."""
+    def _run_stage(self, session: Session, names: Sequence[str], first: m.Run, files: dict[str, int]) -> bool:
+        """Submit a stage and follow it. Returns False if its tasks gave up before launching, for want of a link."""
         secret, nodes = secrets.token_bytes(32), self._placement.plan.nodes
-        run = StageRun(nodes, self.folder, files, self._settings.grace, self.emit)
+        stage = Stage(nodes, self.folder, files, self._later, self._settings.grace, self.emit)
         with contextlib.ExitStack() as stack:
-            opened = self._open_routes(session, names, secret, run, stack)
-            orders = self._orders(session, secret, tuple(route.door for route in opened), files)
+            opened = self._open_routes(session, names, secret, stage, stack)
+            if not opened and not first.then_close:
+                raise LaunchError("Ranks can run more than one task only over a live link. Try --link auto.")
+            log.debug(f"submitting {nodes} Spark tasks, with the routes {[route.door.route for route in opened]}")
+            orders = self._orders(session, secret, tuple(route.door for route in opened), first, files)
             with self._lock:
                 if self._stopped.is_set():
                     return True
-                self._stage_run = run
+                self._stage = stage
             if not opened:
                 self.emit(m.Notice(_NO_LINK))
                 self.emit(m.Progress(route=routes.ROUTE_NAMES["none"]))
-            stage = TaggedWork(session, self._description(), lambda: self._submit(session, orders))
-            run.follow(stage, self._start_up_reporter(run, stage, bool(opened)))
-        taken = set(run.routes.values())
+            description = f"torch_distribute: {first.task.title}, {self._placement.plan.world_size} ranks"
+            job = TaggedJob(session, description, lambda: self._submit(session, orders))
+            stage.follow(job, self._start_up_reporter(stage, job, bool(opened)))
+        taken = set(stage.routes.values())
         if self._settings.link == "auto" and taken:
             _found_routes[session.spark] = next(name for name in ("none", "spark", "direct") if name in taken)
         if "none" not in taken or not opened or self._stopped.is_set():
@@ -124,25 +139,28 @@ class SparkGang(Gang):
         if self._settings.link != "auto":
             door = opened[0].door
             raise LaunchError(
-                f"Executors could not connect to {tcp.endpoint(door.host, door.port)} for --link {door.route}. "
+                f"Executors could not connect to {network.endpoint(door.host, door.port)} for --link {door.route}. "
                 "Open that path, or use --link auto."
             )
         return False
 
     def _open_routes(
-        self, session: Session, names: Sequence[str], secret: bytes, run: StageRun, stack: contextlib.ExitStack
+        self, session: Session, names: Sequence[str], secret: bytes, stage: Stage, stack: contextlib.ExitStack
     ) -> list[routes.Route]:
         opened = []
         for name in names:
             try:
-                opened.append(routes.open_route(name, session, secret, run.channels))
+                opened.append(routes.open_route(name, session, secret, stage.channels))
                 stack.callback(opened[-1].close)
             except OSError as error:
+                log.debug(f"no {name} route: {error}")
                 if self._settings.link != "auto":
                     raise LaunchError(f"--link {name} is not possible: {error}. Use --link auto.") from None
         return opened
 
-    def _orders(self, session: Session, secret: bytes, ways: tuple[Door, ...], files: dict[str, int]) -> Orders:
+    def _orders(
+        self, session: Session, secret: bytes, ways: tuple[Door, ...], first: m.Run, files: dict[str, int]
+    ) -> Orders:
         sizes = {name: os.fstat(descriptor).st_size for name, descriptor in files.items()}
         total, settings = sum(sizes.values()), self._settings
         if not ways and total > LARGEST_CLOSURE:
@@ -154,7 +172,7 @@ class SparkGang(Gang):
         if not ways or total <= _LARGEST_CLOSURE_BESIDE_A_LINK:
             carried_inputs = {name: os.pread(descriptor, sizes[name], 0) for name, descriptor in files.items()}
         return Orders(
-            task=self._task,
+            first=first,
             plan=self._placement.plan,
             attempt=self._attempt,
             run_id=secrets.token_hex(8),
@@ -168,36 +186,35 @@ class SparkGang(Gang):
             driver_host=self._placement.driver_host,
             on_one_machine=is_local_master(self._placement.master),
             watch_kernel=session.is_remote,
-            frames=self._placement.frames,
+            is_logged=log.is_on(),
+            data_specs=self._placement.data_specs,
             has_thread_setting=bool(session.conf("spark.executorEnv.OMP_NUM_THREADS")),
         )
 
-    def _description(self) -> str:
-        return f"torch_distribute: {self._task.title}, {self._placement.plan.world_size} ranks"
-
     def _submit(self, session: Session, orders: Orders) -> Any:
         nodes = orders.plan.nodes
-        if orders.frames:
-            source = dataframes.barrier_input(self._settings.data, orders.frames, nodes)
+        if orders.data_specs:
+            source = dataframes.barrier_input(self._settings.data, orders.data_specs, nodes)
         else:
             source = session.spark.range(0, nodes, 1, nodes)
         # Nothing may follow the barrier: Spark never retries a barrier stage that is the job's last.
         return source.mapInArrow(bootstrap.task_function(pickle.dumps(orders)), ROW_SCHEMA, barrier=True).collect()
 
-    def _start_up_reporter(self, run: StageRun, stage: TaggedWork, is_live: bool) -> Callable[[], None]:
+    def _start_up_reporter(self, stage: Stage, job: TaggedJob, is_live: bool) -> Callable[[], None]:
         submitted_at = time.monotonic()
         next_look = submitted_at + _SLOT_PATIENCE
 
         def report() -> None:
             nonlocal next_look
-            if (now := time.monotonic()) < next_look or run.routes:
+            if (now := time.monotonic()) < next_look or stage.routes:
                 return
             next_look = now + 1
-            if stage.has_running_tasks():
+            if job.has_running_tasks():
                 # With no link, this is the last that is heard until the end.
-                self.emit(m.Progress("running" if not is_live else LOADING if self._placement.frames else "starting"))
+                starting = m.Phase.LOADING_DATA if self._placement.data_specs else m.Phase.STARTING
+                self.emit(m.Progress(starting if is_live else m.Phase.RUNNING))
             else:
                 causes = _WAITING if now - submitted_at > _EXPLAINED_WAIT else None
-                self.emit(m.Progress(f"waiting for {self._placement.plan.nodes} slots", stall=causes))
+                self.emit(m.Progress(m.Phase.WAITING_FOR_SLOTS, stall=causes))
 
         return report

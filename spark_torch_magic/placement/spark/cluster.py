@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from typing import IO
 
 from ...errors import LaunchError
-from ...runtime.protocol.messages import Task
 from ...runtime.system import devices
 from ...settings import Settings
 from .. import dataframes, local
@@ -37,7 +34,7 @@ class SparkPlacement:
         self.name = session.name if session else "Spark"
         self.sys_path = local.search_path()
         self.files = inputs.find_files(settings.files)
-        self.frames = dataframes.describe(settings.data)
+        self.data_specs = dataframes.describe(settings.data)
         if settings.data:
             session = sessions.of_frames(settings.data)
         self.session = session
@@ -72,11 +69,14 @@ class SparkPlacement:
                 "with it set to false."
             )
 
-    def awaits_slots(self, session: sessions.Session) -> bool:
-        """Whether the job must wait for executors that are on their way. Raises if it can never fit."""
+    def awaits_slots(self, session: sessions.Session, *, has_fitted: bool = False) -> bool:
+        """Whether the job must wait for executors that are on their way. Raises if it can never fit.
+
+        A job that `has_fitted` before is restarting, and waits for a lost executor to be replaced.
+        """
         needed, deadline = self.plan.nodes, time.monotonic() + _EXECUTOR_PATIENCE
         while (slots := session.slots()) is not None and slots < needed:
-            if session.awaits_executors():
+            if has_fitted or session.awaits_executors():
                 return True
             may_grow = not sessions.is_local_master(self.master) and session.is_young()
             # The count again, in case the last executor has just arrived.
@@ -88,14 +88,14 @@ class SparkPlacement:
             time.sleep(0.2)
         return False
 
-    def connect(self, on_phase: Callable[[str], None]) -> sessions.Session:
+    def connect(self) -> sessions.Session:
+        """Return the session, first starting an embedded one if there is none."""
         if self.session is None:
-            on_phase("starting Spark")
             self.session = sessions.embed(self._threads)
         return self.session
 
-    def open(self, task: Task, payload: IO[bytes], attempt: int) -> Gang:
-        return SparkGang(self, task, payload, attempt)
+    def open(self, attempt: int) -> Gang:
+        return SparkGang(self, attempt)
 
 
 def describe_cluster(session: sessions.Session, settings: Settings, gpu_resource: str) -> Cluster:

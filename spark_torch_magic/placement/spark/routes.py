@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import contextlib
 import pickle
 import threading
 from collections.abc import Sequence
@@ -12,8 +11,9 @@ from typing import Any, Protocol
 from ...runtime.link import relay, tcp
 from ...runtime.link.channel import Channel
 from ...runtime.protocol.orders import Door
+from ...runtime.system import log
 from . import bootstrap, stage_errors
-from .session import Session, is_local_master
+from .session import Session, is_local_master, spark_errors
 
 ROUTE_NAMES = {"direct": "direct link", "spark": "link through Spark", "none": "no live link"}
 _REQUEST_BYTES = 8 << 20
@@ -79,17 +79,22 @@ class RelayRoute:
             request = request or pickle.dumps((number, self._collect(number)), 5)
             try:
                 reply = self._call(self._poll_port, request)
-            except Exception:  # Whatever py4j or gRPC raises. The same poll is safe to repeat.
+            except Exception as error:  # Whatever py4j or gRPC raises. The same poll is safe to repeat.
+                log.debug(f"a poll of the relay failed: {type(error).__name__}")
                 reply = b"-"
             if not reply.startswith(b"+"):
                 self._closed.wait(_RETRY_PAUSE)
                 continue
             number, request = number + 1, None
             for node, packet in pickle.loads(reply[1:]):
-                self._channels[node].receive(packet)
+                if node == relay.OWN_LOG:
+                    log.write(pickle.loads(packet))
+                else:
+                    self._channels[node].receive(packet)
             if len(reply) < _BUSY_REPLY_BYTES and not any(channel.has_messages for channel in self._channels):
                 self._closed.wait(_IDLE_PAUSE)  # Each poll costs the driver a query analysis.
-        with contextlib.suppress(Exception):  # It also leaves by itself, once nobody polls it.
+        # It also leaves by itself, once nobody polls it.
+        with log.ignoring(*spark_errors(), doing="dismissing the relay"):
             self._call(self._poll_port, pickle.dumps((number, None)))
 
     def _collect(self, turn: int) -> list[tuple[int, bytes]]:

@@ -15,7 +15,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from ...errors import LaunchError
-from ...runtime.system import network
+from ...runtime.system import log, network
 
 _YOUNG_SECONDS = 30
 _PROGRESS_INTERVAL = "spark.connect.progress.reportInterval"
@@ -24,6 +24,14 @@ _embedding = threading.Lock()
 
 def is_local_master(master: str) -> bool:
     return bool(re.fullmatch(r"local(\[.*\])?", master))
+
+
+def spark_errors() -> tuple[type[Exception], ...]:
+    """What a call into Spark raises if the session has gone, or a platform blocks it, or this version lacks it."""
+    homes = {"py4j.protocol": "Py4JError", "pyspark.errors": "PySparkException", "grpc": "RpcError"}
+    loaded = (getattr(sys.modules.get(module), name, None) for module, name in homes.items())
+    # pyspark sets its JVM objects to None when it stops, and gRPC raises ValueError on a closed channel.
+    return AttributeError, OSError, ValueError, *filter(None, loaded)
 
 
 class Session:
@@ -91,22 +99,24 @@ class Classic(Session):
     def __init__(self, spark: Any) -> None:
         super().__init__(spark)
         self._callers_properties = None
-        with contextlib.suppress(Exception):  # What InheritableThread calls, but a platform may block it.
+        # What InheritableThread calls, but a platform may block it.
+        with log.ignoring(*spark_errors(), doing="copying local properties"):
             self._callers_properties = spark.sparkContext._jsc.sc().getLocalProperties().clone()
-            self._callers_tags = set(spark.getTags())  # Classic sessions have these from Spark 4 on.
+        with contextlib.suppress(*spark_errors(), RuntimeError):  # Classic sessions have these from Spark 4 on.
+            self._callers_tags = set(spark.getTags())
 
     def driver_gpus(self, resource: str) -> list[str]:
         found = self.spark.sparkContext.resources.get(resource)
         return list(found.addresses) if found else []
 
     def slots(self) -> int | None:
-        with contextlib.suppress(Exception):  # A private call, which a platform may block.
+        with log.ignoring(*spark_errors(), doing="counting slots"):  # A private call, which a platform may block.
             context = self.spark.sparkContext._jsc.sc()
             return int(context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile()))
         return None
 
     def executors(self) -> int | None:
-        with contextlib.suppress(Exception):  # A private call, which a platform may block.
+        with log.ignoring(*spark_errors(), doing="counting executors"):  # So is this.
             return max(self._registered_executors(), self._requested_executors()) or None
         return super().executors()
 
@@ -133,7 +143,7 @@ class Classic(Session):
         if is_local_master(self.conf("spark.master")):
             return "127.0.0.1", "127.0.0.1"
         host = self.conf("spark.driver.host").strip("[]")
-        with contextlib.suppress(OSError):
+        with log.ignoring(OSError, doing="finding the driver's address"):
             address = network.own_address(self.conf("spark.driver.bindAddress", host), ())
             return address, host
         return None
@@ -154,7 +164,7 @@ class Classic(Session):
             jobs = map(tracker.getJobInfo, self.spark.sparkContext._jsc.sc().statusTracker().getJobIdsForTag(tag))
             stages = [tracker.getStageInfo(stage) for job in jobs if job for stage in job.stageIds]
             return any(stage and stage.numActiveTasks for stage in stages)
-        except Exception:
+        except spark_errors():
             return True  # Not knowing is no reason to give up on a job.
 
     def cancel(self, tag: str) -> None:
@@ -170,8 +180,9 @@ class Connect(Session):
         self._seen_running: set[str] = set()
 
     def driver_gpus(self, resource: str) -> list[str]:
-        with contextlib.suppress(Exception):
-            return list(self.spark.client._resources()[resource].addresses)
+        with log.ignoring(*spark_errors(), doing="asking for the driver's GPUs"):
+            found = self.spark.client._resources().get(resource)
+            return list(found.addresses) if found else []
         return []
 
     def kernel_addresses(self) -> tuple[str, str] | None:
@@ -225,7 +236,7 @@ def active() -> Session | None:
     for name in ("pyspark.sql.connect.session", "pyspark.sql.session"):
         kind = getattr(sys.modules.get(name), "SparkSession", None)
         if kind is not None:
-            with contextlib.suppress(Exception):  # Each raises its own error for "no session".
+            with contextlib.suppress(LaunchError, *spark_errors()):  # Each raises its own error for "no session".
                 return wrap(kind.active())
     return None
 

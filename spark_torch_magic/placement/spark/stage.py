@@ -5,15 +5,15 @@ from __future__ import annotations
 import functools
 import threading
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from ...runtime.link.channel import Channel
 from ...runtime.protocol import messages as m
 from ...runtime.protocol.orders import Hello, InputsSent, Roster, Routed, WantInputs
 from . import stage_errors
 from .routes import ROUTE_NAMES
-from .tagged_job import TaggedWork
+from .tagged_job import TaggedJob
 
 _TICK = 0.02
 _ROSTER_PATIENCE = 4.0
@@ -26,8 +26,25 @@ _EXPLANATION_PATIENCE = 0.8
 _LINK_LOST = "The live link to an executor is down. Training goes on; output and results will follow."
 
 
-class StageRun:
-    def __init__(self, nodes: int, folder: str, inputs: dict[str, int], grace: float, emit: Callable[[m.Event], None]):
+class Parcel(NamedTuple):
+    """A command that follows the first task, and the descriptors of the files that must reach a node before it."""
+
+    command: m.Run | m.Close
+    files: dict[str, int]
+
+
+class Stage:
+    """Holds a channel to each Spark task. `inputs` are the first task's files, and the gang appends to `later`."""
+
+    def __init__(
+        self,
+        nodes: int,
+        folder: str,
+        inputs: dict[str, int],
+        later: Sequence[Parcel],
+        grace: float,
+        emit: Callable[[m.Event], None],
+    ):
         self.channels = [Channel(folder, functools.partial(self._on_message, node)) for node in range(nodes)]
         self.routes: dict[int, str] = {}
         self._inputs = inputs
@@ -37,7 +54,8 @@ class StageRun:
         self._hellos: dict[int, Hello] = {}
         self._first_hello_at: float | None = None
         self._roster_sent = False
-        self._launched: set[int] = set()
+        self._later = later
+        self._launched: dict[int, int] = {}  # For each node whose ranks have started, the parcels that it was sent.
         self._ended: set[int] = set()
         self._vanished: tuple[float, m.Lost] | None = None
         self._stop_deadline: float | None = None
@@ -49,28 +67,37 @@ class StageRun:
         for channel in self.channels if node is None else [self.channels[node]]:
             channel.post(command, urgent=not isinstance(command, m.Reply))
 
-    def follow(self, stage: TaggedWork, on_tick: Callable[[], None]) -> None:
+    def send_later_parcels(self) -> None:
+        with self._lock:
+            for node, sent in self._launched.items():
+                for command, files in self._later[sent:]:
+                    for name, descriptor in files.items():
+                        self.channels[node].post_file(name, descriptor)
+                    self.channels[node].post(command)
+                    self._launched[node] += 1
+
+    def follow(self, job: TaggedJob, on_tick: Callable[[], None]) -> None:
         """Until Spark has ended the stage, and every message of its tasks has been passed on."""
         cancelled_at = None
-        while not stage.finished.wait(_TICK):
+        while not job.finished.wait(_TICK):
             on_tick()
             self._watch_links()
             if self._must_cancel_in_spark():
-                stage.cancel()
+                job.cancel()
                 cancelled_at = cancelled_at or time.monotonic()
                 if time.monotonic() - cancelled_at > _CANCEL_PATIENCE:
                     self._emit(m.Notice("Spark has not confirmed the cancel. It is being repeated until it does."))
                     return
-        if stage.error is None:
-            for row in stage.value:
+        if job.error is None:
+            for row in job.value:
                 self.channels[row["node"]].receive_frame(row["number"], row["frame"])
-            stage.value = None
+            job.value = None
             if self._vanished:
                 self._emit(self._vanished[1])
             return
-        if not stage.is_cancelled and len(self._ended) < len(self.channels):
+        if not job.is_cancelled and len(self._ended) < len(self.channels):
             self._vanished = None
-            self._emit(stage_errors.explain(stage.error))
+            self._emit(stage_errors.explain(job.error))
         # Spark leaves its Python workers alive for some seconds more. The link is quicker, and has the logs.
         self.send(m.Stop(self._grace))
         while self._live_nodes() and time.monotonic() < (self._stop_deadline or 0):
@@ -86,7 +113,7 @@ class StageRun:
         """Stopping over the link is better: logs come back, and Spark keeps its workers."""
         if self._stop_deadline is None or not self._unfinished():
             return False
-        can_stop_itself = self._live_nodes() == self._unfinished() and self._launched.issuperset(self._unfinished())
+        can_stop_itself = self._live_nodes() == self._unfinished() and self._launched.keys() >= set(self._unfinished())
         # A checkpoint saved in the grace period may still be on its way.
         is_delivering = any(channel.is_receiving_file for channel in self.channels)
         return not can_stop_itself or (time.monotonic() > self._stop_deadline and not is_delivering)
@@ -118,14 +145,14 @@ class StageRun:
         match message:
             case Routed(route):
                 self.routes[node] = route
-                self._emit(m.Progress(phase="starting", route=ROUTE_NAMES[route]))
+                self._emit(m.Progress(m.Phase.STARTING, route=ROUTE_NAMES[route]))
             case Hello():
                 self._hellos[node] = message
                 self._first_hello_at = self._first_hello_at or time.monotonic()
                 if len(self._hellos) == len(self.channels):
                     self._send_roster(tuple(self._hellos[each] for each in sorted(self._hellos)))
             case WantInputs():
-                self._emit(m.Progress(phase="loading variables"))
+                self._emit(m.Progress(m.Phase.LOADING_VARIABLES))
                 for name, descriptor in self._inputs.items():
                     channel.post_file(name, descriptor)
                 channel.post(InputsSent())
@@ -133,9 +160,11 @@ class StageRun:
                 self._vanished = self._vanished or (time.monotonic(), message)
             case m.Ended():
                 self._ended.add(node)
-            case m.Returned() | m.SaveCheckpoint() if message.file and channel.failure:
+            case m.Returned() | m.Request() if message.file and channel.failure:
                 self._emit(m.Lost(f"Could not store what rank {message.rank} sent: {channel.failure}."))
             case _:
                 if isinstance(message, m.Placed):
-                    self._launched.add(node)
+                    with self._lock:
+                        self._launched.setdefault(node, 0)
+                    self.send_later_parcels()
                 self._emit(message)

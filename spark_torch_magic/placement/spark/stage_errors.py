@@ -6,6 +6,7 @@ import itertools
 import re
 
 from ...runtime.protocol.messages import Lost
+from ...runtime.system import log
 
 _MISMATCH = re.compile(
     r"Python in worker has different version:? \(?(\d+)[.,] ?(\d+)\)? than that in driver:? (\d+\.\d+)"
@@ -26,7 +27,8 @@ _DRIVER_LOST = re.compile(r"Py4JNetworkError|Py4JError|ConnectionRefusedError|UN
 
 
 def explain(error: BaseException) -> Lost:
-    text = _describe(error)
+    text = log.describe(error)
+    log.debug(f"Spark's job failed: {text}")
     where = f" on {match[1]}" if (match := _HOST.search(text)) else ""
     if match := _MISMATCH.search(text):
         theirs, ours = f"{match[1]}.{match[2]}", match[3]
@@ -58,23 +60,16 @@ def explain(error: BaseException) -> Lost:
     if match := re.search(r"No module named '(\w+)|(PyArrow|Pandas) >= [\d.]+ must be installed", text):
         package = match[1] or match[2].lower()
         return Lost(f"The executors' Python{where} has no {package}. Install it there.", "launch")
-    if _DRIVER_LOST.search(text.partition("\n")[0]):
+    if _DRIVER_LOST.search(text.partition("\n")[0]) or text == type(error).__name__:  # Too far gone to give a message.
         return Lost("The connection to Spark's driver was lost. Check that it is running.")
     return Lost(f"Spark could not run the job{where}: {_first_cause(text)}")
 
 
 def why_no_relay(error: BaseException) -> str:
-    text = _describe(error)
+    text = log.describe(error)
     if match := _MISMATCH.search(text):
         return f"Spark's Python is {match[1]}.{match[2]} and the notebook's is {match[3]}, and they must match"
     return f"a relay needs Spark 4.0 or later and Python table functions ({_first_cause(text)[:200]})"
-
-
-def _describe(error: BaseException) -> str:
-    try:
-        return f"{type(error).__name__}: {error}"
-    except Exception:  # py4j asks the JVM for the message, and the JVM may be gone.
-        return "Py4JNetworkError"
 
 
 def _first_cause(text: str) -> str:

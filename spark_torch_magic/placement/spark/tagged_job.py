@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import secrets
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from .session import Session
+from ...runtime.system import log
+from .session import Session, spark_errors
 
 _CANCEL_INTERVAL = 0.3
 
 
-class TaggedWork:
+class TaggedJob:
     def __init__(self, session: Session, description: str, work: Callable[[], Any]) -> None:
         self.finished = threading.Event()
         self.value: Any = None
@@ -48,6 +48,6 @@ class TaggedWork:
     def _keep_cancelling(self) -> None:
         # A cancel that reaches Spark before the job does is lost.
         while not self.finished.is_set():
-            with contextlib.suppress(Exception):
+            with log.ignoring(*spark_errors(), doing="cancelling a Spark job"):
                 self._session.cancel(self._tag)
             self.finished.wait(_CANCEL_INTERVAL)

@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection, wait
 
 from ..protocol.messages import Launch, Ready
 from ..rank.patches import torch_extensions
-from ..system import processes, wire
+from ..system import log, processes, wire
 from . import supervisor
 
 
@@ -20,6 +20,8 @@ def run(owner: Connection, ready: Ready, lifeline: int | None = None) -> None:
     """
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     processes.take_name("spare")
+    log.hold("keeper")
+    log.debug("forking an agent")
     processes.adopt_orphans()
     folder_reader, folder_writer = os.pipe()
 
@@ -32,14 +34,15 @@ def run(owner: Connection, ready: Ready, lifeline: int | None = None) -> None:
         try:
             owner.recv_bytes()
             processes.take_name("agent")
+            log.hold("agent")
             owner.send(ready)
             with open(folder_writer, "wb") as pipe:
                 pipe.write(os.fsencode(owner.recv()))
             launch: Launch = owner.recv()
-            descriptors = wire.receive_descriptors(owner)
+            listener = wire.receive_descriptors(owner)
         except (EOFError, OSError):
             return
-        supervisor.Agent(owner, launch, descriptors).run()
+        supervisor.Agent(owner, launch, listener).run()
 
     pid = processes.fork(serve)
     os.close(folder_writer)

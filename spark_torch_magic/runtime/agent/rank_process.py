@@ -9,17 +9,18 @@ import pickle
 import signal
 import socket
 import struct
+from collections import deque
 from multiprocessing.connection import Connection
 
-from ..protocol.messages import Launch, RankSpec, Reply
+from ..protocol.messages import WHOLE_GANG, Close, Launch, RankSpec, Reply, Run
 from ..rank import lifecycle
-from ..system import processes
+from ..system import log, processes
 
 # The length prefix of `multiprocessing.connection`, which the rank's end uses.
 _LENGTH = struct.Struct("!i")
 
 
-class Child:
+class RankProcess:
     """The pipes to one rank, and what is known of its life. Either `fork` or torchrun starts the process."""
 
     def __init__(self, launch: Launch, spec: RankSpec) -> None:
@@ -27,14 +28,17 @@ class Child:
         self.rank = spec.rank
         self.on_gpu = spec.device.startswith("cuda")
         self.exit_code: int | None = None
-        self.raised = False
-        self.returned = False
+        self.run: Run | None = None  # The task that it is on, or else the last.
+        self.is_busy = False
+        self.is_leaving = False  # It has nothing left to do but exit.
+        self.has_raised = False  # In its last task, so its exit code is no news.
         self.overstayed = False
         self.output_closed = False
         self.channel_closed = False
-        self._dump_path = lifecycle.dump_path(launch, spec.rank)
+        self._dump_path = lifecycle.dump_path(launch.folder, spec.rank)
         self._dump_start = 0
         self._received = bytearray()
+        self._backlog: deque[tuple[Run, int] | Close] = deque()
         self._launch = launch
         self._spec = spec
 
@@ -44,8 +48,8 @@ class Child:
         self.descriptors = [self.output, self.channel.fileno()]
         os.set_blocking(self.output, False)
 
-    def fork(self, payload: int, *, cold: bool, close: list[int]) -> None:
-        self.pid = processes.fork(lambda: self._become_rank(payload, cold, close))
+    def fork(self, *, cold: bool, close: list[int]) -> None:
+        self.pid = processes.fork(lambda: self._become_rank(cold, close))
         self.close_far_ends()
 
     def close_far_ends(self) -> None:
@@ -53,16 +57,16 @@ class Child:
         os.close(self.far_channel)
 
     @staticmethod
-    def orders_path(launch: Launch, local_rank: str) -> str:
-        return os.path.join(launch.folder, f"orders-{local_rank}")
+    def start_file(launch: Launch, local_rank: str) -> str:
+        return os.path.join(launch.folder, f"start-{local_rank}")
 
-    def write_orders(self, payload: int) -> str:
+    def write_start_file(self) -> str:
         """Write the file from which a fresh interpreter learns which rank it is, and return its path."""
-        with open(self.orders_path(self._launch, self._spec.env["LOCAL_RANK"]), "wb") as file:
-            pickle.dump((dataclasses.replace(self._launch, env={}), self._spec, payload, self.far_channel), file)
+        with open(self.start_file(self._launch, self._spec.env["LOCAL_RANK"]), "wb") as file:
+            pickle.dump((dataclasses.replace(self._launch, env={}), self._spec, self.far_channel), file)
         return file.name
 
-    def _become_rank(self, payload: int, cold: bool, close: list[int]) -> None:
+    def _become_rank(self, cold: bool, close: list[int]) -> None:
         processes.die_with_parent()
         os.setsid()
         os.dup2(self.output_writer, 1)
@@ -71,9 +75,9 @@ class Child:
             os.close(descriptor)
         os.chdir(self._launch.cwd)
         if not cold:
-            lifecycle.run(self._launch, self._spec, payload, Connection(self.far_channel))
-        command = processes.command("rank.lifecycle", self.write_orders(payload))
-        processes.inherit_only([self.far_channel, payload])
+            lifecycle.run_forked(self._launch, self._spec, Connection(self.far_channel))
+        command = processes.command("rank.lifecycle", self.write_start_file())
+        processes.inherit_only([self.far_channel])
         os.execve(command[0], command, {**self._launch.env, **self._spec.env})
 
     def read_output(self) -> bytes:
@@ -84,8 +88,8 @@ class Child:
         self.output_closed = not data
         return data
 
-    def read_frames(self) -> list[bytes]:
-        """Never blocks, since a rank can be stopped or killed halfway through a message."""
+    def read_messages(self) -> list[bytes]:
+        """Return the whole messages so far. It never blocks, since a rank can be stopped halfway through one."""
         try:
             while data := self.channel.recv(1 << 18, socket.MSG_DONTWAIT):
                 self._received += data
@@ -94,22 +98,46 @@ class Child:
             pass
         except OSError:
             self.channel_closed = True
-        frames = []
+        messages = []
         while len(self._received) >= _LENGTH.size:
             end = _LENGTH.size + _LENGTH.unpack_from(self._received)[0]
             if len(self._received) < end:
                 break
-            frames.append(bytes(self._received[_LENGTH.size : end]))
+            messages.append(bytes(self._received[_LENGTH.size : end]))
             del self._received[:end]
-        return frames
+        return messages
 
-    def send(self, reply: Reply) -> None:
-        frame = pickle.dumps(reply)
-        with contextlib.suppress(OSError):
-            self.channel.sendall(_LENGTH.pack(len(frame)) + frame)
+    @property
+    def task(self) -> int:
+        return self.run.id if self.run else WHOLE_GANG
+
+    def queue(self, run: Run, payload: int) -> None:
+        self._backlog.append((run, os.dup(payload)))
+
+    def queue_close(self) -> None:
+        self._backlog.append(Close())
+
+    def send_next(self) -> None:
+        """Give an idle rank what is next for it. One at a time, so that we know which task its output belongs to."""
+        if self.is_busy or self.is_leaving or not self._backlog:
+            return
+        if isinstance(item := self._backlog.popleft(), Close):
+            self.is_leaving = True
+            self.send(item)
+        else:
+            (self.run, payload), self.is_busy = item, True
+            self.send(self.run.id, payload)
+            os.close(payload)
+
+    def send(self, message: Reply | Close | int, descriptor: int | None = None) -> None:
+        data = pickle.dumps(message)
+        with log.ignoring(ConnectionError, doing=f"writing to rank {self.rank}"):
+            self.channel.sendall(_LENGTH.pack(len(data)) + data)
+            if descriptor is not None:
+                socket.send_fds(self.channel, [b"."], [descriptor])
 
     def request_dump(self) -> None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(FileNotFoundError):
             self._dump_start = os.path.getsize(self._dump_path)
         processes.send_signal([self.pid], lifecycle.DUMP_SIGNAL)
 
@@ -122,7 +150,7 @@ class Child:
             return ""
 
     def end_group(self) -> None:
-        """Only Linux can adopt orphans. Elsewhere the rank's process group is the best handle on them."""
+        """Kill the rank's process group on systems that, unlike Linux, cannot hand us its orphans."""
         if self.pid and not processes.LINUX:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)

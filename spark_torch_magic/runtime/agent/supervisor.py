@@ -1,7 +1,7 @@
-"""One per node: starts the ranks, owns their output and answers for their death.
+"""The agent, one for each node: starts the ranks, gives them their tasks, owns their output and reports their exits.
 
-    owner <-- events ---- agent <-- descriptors 1 and 2, messages -- ranks
-          --- commands ->       --- signals, replies -------------->
+    owner <-- events ---- agent <-- descriptors 1 and 2, events ---- ranks
+          --- commands ->       --- tasks, replies, signals ------->
 
 When the owner's connection closes, the agent stops its ranks as for a cancel.
 """
@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import pickle
 import queue
 import resource
@@ -23,8 +24,10 @@ import traceback
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 from ..protocol.messages import (
+    Close,
     DumpStacks,
     Ended,
     Event,
@@ -36,13 +39,15 @@ from ..protocol.messages import (
     Raised,
     Reply,
     Returned,
+    Run,
     Stacks,
     Stop,
 )
-from ..rank import lifecycle
-from ..rank.patches import torch_extensions, torch_groups
-from ..system import imports, processes
-from .rank_process import Child
+from ..rank import lifecycle, uplink
+from ..rank.patches import torch_extensions
+from ..system import imports, log, processes, wire
+from .rank_process import RankProcess
+from .store import serve_store
 from .torchrun_handle import Torchrun
 from .usage import UsageMeter
 
@@ -58,11 +63,13 @@ _USAGE_INTERVAL = 1.0
 
 
 class Agent:
-    def __init__(self, owner: Connection, launch: Launch, descriptors: list[int]) -> None:
+    """One loop does all the work. A second thread sends events, so that a slow owner cannot hold up a `Stop`."""
+
+    def __init__(self, owner: Connection, launch: Launch, listener: list[int]) -> None:
         self._owner = owner
         self._launch = launch
-        self._payload, *self._listener = descriptors
-        self._children: list[Child] = []
+        self._listener = listener  # The store's socket, if this node has it.
+        self._children: list[RankProcess] = []
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._timers: list[tuple[float, Callable[[], object]]] = []
         self._torchrun: Torchrun | None = None
@@ -71,6 +78,8 @@ class Agent:
 
     def run(self) -> None:
         sender = threading.Thread(target=self._send_events, daemon=True)
+        if self._launch.is_logged:
+            log.forward(self._events.put)
         try:
             try:
                 self._start_ranks()
@@ -85,9 +94,9 @@ class Agent:
         self._events.put(Ended())
         sender.join()
         # The keeper removes the folder when we exit, and the owner still has results to read from it.
-        with contextlib.suppress(EOFError, OSError):
-            while True:
-                self._owner.recv_bytes()
+        with contextlib.suppress(ConnectionError):
+            while os.read(self._owner.fileno(), 1 << 16):
+                pass
 
     def _start_ranks(self) -> None:
         processes.adopt_orphans()
@@ -95,20 +104,18 @@ class Agent:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if 0 < soft < (needed := 64 + 8 * len(launch.ranks)):
             resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard))
-        if not launch.task.path:
-            with open(lifecycle.script_path(launch), "w", encoding="utf-8") as script:
-                script.write(launch.task.script)
         if launch.launcher == "torchrun":
-            self._children = [Child(launch, spec) for spec in launch.ranks]
+            self._children = [RankProcess(launch, spec) for spec in launch.ranks]
             listener = self._listener.pop() if self._listener else None
-            self._torchrun = Torchrun(launch, self._children, self._payload, listener)
+            self._torchrun = Torchrun(launch, self._children, listener)
             return
         cold = launch.cold or imports.shadows_loaded_module(launch.sys_path)
         for spec in launch.ranks:
-            self._children.append(Child(launch, spec))
+            self._children.append(RankProcess(launch, spec))
             ours = [self._owner.fileno(), *self._listener]
             ours += [descriptor for child in self._children for descriptor in child.descriptors]
-            self._children[-1].fork(self._payload, cold=cold, close=ours)
+            self._children[-1].fork(cold=cold, close=ours)
+        log.debug(f"started {'cold' if cold else 'warm'} ranks: pids {[child.pid for child in self._children]}")
 
     def _supervise(self) -> None:
         if self._listener:
@@ -148,7 +155,7 @@ class Agent:
     def _host_store(self) -> None:
         sys.path[:] = [*self._launch.sys_path, *sys.path]
         try:
-            self._store = torch_groups.host_store(self._listener[0])
+            self._store = serve_store(self._listener[0])
         except ImportError:
             pass  # A rank that needs torch fails on its own import, with a better message.
         except Exception as error:
@@ -158,12 +165,12 @@ class Agent:
     def _send_events(self) -> None:
         while True:
             event = self._events.get()
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(ConnectionError):  # The loop hears of the owner's end too.
                 self._owner.send(event)
             if isinstance(event, Ended):
                 return
 
-    def _alive(self) -> list[Child]:
+    def _alive(self) -> list[RankProcess]:
         return [child for child in self._children if child.exit_code is None]
 
     def _after(self, seconds: float, action: Callable[[], object]) -> None:
@@ -176,10 +183,10 @@ class Agent:
         with contextlib.suppress(KeyError):
             self._selector.unregister(descriptor)
 
-    def _watch_output(self, child: Child) -> None:
+    def _watch_output(self, child: RankProcess) -> None:
         self._watch(child.output, partial(self._on_output, child))
 
-    def _on_output(self, child: Child) -> None:
+    def _on_output(self, child: RankProcess) -> None:
         # While the owner lags, the pipe fills up and holds the rank back, so nothing grows.
         size = self._forward_output(child) if self._events.qsize() < _MOST_QUEUED_EVENTS else 0
         if size < _BUSY_PIPE_BYTES:
@@ -187,25 +194,41 @@ class Agent:
             if not child.output_closed:
                 self._after(_OUTPUT_PAUSE, partial(self._watch_output, child))
 
-    def _forward_output(self, child: Child) -> int:
+    def _forward_output(self, child: RankProcess) -> int:
         if data := child.read_output():
-            self._events.put(Output(child.rank, data))
+            self._events.put(Output(child.rank, data, task=child.task))
         return len(data)
 
-    def _on_messages(self, child: Child) -> None:
-        for frame in child.read_frames():
+    def _on_messages(self, child: RankProcess) -> None:
+        for message in child.read_messages():
             self._forward_output(child)  # What was printed first comes first.
-            event = pickle.loads(frame)
+            event = dataclasses.replace(pickle.loads(message), task=child.task)
             if isinstance(event, Raised):
                 event = dataclasses.replace(event, after_stop=self._stopping)
-                child.raised = True
-                self._after(_ROOT_CAUSE_WAIT if event.lost_peer else 0, self._stop)
-            elif isinstance(event, Returned):
-                child.returned = True
-                self._after(EXIT_DEADLINE, partial(self._end_lingering, child))
             self._events.put(event)
+            if isinstance(event, Raised | Returned):
+                self._on_task_end(child, event)
         if child.channel_closed:
             self._unwatch(child.channel.fileno())
+
+    def _on_task_end(self, child: RankProcess, event: Raised | Returned) -> None:
+        """A rank that was to close now exits. Otherwise it stays, and what a failure means is for the kernel to say."""
+        child.is_busy = False
+        if child.run is None or not child.run.then_close:
+            self._advance(child)
+            return
+        child.is_leaving = True
+        if isinstance(event, Raised):
+            child.has_raised = True
+            self._after(_ROOT_CAUSE_WAIT if event.lost_peer else 0, self._stop)
+        else:
+            self._after(EXIT_DEADLINE, partial(self._end_lingering, child))
+
+    def _advance(self, child: RankProcess) -> None:
+        if not (self._stopping or child.is_leaving):
+            child.send_next()
+            if child.is_leaving:
+                self._after(EXIT_DEADLINE, partial(self._end_lingering, child))
 
     def _on_signals(self, numbers: bytes) -> None:
         self._on_exits()
@@ -225,19 +248,21 @@ class Agent:
             self._on_messages(child)
             self._forward_output(child)
             child.exit_code = 0 if child.overstayed else code
+            log.debug(f"rank {child.rank} exited with code {code}")
             child.end_group()
             crash_dump = child.read_dump() if child.exit_code < 0 else ""
-            self._events.put(Exited(child.rank, child.exit_code, stopping, crash_dump))
+            self._events.put(Exited(child.rank, child.exit_code, stopping, crash_dump, task=child.task))
         # For a rank that raised, the stop is already timed.
-        if any(child.exit_code and not child.raised for child in ended):
+        if any(child.exit_code and not child.has_raised for child in ended):
             self._stop()
 
-    def _hear_torchrun(self, torchrun: Torchrun, own_code: int | None) -> dict[Child, int]:
+    def _hear_torchrun(self, torchrun: Torchrun, own_code: int | None) -> dict[RankProcess, int]:
         """The ranks that have just ended, with their exit codes. If torchrun has, they all went with it."""
         ended = torchrun.read_exits()
         if own_code is None:
             return ended
         torchrun.has_ended = True
+        log.debug(f"torchrun ended with code {own_code}: {torchrun.last_words()}")
         self._unwatch(torchrun.reports)
         if (left := [child for child in self._alive() if child not in ended]) and not self._stopping:
             reason = f"torchrun's agent on {socket.gethostname()} ended with code {own_code}, and its ranks with it."
@@ -248,20 +273,40 @@ class Agent:
     def _on_command(self) -> None:
         try:
             command = self._owner.recv()
+            descriptors = wire.receive_descriptors(self._owner) if isinstance(command, Run) else []
         except (EOFError, OSError):
             self._unwatch(self._owner.fileno())
             command = Stop(self._launch.grace)
-        if isinstance(command, Stop):
-            self._stop(command.grace)
-        elif isinstance(command, Reply):
-            next(child for child in self._children if child.rank == command.rank).send(command)
-        elif isinstance(command, DumpStacks):
-            for child in self._alive():
-                child.request_dump()
-            self._after(_STACK_WAIT, partial(self._send_stacks, command.request))
+        match command:
+            case Run():
+                self._accept(command, descriptors[0])
+            case Close():
+                for child in self._alive():
+                    child.queue_close()
+                    self._advance(child)
+            case Stop(grace):
+                self._stop(grace)
+            case Reply(rank):
+                next(child for child in self._children if child.rank == rank).send(command)
+            case DumpStacks(request):
+                for child in self._alive():
+                    child.request_dump()
+                self._after(_STACK_WAIT, partial(self._send_stacks, request))
+
+    def _accept(self, run: Run, payload: int) -> None:
+        folder = self._launch.folder
+        if not run.task.path:
+            (script := Path(lifecycle.script_path(folder, run))).parent.mkdir()
+            script.write_text(run.task.script, encoding="utf-8")
+        Path(uplink.run_path(folder, run.id)).write_bytes(pickle.dumps(run))
+        for child in self._alive():
+            child.queue(run, payload)
+            self._advance(child)
+        os.close(payload)
 
     def _send_stacks(self, request: int) -> None:
-        self._events.put(Stacks(request, {child.rank: child.read_dump() for child in self._alive()}))
+        dumps = {child.rank: child.read_dump() for child in self._alive()}
+        self._events.put(Stacks(request, dumps, task=self._children[0].task))
 
     def _report_usage(self) -> None:
         for usage in self._meter.measure(self._alive()):
@@ -271,8 +316,9 @@ class Agent:
     def _stop(self, grace: float | None = None) -> None:
         if not self._stopping:
             self._stopping = True
+            log.debug("stopping the ranks")
             # Ranks only: a DataLoader worker's death would raise inside its rank's SIGTERM handler.
-            working = [child.pid for child in self._alive() if not (child.raised or child.returned)]
+            working = [child.pid for child in self._alive() if not child.is_leaving]
             processes.send_signal(working, signal.SIGTERM)
             if not all(working):  # torchrun has yet to start them, so there is nothing to tidy up.
                 grace = 0
@@ -281,10 +327,13 @@ class Agent:
     def _kill(self) -> None:
         processes.send_signal(processes.descendants(), signal.SIGKILL)
 
-    def _end_lingering(self, child: Child) -> None:
+    def _end_lingering(self, child: RankProcess) -> None:
         if child.exit_code is None:
             child.overstayed = True
             processes.send_signal([child.pid], signal.SIGKILL)
             self._events.put(
-                Notice(f"Rank {child.rank} finished, but its exit handlers ran {EXIT_DEADLINE:g} s: killed.")
+                Notice(
+                    f"Rank {child.rank} finished, but its exit handlers ran {EXIT_DEADLINE:g} s: killed.",
+                    task=child.task,
+                )
             )

@@ -8,10 +8,10 @@ import pickle
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..link.tcp import endpoint
 from ..protocol.messages import Launch
 from ..system import processes
-from .rank_process import Child
+from ..system.network import endpoint
+from .rank_process import RankProcess
 from .torchrun_main import Setup, Worker
 
 # torchrun sets the other variables of a rank. Restarts are ours, so it cannot count them.
@@ -20,7 +20,7 @@ _LAST_WORDS = 1500
 
 
 class Torchrun:
-    def __init__(self, launch: Launch, children: Sequence[Child], payload: int, listener: int | None) -> None:
+    def __init__(self, launch: Launch, children: Sequence[RankProcess], listener: int | None) -> None:
         self.has_ended = False
         self._children = children
         self._log = Path(launch.folder, "torchrun.log")
@@ -28,9 +28,9 @@ class Torchrun:
         os.set_blocking(self.reports, False)
         workers = tuple(
             Worker(
-                orders=child.write_orders(payload),
+                start_file=child.write_start_file(),
                 output=child.output_writer,
-                descriptors=(payload, child.far_channel),
+                channel=child.far_channel,
                 env={name: value for name, value in spec.env.items() if name in _OUR_VARIABLES},
             )
             for child, spec in zip(children, launch.ranks, strict=True)
@@ -38,7 +38,7 @@ class Torchrun:
         setup_file = Path(launch.folder, "torchrun.setup")
         setup_file.write_bytes(pickle.dumps(Setup(workers, reports_writer, listener, launch.sys_path)))
         given = [reports_writer, *([] if listener is None else [listener])]
-        inherited = [*given, payload, *(end for child in children for end in (child.output_writer, child.far_channel))]
+        inherited = [*given, *(end for child in children for end in (child.output_writer, child.far_channel))]
         self.pid = processes.fork(lambda: self._become_torchrun(launch, setup_file, inherited))
         for descriptor in given:
             os.close(descriptor)
@@ -56,7 +56,7 @@ class Torchrun:
         command = processes.command("agent.torchrun_main", setup_file, "torch.distributed.run", *_arguments(launch))
         os.execve(command[0], command, launch.env)
 
-    def read_exits(self) -> dict[Child, int]:
+    def read_exits(self) -> dict[RankProcess, int]:
         """The exit codes that torchrun has seen since the last call. Ranks that it has started get their `pid`."""
         codes = {}
         with contextlib.suppress(BlockingIOError):
@@ -70,7 +70,7 @@ class Torchrun:
         return codes
 
     def last_words(self) -> str:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(FileNotFoundError):
             return self._log.read_text(errors="replace")[-_LAST_WORDS:].strip()
         return ""
 
@@ -88,5 +88,5 @@ def _arguments(launch: Launch) -> list[str]:
         "monitor-interval": 0.05,
         "log-dir": os.path.join(launch.folder, "torchrun"),
     }
-    rank_command = processes.command("rank.lifecycle", Child.orders_path(launch, "${local_rank}"))
+    rank_command = processes.command("rank.lifecycle", RankProcess.start_file(launch, "${local_rank}"))
     return [*(f"--{name}={value}" for name, value in options.items()), "--no-python", *rank_command]

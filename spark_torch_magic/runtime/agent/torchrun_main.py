@@ -18,17 +18,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..rank.patches import torch_groups
 from ..system import processes
+from .store import serve_store
 
 
 @dataclass(frozen=True)
 class Worker:
     """What torchrun does not know about one rank."""
 
-    orders: str  # The last word of its command.
+    start_file: str  # The last word of its command.
     output: int
-    descriptors: tuple[int, ...]
+    channel: int
     env: dict[str, str]
 
 
@@ -48,17 +48,17 @@ def main(setup_file: str, module: str, *arguments: str) -> None:
     sys.path[:] = dict.fromkeys([*sys.path, *setup.sys_path])
     sys.argv = [module, *arguments]
     vars(subprocess)["Popen"] = _wired_popen(setup)
-    _store = _serve_store(setup.listener)
+    _store = _serve_or_leave_to_torchrun(setup.listener)
     runpy.run_module(module, run_name="__main__", alter_sys=True)
     os._exit(0)  # Unloading torch would take a second.
 
 
-def _serve_store(listener: int | None) -> Any:
+def _serve_or_leave_to_torchrun(listener: int | None) -> Any:
     """torchrun joins a store that its process serves already. Its own would listen on every interface."""
     if listener is None:
         return None
     try:
-        return torch_groups.host_store(listener, multi_tenant=True)
+        return serve_store(listener, multi_tenant=True)
     except Exception:
         traceback.print_exc()
         os.closerange(listener, listener + 1)  # This torch cannot take over a socket, so torchrun binds the port.
@@ -67,7 +67,7 @@ def _serve_store(listener: int | None) -> Any:
 
 def _wired_popen(setup: Setup) -> type:
     running = set(range(len(setup.workers)))
-    local_ranks = {worker.orders: number for number, worker in enumerate(setup.workers)}
+    local_ranks = {worker.start_file: number for number, worker in enumerate(setup.workers)}
 
     class Popen(subprocess.Popen):  # type: ignore[type-arg]
         def __init__(self, args: Sequence[str], *others: Any, **options: Any) -> None:
@@ -76,7 +76,7 @@ def _wired_popen(setup: Setup) -> type:
                 super().__init__(args, *others, **options)
                 return
             worker = setup.workers[self._local_rank]
-            options.update(stdout=worker.output, stderr=worker.output, pass_fds=worker.descriptors)
+            options.update(stdout=worker.output, stderr=worker.output, pass_fds=[worker.channel])
             options.update(env={**options["env"], **worker.env}, preexec_fn=processes.die_with_parent)
             super().__init__(args, *others, **{**options, "start_new_session": True})
             self._report("pid", self.pid)

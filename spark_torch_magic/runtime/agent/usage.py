@@ -10,7 +10,7 @@ import time
 
 from ..protocol.messages import Usage
 from ..system import processes
-from .rank_process import Child
+from .rank_process import RankProcess
 
 _USER_TICKS, _SYSTEM_TICKS, _RESIDENT_PAGES = 11, 12, 21
 _GPU_INTERVAL = 5.0
@@ -23,7 +23,7 @@ class UsageMeter:
         self._gpu_bytes: dict[int, int] = {}
         self._gpu_watcher: threading.Thread | None = None
 
-    def measure(self, children: list[Child]) -> list[Usage]:
+    def measure(self, children: list[RankProcess]) -> list[Usage]:
         if self._gpu_watcher is None and any(child.on_gpu for child in children):
             self._gpu_watcher = threading.Thread(target=self._watch_gpus, daemon=True)
             self._gpu_watcher.start()
@@ -36,7 +36,8 @@ class UsageMeter:
                 busy = (ticks - self._ticks.get(child.pid, 0)) / os.sysconf("SC_CLK_TCK")
                 self._ticks[child.pid] = ticks
                 memory = int(fields[_RESIDENT_PAGES]) * os.sysconf("SC_PAGE_SIZE")
-                usages.append(Usage(child.rank, 100 * busy / interval, memory, self._gpu_bytes.get(child.pid)))
+                on_gpu = self._gpu_bytes.get(child.pid)
+                usages.append(Usage(child.rank, 100 * busy / interval, memory, on_gpu, task=child.task))
         return usages
 
     def _watch_gpus(self) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..protocol.frame_spec import FRAME, DataError, FrameSpec
+from ..system import log
 from .files import MappedShard, explaining_full_disk, manifest_path, shard_path
 from .survey import Survey, merge_into, survey_column
 
@@ -112,7 +112,7 @@ class Dealer:
     def close(self) -> None:
         for piles in self._piles:
             for pile in piles.values():
-                with suppress(OSError, pa.ArrowException):
+                with log.ignoring(OSError, pa.ArrowException, doing="closing an unfinished shard"):
                     pile.close()
 
     def _even_out(self, counts: list[dict[int, int]], targets: list[dict[int, int]], all_gather: AllGather) -> None:

@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from ..protocol.frame_spec import LOADING, FrameSpec
-from ..protocol.messages import Event, Loaded, Progress
+from ..protocol.frame_spec import FrameSpec
+from ..protocol.messages import Event, Loaded, Phase, Progress
 from .dealer import AllGather, Dealer
 
 _REPORT_INTERVAL = 0.25
@@ -29,7 +29,7 @@ def load_shards(
         for rank, rows in dealer.rows.items():
             emit(Loaded(rank, rows))
 
-    emit(Progress(LOADING))
+    emit(Progress(Phase.LOADING_DATA))
     with contextlib.closing(Dealer(folder, frames, ranks)) as dealer:
         reported_at = time.monotonic()
         for batch in batches:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 from ..protocol.orders import Door, Orders
+from ..system import log
 from . import tcp
 from .channel import Channel
 
@@ -17,7 +18,7 @@ _LAST_DOOR_SECONDS = 1.5
 _REDIAL_PAUSE = 0.5
 
 
-class Link:
+class Dialer:
     def __init__(self, orders: Orders, node: int, channel: Channel, on_kernel_gone: Callable[[], None]) -> None:
         self.route = "none"
         self._orders = orders
@@ -30,7 +31,8 @@ class Link:
             seconds = _LAST_DOOR_SECONDS if door is orders.doors[-1] else _DIAL_SECONDS
             try:
                 connection = tcp.dial(door.host, door.port, orders.secret, node, seconds)
-            except OSError:
+            except OSError as error:
+                log.debug(f"no {door.route} route at {door.host}, port {door.port}: {error}")
                 continue
             self.route = door.route
             threading.Thread(target=self._keep_up, args=(door, connection), name="link", daemon=True).start()
@@ -52,6 +54,8 @@ class Link:
                     self._carrier.carry(connection)
             if self._closed.wait(_REDIAL_PAUSE):
                 return
+            if connection is not None:
+                log.debug("the live link broke; dialling again")
             try:
                 connection = tcp.dial(door.host, door.port, self._orders.secret, self._node, _LAST_DOOR_SECONDS)
             except OSError as error:

@@ -5,7 +5,6 @@ It never looks inside a packet. A poll that is repeated gets the same answer, so
 
 from __future__ import annotations
 
-import contextlib
 import os
 import pickle
 import shutil
@@ -15,7 +14,8 @@ import time
 from collections import deque
 from multiprocessing.connection import Connection
 
-from ..system import processes
+from ..protocol.messages import Logged
+from ..system import log, processes
 from ..system.network import own_address
 from . import tcp
 from .channel import RECONNECTED
@@ -26,6 +26,7 @@ _FAREWELL_SECONDS = 3.0
 _LONGEST_POLL = 0.15
 _REPLY_BYTES = 3 << 20
 _MOST_HELD_BYTES = 64 << 20
+OWN_LOG = -1  # In place of a node, on a packet that is a pickled line of the relay's log.
 Packets = list[tuple[int, bytes]]
 
 
@@ -76,8 +77,12 @@ class Relay:
                 time.sleep(_FAREWELL_SECONDS)  # Long enough for a task that is dialling again to hear it.
                 return
 
+    def hold_line(self, line: Logged) -> None:
+        with self.changed:
+            self.incoming.append((OWN_LOG, pickle.dumps(line)))
+
     def _serve_poll(self, _: int, connection: Connection) -> None:
-        with contextlib.suppress(EOFError, OSError):
+        with log.ignoring(EOFError, OSError, doing="answering a poll"):
             number, packets = pickle.loads(connection.recv_bytes())
             connection.send_bytes(b"" if packets is None else self._poll(number, packets))
             if packets is None:
@@ -110,6 +115,9 @@ def main(folder: str) -> None:
         host, secret, nodes, patience = pickle.load(sys.stdin.buffer)
         address = own_address(host, ())
         relay = Relay(address, secret, nodes)
+        log.hold("relay")
+        log.forward(relay.hold_line)
+        log.debug(f"waiting for {nodes} Spark tasks at {address}, port {relay.for_tasks.port}")
         print(address, relay.for_tasks.port, relay.for_polls.port, flush=True)
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         relay.run(patience)

@@ -11,7 +11,8 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Protocol
 
-from ..system import wire
+from ..system import log, wire
+from ..system.network import endpoint
 from .channel import HEARTBEAT, RECONNECTED
 
 _HANDSHAKE_SECONDS = 10.0
@@ -20,10 +21,6 @@ _MOST_HANDSHAKES = 256
 _NODE = struct.Struct("!i")
 # multiprocessing asserts on a malformed challenge.
 _HANDSHAKE_ERRORS = (AuthenticationError, AssertionError, EOFError, ValueError, struct.error)
-
-
-def endpoint(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def listen(host: str) -> socket.socket:
@@ -79,7 +76,7 @@ class Hub:
     def _accept(self) -> None:
         with self._listener:
             while not self._closed:
-                with contextlib.suppress(OSError):
+                with contextlib.suppress(OSError):  # `close` wakes us so, and a caller may hang up at once.
                     stream, _ = self._listener.accept()
                     connection = _wrap(stream, _HANDSHAKE_SECONDS)
                     if self._handshakes.acquire(blocking=False):
@@ -97,7 +94,8 @@ class Hub:
                 deliver_challenge(connection, self._secret)
                 answer_challenge(connection, self._secret)
                 (node,) = _NODE.unpack(connection.recv_bytes(_NODE.size))
-            except (OSError, *_HANDSHAKE_ERRORS):
+            except (OSError, *_HANDSHAKE_ERRORS) as error:
+                log.debug(f"dropped a caller at port {self.port}: {type(error).__name__}")
                 return
             finally:
                 self._handshakes.release()
@@ -143,6 +141,7 @@ class Carrier:
             writer = threading.Thread(target=self._write, args=(connection, broken), name="link", daemon=True)
             writer.start()
             try:
+                # Every link ends so. The dialer logs those that end early.
                 with contextlib.suppress(EOFError, OSError):
                     while True:
                         self._end.receive(connection.recv_bytes())

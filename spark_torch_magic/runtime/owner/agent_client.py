@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import hashlib
 import os
 import re
 import socket
@@ -14,8 +15,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import IO
 
-from ..protocol.messages import Ended, Event, Imported, Launch, Ready
-from ..system import imports, processes, wire
+from ..protocol.messages import RECIPE_VARIABLE, Command, Ended, Event, Imported, Launch, Ready
+from ..system import imports, log, processes, wire
 
 # Read by the interpreter or by native libraries as they load, where no recording sees it.
 _READ_NATIVELY = re.compile(
@@ -28,35 +29,38 @@ _CANCEL_CHECK_SECONDS = 0.05
 _WARM_TRIES = 4
 
 
-def native_variables(env: Mapping[str, str]) -> dict[str, str]:
-    return {name: env[name] for name in sorted(env) if _READ_NATIVELY.fullmatch(name)}
-
-
-def without_private(env: Mapping[str, str], private: Collection[str], read: Collection[str]) -> dict[str, str]:
-    """A warm process gets a job's own variables only if its imports depend on them."""
-    withheld = {name for name in private if name not in read and not _READ_NATIVELY.fullmatch(name)}
-    return {name: value for name, value in env.items() if name not in withheld}
-
-
-def packages_stamp() -> dict[str, int]:
-    """Installing or removing a package changes its folder's modification time."""
-    stamp = {}
+def recipe_for(env: Mapping[str, str], idle_timeout: float) -> str:
+    """Sum up what a warm process was made with, as "INSTALLATION/VARIABLES". It serves only jobs with the same."""
+    packages = {}
     for entry in sys.path:
         if entry.endswith("-packages") and imports.is_installed(entry):
-            with contextlib.suppress(OSError):
-                stamp[entry] = os.stat(entry).st_mtime_ns
-    return stamp
+            with contextlib.suppress(FileNotFoundError):
+                packages[entry] = os.stat(entry).st_mtime_ns  # Installing or removing a package changes it.
+    native = {name: env[name] for name in sorted(env) if _READ_NATIVELY.fullmatch(name)}
+    return f"{digest(packages, idle_timeout)}/{digest(native)}"
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def warm_environment(
+    env: Mapping[str, str], private: Collection[str], read: Collection[str], recipe: str
+) -> dict[str, str]:
+    """The environment for a new warm process. It gets a job's `private` variables only if imports depend on them."""
+    withheld = {name for name in private if name not in read and not _READ_NATIVELY.fullmatch(name)}
+    return {**{name: value for name, value in env.items() if name not in withheld}, RECIPE_VARIABLE: recipe}
 
 
 def start(
-    module: str, env: Mapping[str, str], log: IO[bytes], descriptor: int, *more: object
+    module: str, env: Mapping[str, str], output: IO[bytes], descriptor: int, *more: object
 ) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         processes.command(module, descriptor, *more),
         env=env,
         stdin=subprocess.DEVNULL,
-        stdout=log,
-        stderr=log,
+        stdout=output,
+        stderr=output,
         pass_fds=[descriptor],
         start_new_session=True,  # Jupyter and Spark signal whole process groups.
     )
@@ -66,15 +70,15 @@ class Interpreter:
     """A child of ours, a connection to it, and whatever it prints."""
 
     def __init__(self, module: str, env: Mapping[str, str], *arguments: object) -> None:
-        self.log: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
+        self.output: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
         self.connection, theirs = wire.pair()
         with theirs:
-            self.process = start(module, env, self.log, theirs.fileno(), *arguments)
+            self.process = start(module, env, self.output, theirs.fileno(), *arguments)
 
     def close(self) -> None:
         self.connection.close()
         self.process.wait()
-        self.log.close()
+        self.output.close()
 
 
 class WarmProcess(abc.ABC):
@@ -85,13 +89,15 @@ class WarmProcess(abc.ABC):
 
     def fork_agent(self) -> Connection:
         connection, theirs = wire.pair()
-        with theirs, contextlib.suppress(OSError):  # If the process is dead, `connection` says so.
+        with theirs, contextlib.suppress(ConnectionError):  # If the process is dead, `connection` says so.
             self.connection.send(())
             wire.send_descriptors(self.connection, [theirs.fileno()])
         return connection
 
-    def fits(self, env: Mapping[str, str]) -> bool:
-        return all(env.get(name) in values for name, values in self.ready.env_read.items())
+    def fits(self, env: Mapping[str, str], recipe: str) -> bool:
+        """Whether its forks would behave like fresh interpreters with this environment, as far as is known yet."""
+        was_read_alike = all(env.get(name) in values for name, values in self.ready.env_read.items())
+        return self.ready.recipe == recipe and was_read_alike
 
     @abc.abstractmethod
     def pass_over(self, *, has_died: bool) -> None:
@@ -122,9 +128,16 @@ class AgentLine:
         """The first message: from now on the keeper removes this folder, however the job ends."""
         self.connection.send(folder)
 
-    def launch(self, launch: Launch, descriptors: list[int]) -> None:
+    def launch(self, launch: Launch, listener: list[int]) -> None:
         self.connection.send(launch)
-        wire.send_descriptors(self.connection, descriptors)
+        wire.send_descriptors(self.connection, listener)
+
+    def send(self, command: Command, payload: int | None = None) -> None:
+        """Send a command, with its payload's descriptor if it is a `Run`. If the agent is dead, `receive` says so."""
+        with log.ignoring(ConnectionError, doing=f"sending {type(command).__name__} to the agent"):
+            self.connection.send(command)
+            if payload is not None:
+                wire.send_descriptors(self.connection, [payload])
 
     def receive(self) -> Event | None:
         """None for an event that was meant for us. Raises EOFError or OSError if the agent was killed."""
@@ -138,7 +151,7 @@ class AgentLine:
     def last_words(self) -> str:
         if isinstance(self._parent, WarmProcess):
             return ""
-        return os.pread(self._parent.log.fileno(), 4000, 0).decode(errors="replace").strip()
+        return os.pread(self._parent.output.fileno(), 4000, 0).decode(errors="replace").strip()
 
     def close(self) -> None:
         """When this returns, no rank is left."""
@@ -156,11 +169,14 @@ class AgentLine:
 
 
 def open_agent(
-    env: Mapping[str, str], find_warm: Callable[[], WarmProcess | None], cancelled: Callable[[], bool]
+    env: Mapping[str, str],
+    idle_timeout: float | None,
+    find_warm: Callable[[], WarmProcess | None],
+    cancelled: Callable[[], bool],
 ) -> AgentLine | None:
     """An agent that awaits its `Launch`, or None if cancelled. Where no warm process serves, it is a cold one."""
     for _ in range(_WARM_TRIES):
-        if (warm := find_warm()) is None:
+        if idle_timeout is None or (warm := find_warm()) is None:
             break
         connection = warm.fork_agent()
         try:
@@ -172,13 +188,16 @@ def open_agent(
                     return None
             warm.ready = connection.recv()
         except (EOFError, OSError):
+            log.debug("the warm process has died")
             warm.pass_over(has_died=True)
         else:
-            if warm.fits(env):
+            if warm.fits(env, recipe_for(env, idle_timeout)):
                 return AgentLine(connection, warm)
+            log.debug("the warm process was made for other packages or variables")
             warm.pass_over(has_died=False)
         connection.close()
 
+    log.debug("starting a cold agent")
     keeper = Interpreter("agent.keeper", env)
     line = AgentLine(keeper.connection, keeper)
     try:

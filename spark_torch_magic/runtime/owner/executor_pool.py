@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import hashlib
 import os
 import socket
 import subprocess
@@ -17,8 +16,7 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from multiprocessing.connection import Connection
 
-from ..protocol.messages import RECIPE_VARIABLE
-from ..system import processes, wire
+from ..system import log, processes, wire
 from . import agent_client
 
 _CLAIM_TRIES = 100
@@ -26,33 +24,28 @@ _started: list[subprocess.Popen[bytes]] = []  # By this worker, which has to rea
 _can_fork = processes.LINUX
 
 
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
-
-
 class SharedWarmProcess(agent_client.WarmProcess):
     def __init__(self, env: Mapping[str, str], private: Collection[str], idle_timeout: float | None) -> None:
         self._env = env
         self._private = private
         self._idle_timeout = idle_timeout
-        self._recipe = _digest(agent_client.native_variables(env), agent_client.packages_stamp(), idle_timeout)
         self._child: subprocess.Popen[bytes] | None = None
 
     def find(self) -> SharedWarmProcess | None:
-        """Calls it, having started it if nobody has."""
+        """Connect to the executor's warm process, starting one if needed. None where there can be none."""
         if self._idle_timeout is None or not _can_fork:
             return None
         _started[:] = [process for process in _started if process.poll() is None]
         host, self._child = processes.identity(os.getppid()), None
         # The runtime's zip is named after its content.
-        key = _digest(host, processes.PACKAGE_FOLDER.parent.name, self._env["CUDA_VISIBLE_DEVICES"])
+        key = agent_client.digest(host, processes.PACKAGE_FOLDER.parent.name, self._env["CUDA_VISIBLE_DEVICES"])
         for _ in range(_CLAIM_TRIES):
             with socket.socket(socket.AF_UNIX) as line:
                 line.setblocking(True)
                 try:
                     line.connect(f"\0stm-warm-{key}")
                 except ConnectionRefusedError:
-                    self._start(f"\0stm-warm-{key}", host)
+                    self._start(f"\0stm-warm-{key}", host, self._idle_timeout)
                     continue
                 if not wire.own_peer(line):
                     return None
@@ -60,8 +53,8 @@ class SharedWarmProcess(agent_client.WarmProcess):
                 return self
         return None
 
-    def _start(self, address: str, host: str) -> None:
-        with socket.socket(socket.AF_UNIX) as listener, tempfile.TemporaryFile() as log:
+    def _start(self, address: str, host: str, idle_timeout: float) -> None:
+        with socket.socket(socket.AF_UNIX) as listener, tempfile.TemporaryFile() as output:
             try:
                 listener.bind(address)
             except OSError as error:
@@ -70,17 +63,15 @@ class SharedWarmProcess(agent_client.WarmProcess):
                 time.sleep(0.005)  # Another task won, and is about to listen.
                 return
             listener.listen(socket.SOMAXCONN)
-            env = agent_client.without_private(self._env, self._private, self.ready.env_read)
-            env[RECIPE_VARIABLE] = self._recipe
-            self._child = agent_client.start("warm.server", env, log, listener.fileno(), self._idle_timeout, host)
+            recipe = agent_client.recipe_for(self._env, idle_timeout)
+            env = agent_client.warm_environment(self._env, self._private, self.ready.env_read, recipe)
+            self._child = agent_client.start("warm.server", env, output, listener.fileno(), idle_timeout, host)
             _started.append(self._child)
-
-    def fits(self, env: Mapping[str, str]) -> bool:
-        return self.ready.recipe == self._recipe and super().fits(env)
+            log.debug(f"started warm process {self._child.pid}")
 
     def pass_over(self, *, has_died: bool) -> None:
         global _can_fork
-        with self.connection, contextlib.suppress(EOFError, OSError, subprocess.TimeoutExpired):
+        with self.connection, contextlib.suppress(EOFError, ConnectionError, subprocess.TimeoutExpired):
             if not has_died:
                 # Replaced rather than kept, so that a sweep over a variable cannot fill the executor's memory.
                 self.connection.send(None)
@@ -89,6 +80,6 @@ class SharedWarmProcess(agent_client.WarmProcess):
                 _can_fork = self._child.wait(1) != processes.UNSAFE_TO_FORK
 
     def release(self, imported: Sequence[str]) -> None:
-        with self.connection, contextlib.suppress(OSError):
+        with self.connection, log.ignoring(ConnectionError, doing="handing back the warm process"):
             if imported:
                 self.connection.send(imported)

@@ -10,22 +10,21 @@ import threading
 from collections.abc import Collection, Mapping, Sequence
 from multiprocessing.connection import Connection
 
-from ..system import processes
+from ..protocol.messages import Ready
+from ..system import log, processes
 from . import agent_client
 
 _MOST_WARM_PROCESSES = 2
 
 
 class _Own(agent_client.Interpreter, agent_client.WarmProcess):
-    def __init__(self, env: Mapping[str, str], idle_timeout: float) -> None:
-        self.native = agent_client.native_variables(env)
-        self.idle_timeout = idle_timeout
-        self.packages = agent_client.packages_stamp()
+    """A warm process that is the kernel's child."""
+
+    def __init__(self, env: Mapping[str, str], idle_timeout: float, recipe: str) -> None:
+        self.ready = Ready({}, recipe)
         self.spare: Connection | None = None
         super().__init__("warm.server", env, idle_timeout, processes.identity(os.getpid()))
-
-    def fits(self, env: Mapping[str, str]) -> bool:
-        return agent_client.native_variables(env) == self.native and super().fits(env)
+        log.debug(f"started warm process {self.process.pid}")
 
     def fork_agent(self) -> Connection:
         """The one forked ahead of time, if there is one."""
@@ -39,7 +38,7 @@ class _Own(agent_client.Interpreter, agent_client.WarmProcess):
                 self.process.wait(1)  # So that `warm_up` sees it, and replaces it.
 
     def release(self, imported: Sequence[str]) -> None:
-        with _lock, contextlib.suppress(OSError):
+        with _lock, log.ignoring(OSError, doing="handing back the warm process"):
             if imported:
                 self.connection.send(imported)  # A spare would be forked too soon to have them.
             elif self in _pool:
@@ -66,18 +65,19 @@ def warm_up(
     if idle_timeout is None:
         return None
     with _lock:
-        stamp = agent_client.packages_stamp()
+        recipe = agent_client.recipe_for(env, idle_timeout)
         for warm in list(_pool):
             code = warm.process.poll()
             _can_fork = _can_fork and code != processes.UNSAFE_TO_FORK
-            if code is not None or warm.packages != stamp or warm.idle_timeout != idle_timeout:
+            # Variables may go back to what they were, but an installation does not.
+            if code is not None or warm.ready.recipe.partition("/")[0] != recipe.partition("/")[0]:
                 _retire(warm)
         if not _can_fork:
             return None
-        chosen = next((warm for warm in reversed(_pool) if warm.fits(env)), None)
+        chosen = next((warm for warm in reversed(_pool) if warm.fits(env, recipe)), None)
         if chosen is None:
             read = {name for warm in _pool for name in warm.ready.env_read}
-            chosen = _Own(agent_client.without_private(env, private, read), idle_timeout)
+            chosen = _Own(agent_client.warm_environment(env, private, read, recipe), idle_timeout, recipe)
         _pool[:] = [*(warm for warm in _pool if warm is not chosen), chosen]
         for warm in _pool[:-_MOST_WARM_PROCESSES]:
             _retire(warm)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import types
 from collections import deque
 from collections.abc import Iterator
 
+from ..system import log
 from .payload import Unsendable
 
 _MOST_OBJECTS = 200_000
@@ -29,7 +29,8 @@ def _path_to(culprit: object, name: str, value: object) -> str | None:
         path, item = pending.popleft()
         if item is culprit:
             return path
-        with contextlib.suppress(Exception):
+        # Looking inside the user's objects runs their code, which can raise anything.
+        with log.ignoring(Exception, doing=f"looking inside a {type(item).__name__}"):
             for step, part in itertools.islice(_parts(item), _MOST_OBJECTS // 10):
                 if id(part) not in seen:
                     seen.add(id(part))

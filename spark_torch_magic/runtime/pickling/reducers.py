@@ -41,7 +41,13 @@ def reduce(item: Any) -> tuple[Any, ...] | None:
     # torch refuses these because their class is made on the fly, which is no obstacle here.
     if kind.__name__.startswith("Parametrized") and is_a(item, "torch.nn", "Module"):
         return _blank, (kind,), vars(item)
+    if kind.__name__ == "AsyncCollectiveTensor":  # Its memory has the result only after this.
+        return itself, (item.wait(),)
     return None
+
+
+def itself(value: Any) -> Any:
+    return value
 
 
 def _attribute(module: str, name: str) -> Any:

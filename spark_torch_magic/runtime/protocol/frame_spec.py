@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-LOADING = "loading data"  # The phase, as the panel shows it.
 FRAME = "frame"  # An index into the specs. Rows with any other value are ignored.
 
 

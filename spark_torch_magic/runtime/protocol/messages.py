@@ -1,50 +1,86 @@
 """What the kernel, agents and ranks say to each other. Plain data only: no user object rides here.
 
-A message with a `file` names a file in the job's folder, which reaches the other side first.
+Commands go towards the ranks, and events towards the kernel. A message with a `file` names a file in the gang's
+folder, which reaches the other side before the message does.
 """
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 from .frame_spec import FrameSpec
+
+# In place of a task's id, on an event that is about the gang itself. Tasks count from 1.
+WHOLE_GANG = 0
+
+
+def file_name(task: int, name: str) -> str:
+    """Name a file of one task, so that it cannot be taken for that of another task on the same gang."""
+    return f"task{task}-{name}"
 
 
 @dataclass(frozen=True)
 class Task:
-    """What every rank runs."""
+    """What every rank runs: a cell, a function or a file. Not to be confused with Spark's tasks, which are nodes."""
 
     kind: Literal["cell", "function", "file"]
     title: str
     script: str
-    path: str = ""  # Of a file; other scripts are written to the job's folder.
+    path: str = ""  # Of a file; other scripts are written to the gang's folder.
     args: tuple[str, ...] = ()
     out: tuple[str, ...] = ()  # Names wanted back from rank 0.
     gather: tuple[str, ...] = ()  # Names wanted back from every rank.
     modules: tuple[str, ...] = ()  # The top-level packages that it refers to.
     # Where the user's own modules are, for those that no `sys.path` entry leads to.
     module_files: dict[str, str] = field(default_factory=dict)
-    # JSON that each rank writes to the job's folder. That file's path is its last argument.
+    # JSON that each rank writes to the gang's folder. That file's path is its last argument.
     config: str = field(default="", repr=False)
 
 
 @dataclass(frozen=True)
 class RankSpec:
+    """What sets one rank apart from the others on its node."""
+
     rank: int
     device: str
     env: dict[str, str]  # On top of the node's.
-    shares_gpu: bool = False  # Some ranks of the job do, so none can use NCCL.
+    shares_gpu: bool = False  # Some ranks of the gang do, so none can use NCCL.
 
 
-# Commands, towards an agent.
+class Phase(enum.Enum):
+    """What a job is doing, in finer steps than its status. `view.formatting` has the words for each."""
+
+    WAITING_FOR_THE_LAST_JOB = enum.auto()
+    STARTING = enum.auto()
+    STARTING_SPARK = enum.auto()
+    WAITING_FOR_SLOTS = enum.auto()
+    LOADING_VARIABLES = enum.auto()
+    LOADING_DATA = enum.auto()
+    RUNNING = enum.auto()
+    STOPPING = enum.auto()
+    CANCELLING = enum.auto()
+    FETCHING_RESULTS = enum.auto()
+    ENDED = enum.auto()
+
+
+@dataclass(frozen=True)
+class Ready:
+    """An agent's first word, which tells its owner whether the warm process behind it suits the job."""
+
+    # The variables that its libraries read while they were imported, with the values that fit.
+    env_read: dict[str, tuple[str | None, ...]] = field(repr=False)
+    recipe: str = ""  # What the owner that started the warm process put in RECIPE_VARIABLE.
+
+
+RECIPE_VARIABLE = "SPARK_TORCH_MAGIC_RECIPE"
 
 
 @dataclass(frozen=True)
 class Launch:
-    """Followed by two descriptors: the payload, and on node 0 of a torch job the store's listening socket."""
+    """Opens a gang on one node. On node 0 of a torch job, the store's listening socket follows it."""
 
-    task: Task
     ranks: tuple[RankSpec, ...]
     folder: str
     cwd: str
@@ -52,46 +88,68 @@ class Launch:
     env: dict[str, str] = field(repr=False)
     grace: float
     cold: bool
-    frames: tuple[FrameSpec, ...]  # Their shards are in the folder.
+    data_specs: tuple[FrameSpec, ...]  # Their shards are in the folder.
     launcher: str
+    is_logged: bool  # The kernel wants our own log.
+
+
+# Commands.
+
+
+@dataclass(frozen=True)
+class Run:
+    """Run a task on every rank, after those sent before it. Towards an agent, its payload's descriptor follows."""
+
+    id: int
+    task: Task
+    # Ranks exit when they have run it, as a script would, and one's failure stops the others.
+    then_close: bool
+
+
+@dataclass(frozen=True)
+class Close:
+    """Let the ranks exit once they have run every task sent before this."""
 
 
 @dataclass(frozen=True)
 class Stop:
+    """End the ranks now: SIGTERM, and SIGKILL after `grace` seconds."""
+
     grace: float
 
 
 @dataclass(frozen=True)
 class DumpStacks:
+    """Ask where each rank is. `Stacks` with the same number answers it."""
+
     request: int
 
 
 @dataclass(frozen=True)
 class Reply:
-    """The answer to a rank's request."""
+    """The kernel's answer to a rank's `Request`: an error, or else a value, a file or nothing."""
 
     rank: int
     request: int
     error: str = ""
     file: str = ""
+    value: Any = None
 
 
-# Events, towards the job.
+Command = Run | Close | Stop | DumpStacks | Reply
 
 
-RECIPE_VARIABLE = "SPARK_TORCH_MAGIC_RECIPE"
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """Something that happened. The agent puts the id of the task that a rank is on into all that comes from it."""
 
-
-@dataclass(frozen=True)
-class Ready:
-    """An agent's first word: the variables that its libraries read while they were imported."""
-
-    env_read: dict[str, tuple[str | None, ...]] = field(repr=False)  # With the values that fit.
-    recipe: str = ""  # What the task that started the warm process put in RECIPE_VARIABLE.
+    task: int = WHOLE_GANG
 
 
 @dataclass(frozen=True)
-class Placed:
+class Placed(Event):
+    """A rank has its host and device, and is being started."""
+
     rank: int
     host: str
     device: str
@@ -99,32 +157,48 @@ class Placed:
 
 
 @dataclass(frozen=True)
-class Started:
-    """The rank is about to run the user's code."""
+class Loaded(Event):
+    """How many rows of each DataFrame a rank has so far."""
+
+    rank: int
+    rows: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Started(Event):
+    """A rank is about to run the user's code."""
 
     rank: int
 
 
 @dataclass(frozen=True)
-class Output:
+class Output(Event):
+    """Bytes from a rank's descriptors 1 and 2."""
+
     rank: int
     data: bytes
 
 
 @dataclass(frozen=True)
-class Display:
+class Display(Event):
+    """A figure or other rich object, by MIME type."""
+
     rank: int
     data: dict[str, str]
 
 
 @dataclass(frozen=True)
-class Metric:
+class Metric(Event):
+    """Calls of `report`, each as its step, its time and its values."""
+
     rank: int
-    points: list[tuple[float, float, dict[str, float]]]  # Step, time, values.
+    points: list[tuple[float, float, dict[str, float]]]
 
 
 @dataclass(frozen=True)
-class Usage:
+class Usage(Event):
+    """What a rank's process is using, measured once a second."""
+
     rank: int
     cpu_percent: float
     memory_bytes: int
@@ -132,47 +206,56 @@ class Usage:
 
 
 @dataclass(frozen=True)
-class Stacks:
+class Stacks(Event):
+    """faulthandler's text for each rank of one node."""
+
     request: int
-    dumps: dict[int, str]  # faulthandler's text, by rank.
+    dumps: dict[int, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request(Event):
+    """A rank asks the kernel for something, and waits for the `Reply`. Its uplink fills in `rank` and `number`."""
+
+    subject: ClassVar[str] = "These calls"  # For messages: "Checkpoints need a live route".
+    # While the link is down, a Spark task replies itself and delivers the request later.
+    can_wait: ClassVar[bool] = False
+
+    rank: int = 0
+    number: int = 0
+    file: str = ""
 
 
 @dataclass(frozen=True)
-class SaveCheckpoint:
+class SaveCheckpoint(Request):
+    """Store `file` as the newest checkpoint."""
+
+    subject = "Checkpoints"
+    can_wait = True
+
+
+@dataclass(frozen=True)
+class LoadCheckpoint(Request):
+    """Send the newest checkpoint. `call` counts a rank's calls, since every rank's nth gets the same one."""
+
+    subject = "Checkpoints"
+
+    call: int
+
+
+@dataclass(frozen=True)
+class Returned(Event):
+    """A rank has finished a task. `file` has the values that were wanted, and `problems` says why any is missing."""
+
     rank: int
-    request: int
     file: str
+    problems: dict[str, str]
 
 
 @dataclass(frozen=True)
-class LoadCheckpoint:
-    rank: int
-    request: int
-    call: int  # Counts this rank's calls of `load_checkpoint`.
+class Raised(Event):
+    """A task has failed on a rank."""
 
-
-@dataclass(frozen=True)
-class Loaded:
-    rank: int
-    rows: dict[str, int]
-
-
-@dataclass(frozen=True)
-class Imported:
-    """Installed modules that a rank had to import itself."""
-
-    modules: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Returned:
-    rank: int
-    file: str
-    problems: dict[str, str]  # Why a wanted name is not in the file.
-
-
-@dataclass(frozen=True)
-class Raised:
     rank: int
     summary: str
     traceback: str
@@ -183,7 +266,16 @@ class Raised:
 
 
 @dataclass(frozen=True)
-class Exited:
+class Imported(Event):
+    """Installed modules that a rank had to import itself, for the warm process to learn."""
+
+    modules: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Exited(Event):
+    """A rank's process has ended."""
+
     rank: int
     code: int  # Negative for a signal.
     after_stop: bool
@@ -191,35 +283,39 @@ class Exited:
 
 
 @dataclass(frozen=True)
-class Notice:
+class Notice(Event):
+    """One line for the user, shown above the cards."""
+
     text: str
 
 
 @dataclass(frozen=True)
-class Progress:
+class Logged(Event):
+    """One line of our own log."""
+
+    process: str
+    time: float
+    text: str
+
+
+@dataclass(frozen=True)
+class Progress(Event):
     """News from the placement. Fields left at None stay as they were."""
 
-    phase: str | None = None
+    phase: Phase | None = None
     route: str | None = None
     spark_ui: str | None = None
     stall: str | None = None  # Why nothing is happening; shown until something does.
 
 
 @dataclass(frozen=True)
-class Lost:
-    """The job cannot go on, through no fault of a rank. The kind "launch" says that the reason has its remedy."""
+class Lost(Event):
+    """The gang cannot go on, through no fault of a rank. The kind "launch" says that the reason has its remedy."""
 
     reason: str
     kind: Literal["launch", "failure", "cancelled", "vanished"] = "failure"
 
 
 @dataclass(frozen=True)
-class Ended:
+class Ended(Event):
     """The last event of an agent or a gang: its processes are gone."""
-
-
-Command = Stop | DumpStacks | Reply
-Event = (
-    Placed | Started | Output | Display | Metric | Usage | Stacks | SaveCheckpoint | LoadCheckpoint | Loaded
-    | Imported | Returned | Raised | Exited | Notice | Progress | Lost | Ended
-)  # fmt: skip

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ..system.environment import Plan
+from ..protocol.plan import Plan
 from .frame_spec import FrameSpec
-from .messages import Task
+from .messages import Run
 
+# Each task's inputs, under `messages.file_name`.
 PAYLOAD_INPUT = "payload.bin"
 FILES_INPUT = "files.tar"
 # Folders in that archive.
@@ -28,7 +29,7 @@ class Door:
 class Orders:
     """Travels in the task's closure, so Spark's own channels are all that ever carry the secrets."""
 
-    task: Task
+    first: Run  # Later tasks come over the live link.
     plan: Plan
     attempt: int
     run_id: str
@@ -43,7 +44,8 @@ class Orders:
     on_one_machine: bool
     # A Connect server does not cancel the job of a client that died, so tasks must notice themselves.
     watch_kernel: bool
-    frames: tuple[FrameSpec, ...]
+    data_specs: tuple[FrameSpec, ...]
+    is_logged: bool
     has_thread_setting: bool  # The user set spark.executorEnv.OMP_NUM_THREADS.
 
 

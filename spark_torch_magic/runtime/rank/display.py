@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import base64
-import builtins
 import io
 import os
 import sys
-from types import ModuleType
 from typing import Any
 
 from ..protocol.messages import Display
@@ -82,30 +80,3 @@ def show_open_figures() -> None:
         for number in pyplot.get_fignums():
             display(pyplot.figure(number))
         pyplot.close("all")
-
-
-def install() -> None:
-    vars(builtins)["display"] = display
-    for name in ("IPython.core.display_functions", "IPython.display"):
-        imports.when_imported(name, lambda module: vars(module).update(display=display))
-    imports.when_imported("tqdm.notebook", _use_text_bars)
-    imports.when_imported("rich.console", _draw_live)
-
-
-def _draw_live(module: ModuleType) -> None:
-    """On a pipe, Rich shows a bar only once it is complete. Lightning uses Rich wherever it is installed.
-
-    TTY_COMPATIBLE would not do: it also puts escape codes into files.
-    """
-    real = module.Console.is_terminal.fget
-
-    def is_terminal(console: Any) -> bool:
-        is_card = console._force_terminal is None and console.file in (sys.__stdout__, sys.__stderr__)
-        return (is_card and os.environ.get("TTY_COMPATIBLE") != "0") or real(console)
-
-    module.Console.is_terminal = property(is_terminal)
-
-
-def _use_text_bars(module: ModuleType) -> None:
-    text = sys.modules["tqdm.std"]
-    vars(module).update(tqdm=text.tqdm, tqdm_notebook=text.tqdm, trange=text.trange, tnrange=text.trange)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..protocol.messages import Task
-from ..system import sources
+from ..system import stacks
 from . import display
 
 # In a generated script, the line before the user's code.
@@ -29,18 +29,18 @@ def run(task: Task, path: str, namespace: dict[str, Any], on_start: Callable[[],
         exec(code, namespace)
     elif task.kind == "function":
         header, _, body = task.script.partition(BODY_MARK)
-        exec(compile(header, sources.HIDDEN, "exec", dont_inherit=True), namespace)
+        exec(compile(header, stacks.HIDDEN, "exec", dont_inherit=True), namespace)
         on_start()
-        exec(compile(body, sources.HIDDEN, "exec", dont_inherit=True), namespace)
+        exec(compile(body, stacks.HIDDEN, "exec", dont_inherit=True), namespace)
     else:
         _run_cell(task, namespace, on_start)
 
 
 def _run_cell(task: Task, namespace: dict[str, Any], on_start: Callable[[], None]) -> None:
     header, _, body = task.script.removesuffix(FOOTER).partition(BODY_MARK)
-    prologue = compile(header, sources.HIDDEN, "exec", dont_inherit=True)
+    prologue = compile(header, stacks.HIDDEN, "exec", dont_inherit=True)
     flags = prologue.co_flags & sum(FUTURE_FLAGS.values())
-    sources.register(task.title, body, task.title)
+    stacks.register_source(task.title, body, task.title)
     tree = ast.parse(body, task.title)
     trailing = None
     if tree.body and isinstance(last := tree.body[-1], ast.Expr) and not _is_silenced(last, body):

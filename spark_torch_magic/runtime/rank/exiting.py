@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import gc
 import io
 import os
 import threading
 from typing import NoReturn
 
-from ..system import processes
+from ..system import log, processes
+from . import cuda
+from .patches import torch_collectives
 
 
 def join_threads() -> None:
     """Wait for threads that are not daemons, as any exit does."""
     threading._shutdown()  # type: ignore[attr-defined]
+
+
+def finish_queued_work() -> None:
+    """Wait until nothing that this rank started is running. A GPU's late error is raised here."""
+    torch_collectives.drain()
+    cuda.synchronise()
 
 
 def leave(code: int) -> NoReturn:
@@ -40,7 +47,10 @@ def _close_files() -> None:
     writers = [file for file in files if not isinstance(file, io.RawIOBase)]
     writers.sort(key=lambda file: (not isinstance(file, io.TextIOBase), type(file).__module__ == "_io"))
     for file in writers:
-        with contextlib.suppress(Exception):
+        # The user's own file classes can raise anything.
+        with log.ignoring(Exception, doing=f"flushing a {type(file).__name__}"):
+            if file.closed:
+                continue
             if type(file).__module__ in ("gzip", "bz2", "lzma"):
                 file.close()
             else:

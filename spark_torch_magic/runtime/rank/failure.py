@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import linecache
+import pickle
 import re
 import traceback
 
 from ..pickling import payload
 from ..protocol.messages import Raised
-from ..system import sources, stacks
-from ..system.stacks import Frame
-from . import prologue, tensorflow_workers
+from ..system import log, stacks
+from ..system.stacks import StackFrame
+from . import current, tensorflow_workers
 
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Connection was likely closed|remote process exited"
@@ -29,8 +29,8 @@ _FRAMES_AT_EACH_END = 30
 
 def describe(error: BaseException, rank: int) -> Raised:
     pickled = b""
-    with contextlib.suppress(Exception):
-        context = payload.Context(originals=prologue.manifest.originals)
+    with log.ignoring(pickle.PicklingError, payload.TooLarge, doing="pickling an exception"):
+        context = payload.Context(originals=current.task.manifest.originals)
         pickled = payload.dumps(error, context, _MOST_PICKLED_BYTES)
     summary = _summary(error)
     text = _format_chain(error, _MOST_CHAINED)
@@ -41,7 +41,7 @@ def describe(error: BaseException, rank: int) -> Raised:
         rank=rank,
         summary=summary,
         traceback=text,
-        where=stacks.locate(_frames(error), sources.labels),
+        where=stacks.locate(_frames(error), stacks.cell_labels),
         pickled=pickled,
         lost_peer=from_a_collective and bool(_LOST_PEER.search(summary[:2000])),
     )
@@ -55,9 +55,9 @@ def _summary(error: BaseException) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _frames(error: BaseException) -> list[Frame]:
+def _frames(error: BaseException) -> list[StackFrame]:
     found = [
-        Frame(code.co_filename, line or 0, getattr(code, "co_qualname", code.co_name))
+        StackFrame(code.co_filename, line or 0, getattr(code, "co_qualname", code.co_name))
         for code, line in ((frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__))
     ]
     return stacks.without_ours(found)
@@ -83,8 +83,8 @@ def _format_chain(error: BaseException, depth: int) -> str:
     return "\n\n".join(parts)
 
 
-def _format_frame(frame: Frame) -> str:
-    lines = [frame.heading(sources.labels)]
+def _format_frame(frame: StackFrame) -> str:
+    lines = [frame.heading(stacks.cell_labels)]
     before = 2 if frame.is_users else 0
     for number in range(max(1, frame.line - before), frame.line + 1):
         if text := linecache.getline(frame.filename, number):

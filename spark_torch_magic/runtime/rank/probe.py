@@ -15,8 +15,7 @@ from importlib import metadata
 from typing import Any
 
 from ..system import devices
-from . import cuda, prologue, tensorflow_workers, uplink
-from .patches import torch_groups
+from . import cuda, current, groups, tensorflow_workers, uplink
 
 MARK = "machine: "
 SHARED_PACKAGES = ("torch", "tensorflow", "numpy", "pandas", "pyarrow")
@@ -71,10 +70,10 @@ def examine(framework: str, backend: str) -> float:
         return float(strategy.reduce("SUM", strategy.run(lambda: tf.constant(1.0)), axis=None))
     import torch
 
-    device = torch.device(prologue.assigned_device())
+    device = torch.device(current.device or "cpu")
     if device.type == "cuda":
         cuda.select(device, is_required=True)
-    torch_groups.make_default("gloo" if backend == "none" else backend)
+    groups.make_default("gloo" if backend == "none" else backend)
     torch.distributed.all_reduce(total := torch.ones(1, device=device))
     return float(total)
 

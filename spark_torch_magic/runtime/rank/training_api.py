@@ -9,8 +9,8 @@ import os
 import time
 from typing import Any
 
-from ..protocol.messages import LoadCheckpoint, Reply, SaveCheckpoint
-from . import uplink
+from ..protocol.messages import LoadCheckpoint, SaveCheckpoint, file_name
+from . import current, uplink
 from .gpu_values import GpuValue
 
 _RESERVED = frozenset({"rank", "time"})
@@ -67,26 +67,26 @@ def save_checkpoint(obj: object) -> None:
     line = _line("save_checkpoint")
     if line.rank != 0:
         return
-    name = f"checkpoint-{next(_saves)}.pt"
+    name = file_name(current.task.id, f"checkpoint-{next(_saves)}.pt")
     path = os.path.join(line.folder, name)
     try:
         with open(path, "wb") as file:
             torch.save(obj, file)
     except BaseException as error:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(FileNotFoundError):
             os.unlink(path)
         if isinstance(error.__context__, OSError):  # torch hides a full disk behind an error of its own.
             raise error.__context__ from None
         raise
-    _check(line.ask(lambda request: SaveCheckpoint(line.rank, request, name)))
+    line.ask(SaveCheckpoint(file=name))
 
 
 def load_checkpoint() -> Any:
     """The newest checkpoint, with its tensors on the CPU, or None if there is none yet."""
     import torch
 
-    line, call = _line("load_checkpoint"), next(_loads)
-    reply = _check(line.ask(lambda request: LoadCheckpoint(line.rank, request, call)))
+    line = _line("load_checkpoint")
+    reply = line.ask(LoadCheckpoint(next(_loads)))
     if not reply.file:
         return None
     return torch.load(os.path.join(line.folder, reply.file), map_location="cpu", weights_only=False)
@@ -99,9 +99,3 @@ def _line(function: str) -> uplink.Uplink:
             "torch.load."
         )
     return uplink.current
-
-
-def _check(reply: Reply) -> Reply:
-    if reply.error:
-        raise RuntimeError(reply.error)
-    return reply

@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import os
+import pickle
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable
 from multiprocessing.connection import Connection
 
-from ..protocol.messages import Event, Metric, Notice, Reply
+from ..protocol.messages import Close, Event, Metric, Notice, Reply, Request, Run, file_name
+from ..system import wire
 from . import gpu_values
 
 _METRIC_INTERVAL = 0.1
 _POINTS_PER_MESSAGE = 5000
 
 
-class Uplink:
-    """All I/O happens on threads of its own.
+def run_path(folder: str, task: int) -> str:
+    """Where the agent puts a `Run` for its ranks. It sends only the id, so that a long script cannot block it."""
+    return os.path.join(folder, file_name(task, "run.pickle"))
 
-    A signal handler can then use it while the code that it interrupted is halfway through a call.
+
+class Uplink:
+    """Sends a rank's events, and receives its tasks and replies.
+
+    All I/O happens on threads of its own. A signal handler can then use it while the code that it interrupted is
+    halfway through a call.
     """
 
     def __init__(self, connection: Connection, rank: int, folder: str) -> None:
@@ -32,7 +40,16 @@ class Uplink:
         self._outbox: queue.SimpleQueue[tuple[Event, queue.SimpleQueue[None]]] = queue.SimpleQueue()
         self._requests = itertools.count()
         self._waiting: dict[int, queue.SimpleQueue[Reply]] = {}
+        self._tasks: queue.SimpleQueue[tuple[int, int] | None] = queue.SimpleQueue()
         threading.Thread(target=self._write, name="uplink", daemon=True).start()
+        threading.Thread(target=self._read, name="uplink commands", daemon=True).start()
+
+    def next_task(self) -> tuple[Run, int] | None:
+        """Wait for a task and its payload's descriptor. None means that the gang closes."""
+        if (assigned := self._tasks.get()) is None:
+            return None
+        with open(run_path(self.folder, assigned[0]), "rb") as file:
+            return pickle.load(file), assigned[1]
 
     def send(self, event: Event) -> None:
         """Returns once the agent can read the event, so a crash just afterwards does not lose it."""
@@ -50,13 +67,14 @@ class Uplink:
         if self._gpu_reader is not None:
             self._gpu_reader.flush()
 
-    def ask(self, question: Callable[[int], Event]) -> Reply:
-        request = next(self._requests)
-        if request == 0:
-            threading.Thread(target=self._read, name="uplink replies", daemon=True).start()
-        self._waiting[request] = answer = queue.SimpleQueue[Reply]()
-        self.send(question(request))
-        return answer.get()
+    def ask(self, request: Request) -> Reply:
+        """Wait for the kernel's reply. Raises RuntimeError if that is an error."""
+        number = next(self._requests)
+        self._waiting[number] = answer = queue.SimpleQueue[Reply]()
+        self.send(dataclasses.replace(request, rank=self.rank, number=number))
+        if (reply := answer.get()).error:
+            raise RuntimeError(reply.error)
+        return reply
 
     def _write(self) -> None:
         while True:
@@ -82,8 +100,15 @@ class Uplink:
     def _read(self) -> None:
         try:
             while True:
-                reply = self._connection.recv()
-                self._waiting.pop(reply.request).put(reply)
+                match self._connection.recv():
+                    case Reply() as reply:
+                        self._waiting.pop(reply.request).put(reply)
+                    case Close():
+                        self._tasks.put(None)
+                    case int(task):
+                        (payload,) = wire.receive_descriptors(self._connection)
+                        os.set_inheritable(payload, False)
+                        self._tasks.put((task, payload))
         except (EOFError, OSError):
             os._exit(1)
 
@@ -92,10 +117,14 @@ class Uplink:
 current: Uplink | None = None
 
 
+def send_if_connected(event: Event) -> None:
+    if current is not None:
+        current.send(event)
+
+
 def notify(text: str) -> None:
     """Show one line above the cards. The job drops repeats."""
-    if current is not None:
-        current.send(Notice(text))
+    send_if_connected(Notice(text))
 
 
 def _forget() -> None:

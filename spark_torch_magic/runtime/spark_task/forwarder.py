@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import socket
 import threading
 import time
@@ -21,10 +20,10 @@ _HELD_BYTES = 128 << 20  # The most output that a node keeps for a link that is 
 _TAIL_BYTES = 1 << 20  # What a rank's output may take of the task's rows.
 _ROOT_CAUSE_WAIT = 0.3
 _LOAD_SILENCE = 60.0
-_NO_ROUTE = "Checkpoints need a live route to the notebook, and this job has none. Try --link direct or --link spark."
+_NO_ROUTE = "{} need a live route to the notebook, and this job has none. Try --link direct or --link spark."
 
 
-class Bridge:
+class Forwarder:
     def __init__(self, channel: Channel, orders: Orders, stopped: threading.Event, tell_peers: Callable[[], None]):
         self._channel = channel
         self._orders = orders
@@ -33,21 +32,24 @@ class Bridge:
         self._lock = threading.Lock()
         self._agent: AgentLine | None = None
         self._raised: set[int] = set()
-        self._unanswered: dict[tuple[int, int], m.SaveCheckpoint | m.LoadCheckpoint] = {}
+        self._unanswered: dict[tuple[int, int], m.Request] = {}
+        self._closing_task: int | None = None
 
-    def launch(self, agent: AgentLine, launch: m.Launch, descriptors: list[int]) -> None:
+    def launch(self, agent: AgentLine, launch: m.Launch, listener: list[int]) -> None:
         with self._lock:
             if self._stopped.is_set():
                 raise Stopped
-            agent.launch(launch, descriptors)
+            agent.launch(launch, listener)
             self._agent = agent
 
     def stop(self) -> None:
         if not self._stopped.is_set():
             self.command(m.Stop(self._orders.grace))
 
-    def command(self, command: m.Command) -> None:
-        with self._lock, contextlib.suppress(OSError):
+    def command(self, command: m.Command, payload: int | None = None) -> None:
+        with self._lock:
+            if isinstance(command, m.Run) and command.then_close:
+                self._closing_task = command.id
             if isinstance(command, m.Stop):
                 self._stopped.set()
             if isinstance(command, m.Reply):
@@ -56,7 +58,7 @@ class Bridge:
                 if command.file and self._channel.failure:
                     command = m.Reply(command.rank, command.request, f"No room for it here: {self._channel.failure}")
             if self._agent is not None:
-                self._agent.connection.send(command)
+                self._agent.send(command, payload)
         if isinstance(command, m.Stop):
             self._tell_peers()
 
@@ -93,13 +95,13 @@ class Bridge:
 
     def _pass_on(self, event: m.Event, is_linked: bool) -> float:
         """Returns how soon the whole job must stop because of this event."""
-        if isinstance(event, m.SaveCheckpoint | m.LoadCheckpoint):
-            self._unanswered[event.rank, event.request] = event
+        if isinstance(event, m.Request):
+            self._unanswered[event.rank, event.number] = event
             if not is_linked:
                 self._answer_alone(is_linked)
                 return float("inf")
         self._channel.post(event)
-        if isinstance(event, m.Raised):
+        if isinstance(event, m.Raised) and event.task == self._closing_task:
             self._raised.add(event.rank)
             return _ROOT_CAUSE_WAIT if event.lost_peer else 0
         died = isinstance(event, m.Exited) and event.code and event.rank not in self._raised
@@ -108,11 +110,11 @@ class Bridge:
     def _answer_alone(self, is_linked: bool) -> None:
         for (rank, number), request in self._unanswered.copy().items():
             if not is_linked:
-                self.command(m.Reply(rank, number, _NO_ROUTE))
-            elif isinstance(request, m.SaveCheckpoint):
+                self.command(m.Reply(rank, number, _NO_ROUTE.format(request.subject)))
+            elif request.can_wait:
                 self.command(m.Reply(rank, number))  # It waits in the channel, and training goes on.
             elif not self._channel.heard_within(_LOAD_SILENCE):
-                self.command(m.Reply(rank, number, "The link to the notebook, which has the checkpoints, is down."))
+                self.command(m.Reply(rank, number, f"{request.subject} need the link to the notebook, which is down."))
 
     def shed_for_rows(self) -> None:
         if self._channel.heard_at is None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..protocol.orders import Hello
+from ..protocol.plan import Plan
 from ..system import devices
-from ..system.environment import Plan
 
 
 def assign(plan: Plan, hellos: Sequence[Hello]) -> list[tuple[str, ...]]:

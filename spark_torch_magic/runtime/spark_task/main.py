@@ -23,15 +23,15 @@ from typing import Any
 
 from ..link import tcp
 from ..link.channel import Channel
-from ..link.dialer import Link
+from ..link.dialer import Dialer
 from ..owner import agent_client
 from ..owner.executor_pool import SharedWarmProcess
 from ..protocol import messages as m
 from ..protocol.frame_spec import DataError
 from ..protocol.orders import PAYLOAD_INPUT, Hello, InputsSent, Orders, Roster, Routed, WantInputs
-from ..system import environment
+from ..system import environment, log, network
 from . import gpus, node
-from .forwarder import Bridge
+from .forwarder import Forwarder
 from .peers import Peers, Stopped
 
 ROW_SCHEMA = "node int, number long, frame binary"
@@ -63,6 +63,8 @@ class Stub:
     def __init__(self, orders: Orders, context: Any) -> None:
         self.node: int = context.partitionId()
         self.resources = contextlib.ExitStack()
+        log.hold(f"Spark task {self.node}")
+        log.forget_held()  # Spark reuses its workers, and those lines were another job's.
         self._orders = orders
         self._context = context
         self._folder = node.scratch_folder(f"spark_torch_magic-{orders.run_id}-{self.node}")
@@ -71,24 +73,28 @@ class Stub:
         self._channel = Channel(self._folder, self._on_command)
         self._stopped = threading.Event()
         self._peers = Peers(self.node, orders.secret, self._stopped, self._on_peer_stop)
-        self._bridge = Bridge(self._channel, orders, self._stopped, self._peers.stop_all)
-        self._link = Link(orders, self.node, self._channel, self._bridge.stop)
+        self._forwarder = Forwarder(self._channel, orders, self._stopped, self._peers.stop_all)
+        self._link = Dialer(orders, self.node, self._channel, self._forwarder.stop)
         self.resources.callback(self._link.close)
         self.resources.callback(self._peers.close)
 
     def work(self, batches: Iterator[Any]) -> None:
         self._channel.post(Routed(self._link.route))
+        if self._orders.is_logged:
+            log.forward(self._channel.post)
+        log.debug(f"its route to the kernel is {self._link.route}")
         try:
             self._launch_and_follow(batches)
         except Stopped:
             pass
         except DataError as error:
             self._channel.post(m.Lost(str(error), "launch"))
-            self._bridge.stop()
+            self._forwarder.stop()
         except (OSError, ValueError) as error:
             self._channel.post(m.Lost(f"Task {self.node} on {socket.gethostname()}: {error}"))
-            self._bridge.stop()
+            self._forwarder.stop()
         self._peers.wait_for_others(self._orders.grace + 5)
+        log.hold(f"Spark task {self.node}")  # Nothing may follow `Ended`.
         self._channel.post(m.Ended())
 
     def undelivered(self) -> Iterator[tuple[int, bytes]]:
@@ -97,7 +103,7 @@ class Stub:
         while channel.heard_within(silence) and not channel.wait_until_delivered(_TICK):
             pass
         self._link.close()
-        self._bridge.shed_for_rows()
+        self._forwarder.shed_for_rows()
         return channel.remainder()
 
     def _launch_and_follow(self, batches: Iterator[Any]) -> None:
@@ -110,24 +116,26 @@ class Stub:
             devices = self._assign_gpus(hellos)
             env = node.rank_environment(orders, self._context, hellos[self.node].address, devices)
             warm = SharedWarmProcess(env, orders.env, orders.warm_for)
-            agent = agent_client.open_agent(env, warm.find, self._stopped.is_set)
+            agent = agent_client.open_agent(env, orders.warm_for, warm.find, self._stopped.is_set)
             if agent is None:
                 raise Stopped
             self.resources.callback(agent.close)
             agent.claim(self._folder)  # From here on the keeper removes it, even if Spark kills this worker.
             os.mkdir(self._folder, 0o700)
             self._fetch_inputs()
+            first = node.unpack(self._folder, orders.first)
             given_files = node.work_files(self._folder)
             self._load_data(batches)
-            cold = agent.needs_fresh_ranks(orders.task.script)
-            launch = node.describe_launch(orders, hellos, self.node, devices, self._folder, env, cold)
-            master = tcp.endpoint(hellos[0].address, hellos[0].store_port)
+            cold = agent.needs_fresh_ranks(first.task.script)
+            launch = node.describe_launch(orders, first.task, hellos, self.node, devices, self._folder, env, cold)
+            store = [listener.fileno() for listener in listeners if orders.plan.framework == "torch"]
+            self._forwarder.launch(agent, launch, store)
+            self._hand_over(first)
+            # Only now, since the kernel takes this as leave to send further tasks.
+            master = network.endpoint(hellos[0].address, hellos[0].store_port)
             for spec in launch.ranks:
                 self._channel.post(m.Placed(spec.rank, hellos[self.node].host, spec.device, master))
-            payload = until_launch.enter_context(open(os.path.join(self._folder, PAYLOAD_INPUT), "rb"))
-            store = [listener.fileno() for listener in listeners if orders.plan.framework == "torch"]
-            self._bridge.launch(agent, launch, [payload.fileno(), *store])
-        self._bridge.follow(is_linked=self._link.route != "none")
+        self._forwarder.follow(is_linked=self._link.route != "none")
         self._name_lost_files(sorted(node.work_files(self._folder) - given_files))
 
     def _name_lost_files(self, written: list[str]) -> None:
@@ -190,16 +198,15 @@ class Stub:
         for name, data in (self._orders.inputs or {}).items():
             with open(os.path.join(self._folder, name), "wb") as file:
                 file.write(data)
-        node.unpack(self._folder)
 
     def _load_data(self, batches: Iterator[Any]) -> None:
-        if not self._orders.frames:
+        if not self._orders.data_specs:
             for _ in batches:  # Spark reuses a Python worker only if it has read its input to the end.
                 pass
             return
         from ..data.loading import load_shards
 
-        ranks, frames = self._orders.plan.ranks_of(self.node), self._orders.frames
+        ranks, frames = self._orders.plan.ranks_of(self.node), self._orders.data_specs
         if not load_shards(
             self._folder, frames, ranks, batches, self._peers.all_gather, self._channel.post, self._stopped.is_set
         ):
@@ -217,8 +224,21 @@ class Stub:
     def _on_command(self, command: m.Command | Roster | InputsSent) -> None:
         if isinstance(command, Roster | InputsSent):
             self._inbox.put(command)
-        else:
-            self._bridge.command(command)
+        elif not isinstance(command, m.Run):
+            self._forwarder.command(command)
+        elif not self._stopped.is_set():
+            try:
+                if self._channel.failure:
+                    raise self._channel.failure
+                self._hand_over(node.unpack(self._folder, command))
+            except OSError as error:
+                self._channel.post(m.Lost(f"Task {self.node} on {socket.gethostname()}: {error}", task=command.id))
+                self._forwarder.stop()
+
+    def _hand_over(self, run: m.Run) -> None:
+        with open(os.path.join(self._folder, m.file_name(run.id, PAYLOAD_INPUT)), "rb") as payload:
+            self._forwarder.command(run, payload.fileno())
+        os.unlink(payload.name)  # It lasts for as long as a rank maps it.
 
     def _on_peer_stop(self, vanished: int | None) -> None:
         if vanished is not None and not self._stopped.is_set():
@@ -226,4 +246,4 @@ class Stub:
             remedy = "If that was over memory, raise spark.executor.memoryOverhead."
             reason = f"Task {vanished}{host} vanished: its executor was lost or killed. {remedy}"
             self._channel.post(m.Lost(reason, "vanished"))
-        self._bridge.stop()
+        self._forwarder.stop()

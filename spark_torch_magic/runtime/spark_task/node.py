@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..protocol.messages import Launch, Task
+from ..protocol.messages import Launch, Run, Task, file_name
 from ..protocol.orders import FILES_INPUT, MODULES_FOLDER, WORK_FOLDER, Hello, Orders
 from ..system import devices, environment, network, processes
 
@@ -36,7 +36,7 @@ def describe_node(orders: Orders, context: Any, route: str) -> Hello:
     """All but the address and ports."""
     node, host, plan = context.partitionId(), socket.gethostname(), orders.plan
     machine = host
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(FileNotFoundError, PermissionError):  # Only Linux has it.
         machine += os.readlink("/proc/self/ns/mnt")
     given = context.resources().get(plan.gpu_resource)
     return Hello(
@@ -62,11 +62,15 @@ def rank_environment(orders: Orders, context: Any, address: str, gpus: Sequence[
     return environment.node_environment(inherited, orders.env, gpus, threads, network.interface_with(address))
 
 
-def unpack(folder: str) -> None:
-    with tarfile.open(os.path.join(folder, FILES_INPUT)) as archive:
+def unpack(folder: str, run: Run) -> Run:
+    """Unpack a task's modules and files, and return it with its script's path on this machine."""
+    path = os.path.join(folder, file_name(run.id, FILES_INPUT))
+    with tarfile.open(path) as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)
         archive.extractall(folder)
-    os.unlink(os.path.join(folder, FILES_INPUT))
+    os.unlink(path)
+    (modules := Path(folder, MODULES_FOLDER)).mkdir(exist_ok=True)
+    return dataclasses.replace(run, task=_place_script(run.task, modules))
 
 
 def work_files(folder: str) -> set[str]:
@@ -78,6 +82,7 @@ def work_files(folder: str) -> set[str]:
 
 def describe_launch(
     orders: Orders,
+    task: Task,
     hellos: Sequence[Hello],
     node: int,
     gpus: Sequence[str],
@@ -86,13 +91,10 @@ def describe_launch(
     cold: bool,
 ) -> Launch:
     modules, work = Path(folder, MODULES_FOLDER), Path(folder, WORK_FOLDER)
-    modules.mkdir(exist_ok=True)
-    task = _place_script(orders.task, modules)
     master = (hellos[0].address, hellos[0].store_port)
     cluster = [(hello.address, port) for hello in hellos for port in hello.rank_ports]
     path = [modules, *([os.path.dirname(task.path)] if task.path else []), processes.PACKAGE_FOLDER.parent]
     return Launch(
-        task=task,
         ranks=environment.rank_specs(orders.plan, node, gpus, master, orders.run_id, orders.attempt, cluster),
         folder=folder,
         cwd=str(work) if work.exists() else os.getcwd(),
@@ -100,7 +102,8 @@ def describe_launch(
         env=env,
         grace=orders.grace,
         cold=cold,
-        frames=orders.frames,
+        data_specs=orders.data_specs,
+        is_logged=orders.is_logged,
         launcher=orders.plan.launcher,
     )
 
@@ -115,7 +118,7 @@ def _place_script(task: Task, modules: Path) -> Task:
             raise OSError(f"{task.path} exists neither on the notebook's machine nor here. Check the path.")
         return task
     # On a shared file system the script stays where it is, beside the data that it may look for.
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError):
         if original.read_bytes() == copy.read_bytes():
             return task
     return dataclasses.replace(task, path=str(copy))

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..link import tcp
 from ..protocol.orders import Hello
-from ..system import wire
+from ..system import log, network, wire
 
 _MEET_SECONDS = 30.0
 _TICK = 0.05
@@ -44,7 +44,7 @@ class Peers:
 
     def meet(self, hellos: Sequence[Hello], seconds: float) -> None:
         self._nodes, first, seconds = len(hellos), hellos[0], min(seconds, _MEET_SECONDS)
-        where = f"task 0 on {first.host} at {tcp.endpoint(first.address, first.peer_port)}"
+        where = f"task 0 on {first.host} at {network.endpoint(first.address, first.peer_port)}"
         advice = "Executors must be able to reach each other on any TCP port."
         if self._node:
             try:
@@ -108,7 +108,7 @@ class Peers:
     def _send_all(self, kind: str, value: Any = None) -> None:
         with self._changed:
             for line in self._lines.values():
-                with contextlib.suppress(OSError):
+                with log.ignoring(OSError, doing=f"telling another Spark task {kind!r}"):
                     line.send((kind, value))
 
     def _serve_and_close(self, line: Connection) -> None:

@@ -43,7 +43,7 @@ def machine_gpus() -> tuple[str, ...]:
 def _amd_gpus() -> tuple[str, ...]:
     found = []
     for node in sorted(AMD_NODES.glob("*"), key=lambda node: (len(node.name), node.name)):
-        with contextlib.suppress(OSError):  # A container may not read those of GPUs that it was not given.
+        with contextlib.suppress(PermissionError):  # A container may not read those of GPUs that it was not given.
             if re.search(r"^simd_count [1-9]", (node / "properties").read_text(), re.MULTILINE):  # CPUs have none.
                 found.append(f"AMD-{socket.gethostname()}-{node.name}")
     # This one hides GPUs at a lower level, and the other variables count among those that are left.

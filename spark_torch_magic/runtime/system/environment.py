@@ -1,4 +1,4 @@
-"""The plan of a job, and the environment that it gives each rank."""
+"""The environment variables that a plan gives each rank."""
 
 from __future__ import annotations
 
@@ -6,13 +6,11 @@ import contextlib
 import json
 import socket
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from ..protocol.messages import RankSpec
+from ..protocol.plan import Plan
 
 FIGURE_BACKEND = "module://spark_torch_magic.runtime.rank.figures"
-# Plain nccl would reject tensors on the CPU.
-GPU_BACKEND = "cpu:gloo,cuda:nccl"
 # Set by torchrun for each worker. Values that the caller happens to have are stale.
 RANK_VARIABLES = frozenset(
     {"RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "NODE_RANK", "ROLE_NAME", "MASTER_ADDR", "MASTER_PORT"}
@@ -29,36 +27,6 @@ _KERNEL_VARIABLES = {
     "PYDEVD_USE_FRAME_EVAL": "NO",
     "TERM": "xterm-color",
 }
-
-
-@dataclass(frozen=True)
-class Plan:
-    on_spark: bool
-    nodes: int
-    ranks_per_node: int
-    gpus_per_node: tuple[int, ...]  # Empty for a CPU job.
-    backend: str
-    # Where one machine holds every node: its devices, to be shared out in order. Repeats are shared GPUs.
-    gpus: tuple[str, ...] = ()
-    framework: str = "torch"
-    restarts: int = 0
-    gpu_resource: str = "gpu"
-    launcher: str = "builtin"
-
-    @property
-    def world_size(self) -> int:
-        return self.nodes * self.ranks_per_node
-
-    @property
-    def shares_gpus(self) -> bool:
-        return len(set(self.gpus)) < len(self.gpus)
-
-    def ranks_of(self, node: int) -> range:
-        return range(node * self.ranks_per_node, (node + 1) * self.ranks_per_node)
-
-    def gpus_of(self, node: int) -> tuple[str, ...]:
-        start = sum(self.gpus_per_node[:node])
-        return self.gpus[start : start + self.gpus_per_node[node]] if self.gpus else ()
 
 
 def node_environment(

@@ -1,15 +1,14 @@
-"""How a rank imports: the user's own modules always afresh, and patches applied when a library arrives."""
+"""Questions about modules that import nothing, and how a rank imports the user's own afresh."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib.util
 import itertools
 import os
 import sys
 import sysconfig
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib import machinery
 from types import ModuleType
 from typing import Any
@@ -79,17 +78,28 @@ class _UncachedLoader(machinery.SourceFileLoader):
 class _KnownFiles:
     """Finds modules that the notebook loaded by file name."""
 
-    def __init__(self, files: Mapping[str, str]) -> None:
-        self._files = files
+    def __init__(self) -> None:
+        self.files: dict[str, str] = {}
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> machinery.ModuleSpec | None:
-        file = self._files.get(name)
+        file = self.files.get(name)
         if file is None or not os.path.exists(file):
             return None
         return importlib.util.spec_from_file_location(name, file, loader=_UncachedLoader(name, file))
 
 
-def use_path(path: Sequence[str], module_files: Mapping[str, str]) -> None:
+_known_files = _KnownFiles()
+
+
+def add_own_modules(files: Mapping[str, str], script_folder: str | None) -> None:
+    """Let a task import the modules that the notebook loaded by file name, and those beside its script."""
+    _known_files.files.update(files)
+    if script_folder is not None and script_folder not in map(os.path.realpath, sys.path):
+        sys.path.insert(0, script_folder)
+
+
+def use_path(path: Sequence[str]) -> None:
+    """Put these folders first, and import from those that are the user's without any cached bytecode."""
     make_finder = machinery.FileFinder.path_hook(
         (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
         (_UncachedLoader, machinery.SOURCE_SUFFIXES),
@@ -106,39 +116,4 @@ def use_path(path: Sequence[str], module_files: Mapping[str, str]) -> None:
     for entry in sys.path:
         if not is_installed(entry):
             sys.path_importer_cache.pop(entry, None)
-    sys.meta_path.append(_KnownFiles(module_files))
-
-
-class _ImportWatcher:
-    def __init__(self) -> None:
-        self.patches: dict[str, list[Callable[[ModuleType], None]]] = {}
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> machinery.ModuleSpec | None:
-        if name not in self.patches:
-            return None
-        spec = machinery.PathFinder.find_spec(name, path, target)
-        if spec is None or not isinstance(spec.loader, machinery.SourceFileLoader):
-            return None
-        execute = spec.loader.exec_module
-
-        def execute_and_patch(module: ModuleType) -> None:
-            execute(module)
-            for patch in self.patches.pop(name, ()):
-                patch(module)
-
-        vars(spec.loader)["exec_module"] = execute_and_patch
-        return spec
-
-
-_watcher = _ImportWatcher()
-
-
-def when_imported(name: str, patch: Callable[[ModuleType], None]) -> None:
-    """Call `patch` on a module now if it is loaded, or else as soon as somebody imports it."""
-    if name in sys.modules:
-        patch(sys.modules[name])
-        return
-    _watcher.patches.setdefault(name, []).append(patch)
-    with contextlib.suppress(ValueError):
-        sys.meta_path.remove(_watcher)
-    sys.meta_path.insert(0, _watcher)
+    sys.meta_path.append(_known_files)

@@ -82,3 +82,7 @@ def interface_with(address: str) -> str:
                 if own & mask == int(wanted) & mask:  # A secondary address.
                     same_subnet = same_subnet or name
     return same_subnet
+
+
+def endpoint(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from . import processes
+from . import log, processes
 from .environment import RANK_VARIABLES
 
 # Its owner handles forks, and the child does without it.
@@ -48,7 +48,7 @@ def _recording_environment() -> Iterator[None]:
 
 def load(name: str) -> None:
     # A rank that needs a broken module will import it again, and report that properly.
-    with _recording_environment(), contextlib.suppress(Exception):
+    with _recording_environment(), log.ignoring(Exception, doing=f"importing {name}"):
         importlib.import_module(name)
 
 
@@ -68,7 +68,7 @@ def is_safe_to_fork() -> bool:
 def _native_threads() -> set[str]:
     names = set()
     for task in Path("/proc/self/task").iterdir():
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # The thread has just ended.
             if task.name != str(os.getpid()):
                 names.add((task / "comm").read_text().strip())
     return names - _HARMLESS_THREADS
@@ -77,7 +77,7 @@ def _native_threads() -> set[str]:
 def open_files() -> set[str]:
     targets = set()
     for descriptor in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(FileNotFoundError):  # The listing's own.
             targets.add(os.readlink(f"/proc/self/fd/{descriptor}"))
     return targets
 

@@ -1,18 +1,24 @@
-"""Stack frames in the user's terms: cells and lines."""
+"""Stack frames in the user's terms, cells and lines, and the text of those cells on a rank."""
 
 from __future__ import annotations
 
+import linecache
 import re
+import sys
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from . import imports, sources
+from . import imports
 
+# The file name under which generated lines are compiled.
+HIDDEN = "<spark_torch_magic>"
+# What a notebook calls each file name: "Cell In[3]".
+cell_labels: dict[str, str] = {}
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
 
 
-class Frame(NamedTuple):
+class StackFrame(NamedTuple):
     filename: str
     line: int
     function: str
@@ -29,22 +35,20 @@ class Frame(NamedTuple):
         return self.place(labels) + ("" if self.function == "<module>" else f", in {self.function}")
 
 
-def without_ours(frames: Sequence[Frame]) -> list[Frame]:
+def without_ours(frames: Sequence[StackFrame]) -> list[StackFrame]:
     return [
-        frame
-        for frame in frames
-        if not sources.is_ours(frame.filename) and not frame.filename.startswith("<frozen importlib")
+        frame for frame in frames if not _is_ours(frame.filename) and not frame.filename.startswith("<frozen importlib")
     ]
 
 
-def parse_dump(dump: str) -> list[Frame]:
+def parse_dump(dump: str) -> list[StackFrame]:
     """The frames of faulthandler's newest dump, outermost first."""
     newest = dump.rpartition("(most recent call first):")[2]
     found = _DUMPED_FRAME.findall(_ESCAPE.sub(lambda escape: chr(int(escape[1][1:], 16)), newest))
-    return without_ours([Frame(filename, int(line), name) for filename, line, name in reversed(found)])
+    return without_ours([StackFrame(filename, int(line), name) for filename, line, name in reversed(found)])
 
 
-def locate(frames: Sequence[Frame], labels: Mapping[str, str]) -> str:
+def locate(frames: Sequence[StackFrame], labels: Mapping[str, str]) -> str:
     """Like "in all_reduce at Cell In[5], line 12", or just "at Cell In[5], line 9"."""
     users = [frame for frame in frames if frame.is_users]
     if not users:
@@ -53,3 +57,30 @@ def locate(frames: Sequence[Frame], labels: Mapping[str, str]) -> str:
     calls = [frame.function for frame in inner if frame.filename.endswith("distributed_c10d.py")]
     calls += ["backward" for frame in inner if frame.function == "_engine_run_backward"]
     return (f"in {calls[0]} " if calls else "") + "at " + users[-1].place(labels)
+
+
+def _is_ours(filename: str) -> bool:
+    return filename in (HIDDEN, "<string>") or "spark_torch_magic/runtime/" in filename
+
+
+def register_source(filename: str, text: str, label: str = "") -> None:
+    """Give tracebacks and `inspect` the text of notebook code."""
+    # With no modification time, linecache never looks for the file.
+    lines = [line + "\n" for line in text.removesuffix("\n").split("\n")]
+    linecache.cache[filename] = (len(text), None, lines, filename)
+    if label:
+        cell_labels[filename] = label
+
+
+def register_classes(texts: Mapping[str, str]) -> None:
+    """Add earlier cells' classes to the script's cached text, which is where `inspect` looks for them."""
+    main = sys.modules["__main__"]
+    if not texts or not main.__file__:
+        return
+    text = "".join(linecache.getlines(main.__file__))
+    for name, source in texts.items():
+        cls: Any = vars(main).get(name, object)
+        if "__firstlineno__" in vars(cls):
+            cls.__firstlineno__ = text.count("\n") + 1
+        text += source + "\n"
+    register_source(main.__file__, text)

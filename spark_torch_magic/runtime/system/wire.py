@@ -53,7 +53,7 @@ def own_peer(unix_socket: socket.socket) -> int:
 
 def send_descriptors(connection: Connection, descriptors: list[int]) -> None:
     with as_socket(connection) as channel:
-        socket.send_fds(channel, [b"."], descriptors)
+        socket.send_fds(channel, [b"."], descriptors) if descriptors else channel.sendall(b".")
 
 
 def receive_descriptors(connection: Connection) -> list[int]:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
 
 from ..rank.patches.lightning import RANK_READERS
-from ..system import preload, processes, wire
+from ..system import log, preload, processes, wire
 from ..system.environment import RANK_VARIABLES
 
 # These probe accelerators or hold native state in ways that a scout cannot see.
@@ -79,6 +79,7 @@ class Learner:
             except (EOFError, OSError):
                 approved, offender = [], None
                 self._refused.update(map(_package, self._wanted))  # One of them crashed it.
+        log.debug(f"learning {len(approved)} modules" + (f", but never {offender}" if offender else ""))
         self._approved.extend(approved)
         self._wanted = [name for name in self._wanted if name not in set(approved)]
         if offender:

@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection, wait
 
 from ..agent import keeper
 from ..protocol.messages import RECIPE_VARIABLE, Ready
-from ..system import preload, processes, torch_versions, wire
+from ..system import log, preload, processes, torch_versions, wire
 from .learning import Learner
 
 _ORPHAN_CHECK_SECONDS = 0.25
@@ -26,28 +26,31 @@ _ORPHAN_CHECK_SECONDS = 0.25
 def main(descriptor: str, idle_timeout: str, host: str) -> None:
     """`descriptor` is a connection to the kernel, or a listener for Spark's tasks. We leave when `host` does."""
     recipe = os.environ.pop(RECIPE_VARIABLE, "")
-    _import_torch(host)
-    if not preload.is_safe_to_fork():
-        os._exit(processes.UNSAFE_TO_FORK)
-    processes.take_name("warm")
-    _Server(socket.socket(fileno=int(descriptor)), host, recipe).serve(float(idle_timeout))
-    os._exit(0)
-
-
-def _import_torch(host: str) -> None:
-    def exit_if_orphaned(*_: object) -> None:
-        if not processes.is_running(host):
-            os._exit(0)
-
-    signal.signal(signal.SIGALRM, exit_if_orphaned)
-    signal.setitimer(signal.ITIMER_REAL, _ORPHAN_CHECK_SECONDS, _ORPHAN_CHECK_SECONDS)
+    log.hold("warm")
+    _leave_with(host)
     gc.disable()  # Collecting while torch imports finds next to nothing, and takes a tenth of the time.
     for name in torch_versions.FIRST_STEP_MODULES:
         preload.load(name)
     gc.freeze()
     gc.enable()
-    signal.setitimer(signal.ITIMER_REAL, 0)
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    if not preload.is_safe_to_fork():
+        os._exit(processes.UNSAFE_TO_FORK)
+    log.debug("imported torch")
+    processes.take_name("warm")
+    _Server(socket.socket(fileno=int(descriptor)), host, recipe).serve(float(idle_timeout))
+    os._exit(0)
+
+
+def _leave_with(host: str) -> None:
+    """Exit soon after `host` does, even in the middle of an import. It need not be our parent, so we poll."""
+
+    def check(*_: object) -> None:
+        if not processes.is_running(host):
+            os._exit(0)
+
+    signal.signal(signal.SIGALRM, check)
+    signal.siginterrupt(signal.SIGALRM, False)
+    signal.setitimer(signal.ITIMER_REAL, _ORPHAN_CHECK_SECONDS, _ORPHAN_CHECK_SECONDS)
 
 
 class _Server:
@@ -63,8 +66,6 @@ class _Server:
         signal.signal(signal.SIGCHLD, lambda *_: processes.reap())
         learner, last_used = self._learner, time.monotonic()
         while (self._listener or self._owners) and time.monotonic() < last_used + idle_timeout:
-            if not processes.is_running(self._host):
-                break
             # Frozen objects are left alone by a fork's collector, so their pages stay shared.
             gc.freeze()
             watched: list[Connection | socket.socket] = [
@@ -72,7 +73,7 @@ class _Server:
                 *self._owners,
                 *learner.connections,
             ]
-            readable = wait(watched, 0 if learner.has_work else _ORPHAN_CHECK_SECONDS)
+            readable = wait(watched, 0 if learner.has_work else last_used + idle_timeout - time.monotonic())
             if owner := next((each for each in self._owners if each in readable), None):
                 self._hear(owner)
                 last_used = time.monotonic()
@@ -105,12 +106,14 @@ class _Server:
     def _fork_agent(self, owner: Connection) -> None:
         def serve(ready: Ready) -> None:
             os.setsid()
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)  # A fork inherits the handler, though not the timer.
             self._close()
             preload.disown_finalizers()
             keeper.run(owner, ready, self._lifeline.fileno())
 
         with owner:
             processes.fork(partial(serve, Ready(preload.fitting_values(), self._recipe)))
+        log.forget_held()  # The fork carries them to the kernel.
 
     def _close(self) -> None:
         # The listener goes first: an owner that sees its connection close will claim the address.

@@ -1,0 +1,41 @@
+"""Every change that a rank makes to someone else's library, in a file for each.
+
+None of those libraries is imported here: `applying` patches each when it arrives, and gives a notice if it cannot.
+
+Three patches run in other processes, and live with them: the kernel's click hook (`view/kernel_hook`), the warm
+process's record of variables read (`system/preload`, `warm/learning`) and torchrun's pipes (`agent/torchrun_main`).
+"""
+
+from __future__ import annotations
+
+from . import (
+    accelerate,
+    ipython_display,
+    lightning,
+    python_environ,
+    rich,
+    torch_collectives,
+    torch_extensions,
+    torch_groups,
+    torch_meshes,
+    tqdm,
+)
+from .applying import report_missed
+
+__all__ = ["install", "report_missed"]
+
+
+def install(*, on_gpu: bool, shares_gpu: bool, folder: str | None) -> None:
+    """Call once, before the user's code. `folder` is the gang's, which a saved script does not have."""
+    ipython_display.install()
+    tqdm.install()
+    rich.install()
+    torch_groups.install(shares_gpu)
+    torch_collectives.install()
+    torch_meshes.install()
+    accelerate.install(on_gpu)
+    lightning.install(on_gpu, shares_gpu)
+    if folder is not None:
+        torch_extensions.install(folder)
+    if on_gpu:
+        python_environ.install()

@@ -1,4 +1,8 @@
-"""Accelerate, and the Transformers `Trainer` that is built on it."""
+"""Accelerate, and the Transformers `Trainer` that is built on it.
+
+CPU ranks stay on the CPU and share gradients, a shard's loader is not split again, and `notebook_launcher` runs its
+function on the ranks that exist. Each function below gives its reason.
+"""
 
 from __future__ import annotations
 
@@ -10,17 +14,18 @@ from typing import Any
 
 from ...system import imports
 from .. import uplink
-from . import torch_groups
+from .applying import expect_parameters, replace, when_imported
 
 
 def install(on_gpu: bool) -> None:
     world_size = int(os.environ.get("WORLD_SIZE", 1))
     if not on_gpu:
-        imports.when_imported("accelerate.state", _stay_on_cpu)
+        when_imported("accelerate.state", _stay_on_cpu, otherwise="it may choose a GPU in a CPU job")
     if world_size > 1 and not on_gpu:
-        imports.when_imported("accelerate.state", _share_gradients_on_cpu)
-    imports.when_imported("accelerate.accelerator", _leave_shards_whole)
-    imports.when_imported("accelerate", functools.partial(_launch_in_place, world_size=world_size))
+        when_imported("accelerate.state", _share_gradients_on_cpu, otherwise="ranks share gradients only with cpu=True")
+    when_imported("accelerate.accelerator", _leave_shards_whole, otherwise="do not `prepare` a shard's loader")
+    launch_in_place = functools.partial(_launch_in_place, world_size=world_size)
+    when_imported("accelerate", launch_in_place, otherwise="notebook_launcher starts processes of its own on each rank")
 
 
 def _stay_on_cpu(state: ModuleType) -> None:
@@ -34,6 +39,7 @@ def _share_gradients_on_cpu(state: ModuleType) -> None:
     ACCELERATE_USE_CPU would not do: a bare `PartialState()` ignores it, and it turns DeepSpeed off.
     """
     real = state.PartialState._prepare_backend
+    expect_parameters(real, "cpu")
 
     @functools.wraps(real)
     def prepare_backend(self: Any, cpu: bool = False, *args: Any, **kwargs: Any) -> Any:
@@ -45,6 +51,7 @@ def _share_gradients_on_cpu(state: ModuleType) -> None:
 def _leave_shards_whole(accelerator: ModuleType) -> None:
     """A shard's loader is this rank's part already. Split again, most rows would never be seen."""
     real = accelerator.prepare_data_loader
+    expect_parameters(real, "num_processes", "process_index", "split_batches", "dispatch_batches")
 
     @functools.wraps(real)
     def prepare_data_loader(loader: Any, *args: Any, **options: Any) -> Any:
@@ -61,6 +68,7 @@ def _leave_shards_whole(accelerator: ModuleType) -> None:
 
 def _launch_in_place(accelerate: ModuleType, world_size: int) -> None:
     real = accelerate.notebook_launcher
+    expect_parameters(real, "function", "args", "num_processes", "mixed_precision")
 
     @functools.wraps(real)
     def notebook_launcher(*args: Any, **kwargs: Any) -> None:
@@ -72,11 +80,4 @@ def _launch_in_place(accelerate: ModuleType, world_size: int) -> None:
         options["function"](*options.get("args", ()))
 
     for module in (accelerate, accelerate.launchers):
-        vars(module)["notebook_launcher"] = notebook_launcher
-
-
-def set_up_devices_again(training_arguments: Any) -> None:
-    """They remember the notebook's single process."""
-    vars(training_arguments).pop("_setup_devices", None)
-    training_arguments.device  # noqa: B018  Reading it does the work, and makes the process group.
-    torch_groups.treat_default_as_ours()
+        replace(module, "notebook_launcher", notebook_launcher)

@@ -1,4 +1,7 @@
-"""Lightning's `Trainer` and `Fabric` take their devices, nodes and start method from the job."""
+"""Lightning: `Trainer` and `Fabric` take their devices, nodes and start method from the job.
+
+Left alone they would start processes of their own on each rank, or train a separate copy there.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ import re
 from types import ModuleType
 from typing import Any
 
-from ...system import imports
+from .applying import expect_parameters, when_imported
 
 DRIVERS = (
     ("lightning.pytorch.trainer.trainer", "Trainer"),
@@ -29,9 +32,10 @@ def install(on_gpu: bool, shares_gpu: bool) -> None:
     devices, nodes = (int(os.environ.get(name, 1)) for name in ("LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE"))
     for module, name in DRIVERS:
         patch = functools.partial(_patch, name=name, devices=devices, nodes=nodes, on_gpu=on_gpu, shares=shares_gpu)
-        imports.when_imported(module, patch)
+        when_imported(module, patch, otherwise=f"give its {name} `devices`, `num_nodes` and `strategy` yourself")
     for module, variable in RANK_READERS.items():
-        imports.when_imported(module, functools.partial(_set_rank, rank=int(os.environ.get(variable, 0))))
+        set_rank = functools.partial(_set_rank, rank=int(os.environ.get(variable, 0)))
+        when_imported(module, set_rank, otherwise="`rank_zero_only` may run on every rank. Use --cold")
 
 
 def _set_rank(module: ModuleType, rank: int) -> None:
@@ -41,6 +45,7 @@ def _set_rank(module: ModuleType, rank: int) -> None:
 def _patch(module: ModuleType, name: str, devices: int, nodes: int, on_gpu: bool, shares: bool) -> None:
     driver, starts_training = getattr(module, name), "fit" if name == "Trainer" else "setup"
     real_init, real_start = driver.__init__, getattr(driver, starts_training)
+    expect_parameters(real_init, "accelerator", "strategy", "devices", "num_nodes")
 
     @functools.wraps(real_init)
     def init(self: Any, *args: Any, **options: Any) -> None:

@@ -1,7 +1,6 @@
-"""Lets a rank's spawned workers use notebook classes and functions.
+"""`multiprocessing`: spawned workers get notebook classes and functions by value.
 
-A script's workers get those by importing the script again. Ours must not run the cell a second time,
-so they are sent by value instead.
+A script's workers get those by importing the script again, and ours must not run the cell a second time.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Lets a rank finish the collectives that it started and never waited for.
+"""torch's collectives: remember those that nobody has waited for, so that a rank can finish them before it leaves.
 
 Under torchrun, freeing the process group at exit does that. Our ranks never free theirs: see `exiting.leave`.
 """
@@ -6,14 +6,16 @@ Under torchrun, freeing the process group at exit does that. Our ranks never fre
 from __future__ import annotations
 
 import functools
+import gc
 import os
 import re
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ...system import imports
-from .. import cuda, uplink
+from .. import uplink
+from .applying import when_imported
 
 # Not send and recv, which gloo drops under torchrun too unless they are waited for.
 _COLLECTIVE = re.compile(r"_?(all_?(gather|reduce|to_?all)|reduce|broadcast|gather|scatter|barrier)\w*")
@@ -21,13 +23,14 @@ _unfinished: dict[int, Any] = {}  # gloo's `Work` objects, by id.
 
 
 def install() -> None:
-    imports.when_imported("torch.distributed", _patch)
+    when_imported("torch.distributed", _patch, otherwise="a rank may leave before its async collectives finish")
 
 
 def _patch(dist: ModuleType) -> None:
     """Wraps the group's methods. The functions of `torch.distributed` must stay as they are for torch.compile."""
     if not dist.is_available():
         return
+    dist.ProcessGroup._get_backend_name, dist.ProcessGroup.allreduce  # noqa: B018  Raises if one has gone.
     for name in filter(_COLLECTIVE.fullmatch, dir(dist.ProcessGroup)):
         setattr(dist.ProcessGroup, name, _recording(getattr(dist.ProcessGroup, name)))
     work_class = dist.distributed_c10d.Work
@@ -65,13 +68,14 @@ def _runs_on_gloo(group: Any, first: Any) -> bool:
 
 
 def drain() -> None:
-    """Wait until nothing that this rank started is running. A GPU's late error is raised here."""
-    for work in list(_unfinished.values()):
+    """Wait for the async collectives that this rank started."""
+    # Functional collectives, which DTensor uses, bypass those methods. Their results wait only when first used.
+    lazy = getattr(sys.modules.get("torch.distributed._functional_collectives"), "AsyncCollectiveTensor", None)
+    for work in [*_unfinished.values(), *(each for each in (gc.get_objects() if lazy else ()) if type(each) is lazy)]:
         try:
             work.wait()
         except RuntimeError:  # As under torchrun, that is no failure: nobody asked for its result.
             uplink.notify(f"Rank {os.environ['RANK']} ended on an async collective that the other ranks never joined.")
-    cuda.synchronise()
 
 
 os.register_at_fork(after_in_child=_unfinished.clear)

@@ -1,8 +1,10 @@
-"""torch compiles an extension under a lock file. A killed rank would leave it, and every later build would hang."""
+"""torch's extension builds: note each lock file that a rank holds, so that the agent can remove it.
+
+A killed rank would leave its lock, and every later build would hang.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import os
@@ -10,14 +12,19 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ...system import imports
+from ...system import log
+from .applying import when_imported
 
 _PREFIX = "build-lock-"
 
 
-def track(folder: str) -> None:
-    """While this rank holds a lock, the job's folder has a link to it."""
-    imports.when_imported("torch.utils.file_baton", functools.partial(_patch, folder=folder))
+def install(folder: str) -> None:
+    """While this rank holds a lock, the gang's folder has a link to it."""
+    otherwise = "a rank that is killed while it builds an extension leaves the lock"
+    # A torch without this module locks by other means.
+    when_imported(
+        "torch.utils.file_baton", functools.partial(_patch, folder=folder), otherwise=otherwise, is_optional=True
+    )
 
 
 def _patch(module: ModuleType, folder: str) -> None:
@@ -28,7 +35,7 @@ def _patch(module: ModuleType, folder: str) -> None:
 
     def try_acquire(baton: Any) -> Any:
         if acquired := real_acquire(baton):
-            with contextlib.suppress(OSError):
+            with log.ignoring(OSError, doing="noting a build lock"):
                 link_of(baton).symlink_to(os.path.abspath(baton.lock_file_path))
         return acquired
 
@@ -42,7 +49,7 @@ def _patch(module: ModuleType, folder: str) -> None:
 def release_abandoned(folder: str) -> None:
     """Call when no rank is left."""
     for link in Path(folder).glob(f"{_PREFIX}*"):
-        with contextlib.suppress(OSError):
+        with log.ignoring(OSError, doing="removing a build lock"):
             lock = link.readlink()
             link.unlink()
             lock.unlink()

@@ -4,44 +4,45 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import functools
 import os
 import sys
 from typing import IO, Any
 
-from ...pickling import blame, payload
-from ...protocol.messages import Notice, Returned, Task
-from .. import prologue, tensorflow_workers
+from ...pickling import blame, payload, reducers
+from ...protocol.messages import Notice, Returned, Run, file_name
+from .. import current, tensorflow_workers
 from ..uplink import Uplink
 from . import gather, sharded, unwrap
 
 
 class _ResultWriter(payload.Writer):
     def __init__(self, file: IO[bytes] | None, whole: dict[int, Any]) -> None:
-        super().__init__(file, payload.Context(originals=prologue.manifest.originals))
+        super().__init__(file, payload.Context(originals=current.task.manifest.originals))
         self._whole = whole
 
     def reducer_override(self, item: Any) -> Any:
         if (plain := unwrap.make_plain(item, self._whole)) is not item:
-            return _itself, (plain,)
+            return reducers.itself, (plain,)
+        if (copy := unwrap.stripped(item)) is not item:
+            # Pickled as the item itself, not as an argument, so that its parts may refer back to it.
+            make, arguments, *rest = reducers.reduce(copy) or copy.__reduce_ex__(5)
+            return functools.partial(make), arguments, *rest  # pickle would check a bare `__newobj__`'s class.
         return super().reducer_override(item)
 
 
-def _itself(value: Any) -> Any:
-    return value
-
-
-def collect(task: Task, namespace: dict[str, Any], line: Uplink) -> Returned:
+def collect(run: Run, namespace: dict[str, Any], line: Uplink) -> Returned:
+    """Write this rank's wanted values to a file. Every rank calls this, since some values are spread over all."""
+    task = run.task
     wanted = [*(task.out if line.rank == 0 else ()), *task.gather]
     values = {name: namespace[name] for name in wanted if name in namespace}
     problems = {name: _never_set(name, namespace) for name in wanted if name not in namespace}
     if line.rank == 0 and task.kind == "cell" and (name := _forgotten_model(namespace, values)):
         line.send(Notice(f"`{name}` was trained on the ranks only. Add `--out {name}` to bring it back."))
-    whole = gather.whole_tensors(namespace, [*task.out, *task.gather], values)
+    whole = gather.whole_tensors(run.id, namespace, [*task.out, *task.gather], values)
     if line.rank and tensorflow_workers.has_peers():
         _read_along([namespace[name] for name in task.out if name in namespace])
-    returned = _write_all(values, problems, whole, line)
-    tensorflow_workers.finish_together()
-    return returned
+    return _write_all(file_name(run.id, f"result-{line.rank}.bin"), values, problems, whole, line)
 
 
 def _read_along(values: list[Any]) -> None:
@@ -51,8 +52,9 @@ def _read_along(values: list[Any]) -> None:
             _ResultWriter(None, {}).add("", value)
 
 
-def _write_all(values: dict[str, Any], problems: dict[str, str], whole: dict[int, Any], line: Uplink) -> Returned:
-    file = f"result-{line.rank}.bin"
+def _write_all(
+    file: str, values: dict[str, Any], problems: dict[str, str], whole: dict[int, Any], line: Uplink
+) -> Returned:
     as_weights: dict[str, str] = {}
     while values:
         name, problem = _write(os.path.join(line.folder, file), values, whole)

@@ -13,7 +13,7 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from ...system.imports import is_a
-from ..patches import torch_groups
+from .. import groups
 from . import sharded
 
 # Ranks may finish far apart, and if one dies meanwhile the agent stops the others.
@@ -25,11 +25,17 @@ class _Post(NamedTuple):
     needs: list[list[str]]  # For each tensor, all the paths that lead to it.
 
 
-def whole_tensors(namespace: Mapping[str, Any], wanted: Collection[str], returned: Collection[str]) -> dict[int, Any]:
-    """By the id of each sharded tensor under the `returned` names. Every rank calls this, with the same `wanted`."""
-    if not wanted or not sharded.may_exist() or (meeting := torch_groups.meet("results", _PATIENCE)) is None:
+def whole_tensors(
+    task: int, namespace: Mapping[str, Any], wanted: Collection[str], returned: Collection[str]
+) -> dict[int, Any]:
+    """Return the whole of each sharded tensor under the `returned` names, by the id of this rank's piece.
+
+    Every rank calls this, with the same `wanted`.
+    """
+    if not wanted or not sharded.may_exist() or (address := groups.store_address) is None:
         return {}
-    store, rank, world_size = meeting
+    store = groups.connect_to_store(address, f"results/{task}", _PATIENCE)
+    rank, world_size = address.rank, address.world_size
     held, needed = _survey(namespace, wanted, returned)
     own = _Post({path: sharded.full_shape(tensor) for path, tensor in held.items()}, needed)
     store.set(f"post/{rank}", pickle.dumps(own))
@@ -39,7 +45,7 @@ def whole_tensors(namespace: Mapping[str, Any], wanted: Collection[str], returne
     members = [each for each, post in posts.items() if post.holds]
     if not any(post.needs for post in posts.values()):
         return {}
-    group = torch_groups.side_group(store, members.index(rank), len(members), _PATIENCE)
+    group = groups.side_group(store, members.index(rank), len(members), _PATIENCE)
     whole = {}
     for receiver in members:
         for paths in posts[receiver].needs:

@@ -3,43 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from types import ModuleType
 from typing import Any
 
-from ...system.imports import is_a, when_imported
+from ...system.imports import is_a
 from ...system.torch_versions import DTENSOR_MODULES
+from ..patches import torch_meshes
 
 # Where a piece belongs: for each dimension its positions, or None for all of them. Then its values.
 # A ZeRO-3 piece is one run of the flattened tensor, so it names its first position only.
 Piece = tuple[list[Any], Any]
 
-_has_mesh = False
-
-
-def install() -> None:
-    when_imported("torch.distributed.device_mesh", _watch_meshes)
-
-
-def _watch_meshes(module: ModuleType) -> None:
-    real = module.DeviceMesh.__init__
-
-    @functools.wraps(real)
-    def init(*args: Any, **kwargs: Any) -> None:
-        global _has_mesh
-        _has_mesh = True
-        real(*args, **kwargs)
-
-    module.DeviceMesh.__init__ = init
-
 
 def may_exist() -> bool:
     """True on every rank if any holds a piece, since all of them take part in sharding."""
-    return _has_mesh or "deepspeed" in sys.modules
+    return torch_meshes.has_mesh or "deepspeed" in sys.modules
 
 
 def _is_zero_3(item: object) -> bool:

@@ -49,7 +49,7 @@ def unwrap(item: Any) -> Any:
 
 
 def make_plain(item: Any, whole: dict[int, Any]) -> Any:
-    """What to return in place of `item`. A module is changed in place, as its rank is about to exit.
+    """Return what goes to the notebook in place of `item`: a model without its wrapper, or a whole tensor.
 
     `whole` has the gathered form of sharded tensors, by their id.
     """
@@ -63,9 +63,7 @@ def make_plain(item: Any, whole: dict[int, Any]) -> Any:
         return item
     if not is_module:
         return _plain_tensor(item, whole)
-    if (inner := unwrap(item)) is item:
-        _strip(item)
-    return inner
+    return unwrap(item)
 
 
 def split_by(item: Any) -> str | None:
@@ -118,6 +116,35 @@ def _plain_tensor(tensor: Any, whole: dict[int, Any]) -> Any:
     return torch.nn.Parameter(values, tensor.requires_grad) if is_parameter else values
 
 
+def stripped(item: Any) -> Any:
+    """Return a shallow copy of a module without what training libraries put on it, or else the item itself.
+
+    The module is left as it is, since a later task may go on training it.
+    """
+    if not is_a(item, "torch.nn", "Module"):
+        return item
+    if not (sharded.may_exist() or "_original_forward" in vars(item) or _MARKS.intersection(vars(item))):
+        return item
+    return _stripped_copy(item)
+
+
+def _stripped_copy(module: Any) -> Any:
+    is_fsdp = is_a(module, "torch.distributed.fsdp", "FSDPModule")
+    copy: Any = object.__new__(type(module).__bases__[-1] if is_fsdp else type(module))
+    for name, value in vars(module).items():
+        vars(copy)[name] = value.copy() if "_hooks" in name and isinstance(value, dict) else value
+    _strip(copy)
+    return copy
+
+
+def _stripped_tree(module: Any) -> Any:
+    copy = _stripped_copy(module)
+    vars(copy)["_modules"] = {
+        name: part if part is None else _stripped_tree(part) for name, part in module._modules.items()
+    }
+    return copy
+
+
 def _strip(module: Any) -> None:
     state = vars(module)
     if "_original_forward" in state:  # Accelerate's mixed precision.
@@ -128,8 +155,6 @@ def _strip(module: Any) -> None:
         del state[name]
     if not sharded.may_exist():
         return
-    if is_a(module, "torch.distributed.fsdp", "FSDPModule"):
-        module.__class__ = type(module).__bases__[-1]
     state["_parameters"] = dict(dict.items(state["_parameters"]))  # ZeRO-3's own dict gathers on each lookup.
     removed_hooks: set[int] = set()
     for name, value in list(state.items()):
@@ -165,10 +190,8 @@ def with_state_dicts(value: Any) -> Any:
     model = unwrap(value)
     if any(map(split_by, model.modules())):
         return value
-    for module in model.modules():
-        _strip(module)
     # Sharded tensors are known by their id, so they must stay the same objects.
-    weights = model.state_dict(keep_vars=True)
+    weights = _stripped_tree(model).state_dict(keep_vars=True)
     return {name: _Detached(each) if is_a(each, "torch", "Tensor") else each for name, each in weights.items()}
 
 

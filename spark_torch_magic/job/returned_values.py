@@ -1,0 +1,50 @@
+"""Loads the values that ranks have returned."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..cell.submission import Submission
+from ..errors import RankError
+from ..runtime.pickling import payload
+from ..runtime.protocol.messages import Returned, Task
+from ..runtime.rank.execution import RESULT_NAME
+from .state import RankState
+
+
+def read_values(
+    submission: Submission, by_rank: Mapping[int, Returned], folder: str, ranks: Sequence[RankState]
+) -> tuple[list[dict[str, Any]], RankError | None]:
+    """Each rank's values by name, and an error if any that was asked for is missing."""
+    task, everything, error = submission.task, [], None
+    for rank in ranks:
+        values: dict[str, Any] = {}
+        returned = by_rank.get(rank.rank)
+        problems = list(returned.problems.values()) if returned else []
+        if returned is None:
+            wanted = [*(task.out if rank.rank == 0 else ()), *task.gather]
+            problems = [f"it left through os._exit before `{name}` was sent" for name in wanted[:1]]
+        elif returned.file:
+            try:
+                with open(os.path.join(folder, returned.file), "rb") as file:
+                    for name, value in payload.load(file, submission.context):
+                        values[name] = value
+            except Exception as problem:
+                problems.append(f"a value could not be rebuilt here ({type(problem).__name__}: {problem})")
+        everything.append(values)
+        if problems and error is None:
+            message = f"rank {rank.rank} on {rank.host} finished, but {'; and '.join(problems)}."
+            error = RankError(message, rank.rank, rank.host, 0)
+    if error is not None and task.kind != "function":
+        kept = ", ".join(dict.fromkeys(name for values in everything for name in values))
+        where = f" What did come back ({kept}) is in `job.results`; without --job, in `sys.last_value.job.results`."
+        error.args = (f"{error} No name was bound.{where if kept else ''}",)
+    return everything, error
+
+
+def return_value(task: Task, values: dict[str, Any]) -> Any:
+    if task.kind == "function":
+        return values.get(RESULT_NAME)
+    return values if task.out or task.gather else None

@@ -1,0 +1,19 @@
+"""The rendezvous store of a gang, which node 0 serves."""
+
+from __future__ import annotations
+
+import os
+import socket
+from typing import Any
+
+from ..system import torch_versions
+
+
+def serve_store(listener: int, *, multi_tenant: bool = False) -> Any:
+    """Serve the store on a socket that is already bound: no race for the port, and no other interface."""
+    from torch.distributed import TCPStore
+
+    with socket.socket(fileno=os.dup(listener)) as bound:
+        host, port = bound.getsockname()[:2]
+    options = torch_versions.store_server_options(listener)
+    return TCPStore(host, port, is_master=True, wait_for_workers=False, multi_tenant=multi_tenant, **options)

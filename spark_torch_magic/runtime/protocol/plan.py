@@ -1,0 +1,40 @@
+"""The shape of a gang."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+# Plain nccl would reject tensors on the CPU.
+GPU_BACKEND = "cpu:gloo,cuda:nccl"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How many ranks run on how many nodes, on which devices and over which backend."""
+
+    on_spark: bool
+    nodes: int
+    ranks_per_node: int
+    gpus_per_node: tuple[int, ...]  # Empty for a CPU job.
+    backend: str
+    # Where one machine holds every node: its devices, to be shared out in order. Repeats are shared GPUs.
+    gpus: tuple[str, ...] = ()
+    framework: str = "torch"
+    restarts: int = 0
+    gpu_resource: str = "gpu"
+    launcher: str = "builtin"
+
+    @property
+    def world_size(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+    @property
+    def shares_gpus(self) -> bool:
+        return len(set(self.gpus)) < len(self.gpus)
+
+    def ranks_of(self, node: int) -> range:
+        return range(node * self.ranks_per_node, (node + 1) * self.ranks_per_node)
+
+    def gpus_of(self, node: int) -> tuple[str, ...]:
+        start = sum(self.gpus_per_node[:node])
+        return self.gpus[start : start + self.gpus_per_node[node]] if self.gpus else ()

@@ -1,0 +1,23 @@
+"""IPython: `display` shows things in the rank's card. With no kernel, the real one would only print their repr.
+
+It also becomes a builtin, as it is in a notebook.
+"""
+
+from __future__ import annotations
+
+import builtins
+from types import ModuleType
+
+from ..display import display
+from .applying import replace, when_imported
+
+
+def install() -> None:
+    vars(builtins)["display"] = display
+    otherwise = "its display() prints plain text"
+    when_imported("IPython.core.display_functions", _patch, otherwise=otherwise, is_optional=True)  # From IPython 8.
+    when_imported("IPython.display", _patch, otherwise=otherwise)
+
+
+def _patch(module: ModuleType) -> None:
+    replace(module, "display", display)

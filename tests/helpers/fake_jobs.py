@@ -1,0 +1,80 @@
+"""A job without processes, for the view's tests to fill by hand."""
+
+import threading
+import time
+
+from spark_torch_magic.job.logs import RankLog
+from spark_torch_magic.job.state import JobState, RankState, Status
+from spark_torch_magic.runtime.protocol.messages import Phase
+
+PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
+FIGURE = {"text/plain": "<Figure size 640x480 with 1 Axes>", "image/png": PIXEL}
+
+
+class FakeJob:
+    def __init__(self, ranks=2, obeys_cancel=True, log_limit=1 << 30):
+        states = [RankState(rank, RankLog(log_limit), "node", "cpu", "running") for rank in range(ranks)]
+        self._state = self.state = JobState(1, "Cell In[5]", states, status=Status.RUNNING, phase=Phase.RUNNING)
+        self.calls = []
+        self._obeys_cancel = obeys_cancel
+        self._ended = threading.Event()
+
+    def say(self, rank, text):
+        self.state.ranks[rank].log.append(text if isinstance(text, bytes) else text.encode())
+
+    def end(self, status=Status.SUCCEEDED):
+        for rank in self.state.ranks:
+            if rank.phase == "running":
+                rank.phase = "finished" if status is Status.SUCCEEDED else "stopped"
+        self.state.ended_at = time.monotonic()
+        self.state.status = status
+        self._ended.set()
+
+    def fail(self, rank, why):
+        self.state.failed_rank, self.state.failure = rank, why
+        self.state.ranks[rank].phase = "failed"
+
+    def cancel(self):
+        self.calls.append("cancel")
+        if self._obeys_cancel:
+            self.end(Status.CANCELLED)
+
+    def _kill(self):
+        self.calls.append("kill")
+        self.end(Status.CANCELLED)
+
+    def wait(self, timeout=None):
+        self._ended.wait(timeout)
+        return self.state.status
+
+    def stacks(self):
+        return {rank.rank: "in <backward>" if rank.rank == 1 else "in all_reduce" for rank in self.state.ranks}
+
+
+def until(condition, timeout=20):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+    return result
+
+
+class FakeShell:
+    """Stands for IPython in a kernel that offers no hook for clicks."""
+
+    def __init__(self):
+        self.kernel = object()
+        self.display_pub = self
+        self.published = []
+
+    def publish(self, data, metadata, transient, update=False):
+        self.published.append(data)
+
+
+class Clock:
+    def __init__(self, monkeypatch):
+        self.now = time.monotonic()
+        monkeypatch.setattr(time, "monotonic", lambda: self.now)
+
+    def sleep(self, seconds):
+        self.now += seconds + 1e-6

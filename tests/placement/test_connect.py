@@ -1,0 +1,99 @@
+"""What only Spark Connect has. The contract tests cover each route as well."""
+
+import os
+import signal
+
+import pytest
+from helpers.places import SPARK_SLACK, Place
+from helpers.sparks import connect_kernel
+from helpers.support import assert_gone
+
+pytestmark = [pytest.mark.spark, pytest.mark.connect]
+
+
+@pytest.fixture(scope="module")
+def _client(tmp_path_factory, connect_server):
+    with connect_kernel(tmp_path_factory.mktemp("client"), connect_server.url) as kernel:
+        yield Place("connect", kernel, slack=SPARK_SLACK, executor_marker=connect_server.marker)
+
+
+@pytest.fixture
+def client(_client):
+    yield from _client.lend()
+
+
+def test_the_direct_route_is_found_and_then_no_relay_starts(client):
+    for has_tried in (False, True):
+        client.kernel.run("""
+            %%torch_distribute --job job --out relays
+            import psutil
+            marked = [p for p in psutil.process_iter() if p.name() == "stm-relay" and p.status() != "zombie"]
+            relays = sum(p.environ()["STM_TEST_MARKER"] == os.environ["STM_TEST_MARKER"] for p in marked)
+        """)
+        assert client.kernel.value("job._state.route, relays") == ("direct link", 0 if has_tried else 1)
+        client.assert_idle()
+
+
+def test_the_notebooks_tags_cancel_a_job_too(client):
+    client.kernel.run("spark.addTag('mine')")
+    client.kernel.run("%%torch_distribute --background --job job --grace 0\nresist(f'rank{rank}')")
+    pids = client.pids("rank0", "rank1")
+    assert client.kernel.value("len(spark.interruptTag('mine')), spark.clearTags(), str(job.wait())") == (
+        1,
+        None,
+        "cancelled",
+    )
+    assert_gone(pids, client.slack)
+
+
+@pytest.mark.parametrize("link", ["direct", "spark"])
+def test_500_mib_go_there_and_back(client, link):
+    client.kernel.run("big = torch.arange(500 << 17)")
+    client.kernel.run(f"%%torch_distribute -n 1 --link {link} --out back\nback = big")
+    assert client.kernel.value("torch.equal(big, back)")
+
+
+def test_with_no_route_large_variables_are_refused_and_checkpoints_say_why(client):
+    kernel = client.kernel
+    kernel.run("big = torch.zeros(500 << 18)")
+    message = kernel.fail("%%torch_distribute --link none\nbig", "LaunchError").message
+    assert "500.0 MiB" in message
+    assert "100.0 MiB" in message
+    reply = kernel.fail("%%torch_distribute --link none --checkpoint-dir c\nload_checkpoint()", "RankError")
+    assert "need a live route" in reply.message
+    assert reply.text.count("There is no live link") == 1
+
+
+@pytest.mark.parametrize("link", ["direct", "none"])
+def test_a_job_with_too_few_slots_says_so_and_gives_up(client, link):
+    kernel = client.kernel
+    kernel.run("%config TorchDistribute.startup_timeout = 7")
+    try:
+        reply = kernel.fail(f"%%torch_distribute -n 3 --link {link}\npass", "LaunchError")
+    finally:
+        kernel.run("%config TorchDistribute.startup_timeout = 300")
+    assert "waiting for 3 slots" in reply.message
+    assert "fewer slots" in reply.text
+
+
+def test_local_mode_runs_on_the_client_and_otherwise_the_servers_gpus_are_shared_out(client):
+    kernel = client.kernel
+    kernel.run("""
+        def where():
+            return os.environ["STM_TEST_MARKER"], os.environ["CUDA_VISIBLE_DEVICES"]
+        here = TorchDistributor(1, env={"CUDA_VISIBLE_DEVICES": "7"}).run(where)
+        there = TorchDistributor(2, local_mode=False).submit(where).results
+    """)
+    assert kernel.value("here") == (kernel.marker, "7")
+    assert kernel.value("there") == [(client.executor_marker, "0"), (client.executor_marker, "1")]
+
+
+def test_ranks_stop_when_the_kernel_is_killed(tmp_path, connect_server):
+    with connect_kernel(tmp_path, connect_server.url) as kernel:
+        place = Place("connect", kernel, executor_marker=connect_server.marker)
+        place.reset()
+        kernel.run("%%torch_distribute --link direct --background --grace 0.5\nresist(f'rank{rank}')")
+        pids = place.pids("rank0", "rank1")
+        os.kill(kernel.pid, signal.SIGKILL)
+        assert_gone(pids, SPARK_SLACK)
+        place.assert_idle()

@@ -1,0 +1,207 @@
+"""Spark across separate hosts, whose Python lacks this package and which cannot see the notebook's folder."""
+
+import contextlib
+import os
+import signal
+import site
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers.hosts import network
+from helpers.places import SPARK_SLACK, Place
+from helpers.sparks import ConnectServer, Daemon, classic_kernel, connect_kernel, spark_env
+from helpers.support import assert_gone, runtime_processes, wait_until
+
+pytestmark = [pytest.mark.spark, pytest.mark.namespaces]
+TRAIN = """
+    %%torch_distribute --out model --gather seen --job job
+    import importlib.util, own_module
+    model = DDP(nn.Linear(2, 1))
+    model(torch.ones(2) * rank).backward()
+    hidden = not os.path.exists(own_module.NOTEBOOK), "runtime-" in importlib.util.find_spec("spark_torch_magic").origin
+    seen = os.environ["GLOO_SOCKET_IFNAME"], model.module.weight.grad.tolist(), hidden
+"""
+COUNT = """
+    %%torch_distribute --background --job job --gather count
+    check_in(f"rank{rank}")
+    count = 0
+    while not os.path.exists(f"{HERE}/enough.pids"):
+        print(count); count += 1
+        time.sleep(0.01)
+    dist.barrier()
+    check_in(f"done{rank}")
+"""
+RESIST = "%%torch_distribute --background --job job --grace 0.5\nresist(f'rank{rank}')"
+
+
+def bare_python(folder):
+    """An interpreter with all of ours but this package and tqdm."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    (packages,) = folder.glob("lib/*/site-packages")
+    for entry in Path(site.getsitepackages()[0]).iterdir():
+        if not any(name in entry.name for name in ("spark_torch_magic", "cloudpickle", "tqdm")):
+            (packages / entry.name).symlink_to(entry)
+    return folder / "bin" / "python"
+
+
+def hiding(folder):
+    """`ip netns exec` gives each command mounts of its own, so this hides the folder from it alone."""
+    return ("sh", "-c", 'mount -t tmpfs hidden "$0" && exec "$@"', folder)
+
+
+class Remote(Place):
+    """Ranks check in through a folder that the test watches, since they cannot see the notebook's."""
+
+    def reset(self):
+        super().reset()
+        self.kernel.run(f"HERE = {str(self.meeting_point)!r}")
+
+    @property
+    def meeting_point(self):
+        return self.kernel.folder.parent
+
+    def assert_trains(self):
+        (self.kernel.folder / "own_module.py").write_text(f"NOTEBOOK = {str(self.kernel.folder / 'own_module.py')!r}")
+        self.kernel.run(TRAIN)
+        assert self.kernel.value("seen") == [(self.interface, [[0.5, 0.5]], (True, True))] * 2
+
+    def assert_no_line_lost(self):
+        assert self.kernel.value("str(job.wait())") == "succeeded"
+        for rank, count in enumerate(self.kernel.value("count")):
+            # These hosts have no DNS, which torch's store mentions.
+            lines = [line for line in self.kernel.value(f"job.logs({rank})").splitlines() if "[c10d]" not in line]
+            assert lines == [str(number) for number in range(count)]
+
+
+@pytest.fixture(scope="module")
+def _standalone(tmp_path_factory):
+    """A master and the notebook on one host, and two workers on hosts of their own."""
+    tmp_path = tmp_path_factory.mktemp("standalone")
+    notebooks = tmp_path / "notebooks"
+    notebooks.mkdir()
+    python = bare_python(tmp_path / "python")
+    with network(3) as (driver, *executors), contextlib.ExitStack() as stack:
+        url, small = f"spark://{driver.address}:7077", {"SPARK_DAEMON_JAVA_OPTS": "-XX:TieredStopAtLevel=1"}
+        arguments = ["spark-class", "org.apache.spark.deploy.master.Master", "--host", driver.address]
+        env = {**spark_env(driver.address), **small}
+        stack.enter_context(Daemon(tmp_path, arguments, "elected leader", env, driver.prefix)).wait()
+        workers = []
+        for host in executors:
+            arguments = ["spark-class", "org.apache.spark.deploy.worker.Worker", "--host", host.address, "--cores", "1"]
+            arguments += ["--work-dir", tmp_path / host.namespace, url]
+            env = {
+                **spark_env(host.address, python),
+                **small,
+                "SPARK_LOCAL_DIRS": str(tmp_path / f"{host.namespace}-tmp"),
+            }
+            prefix = (*host.prefix, *hiding(notebooks))
+            workers.append(stack.enter_context(Daemon(tmp_path, arguments, "Successfully registered", env, prefix)))
+        for worker in workers:
+            worker.wait()
+        conf, env = {"spark.driver.host": driver.address}, spark_env(driver.address, python)
+        kernel = stack.enter_context(classic_kernel(notebooks, url, conf, env, prefix=driver.prefix))
+        wait_until(lambda: kernel.value("spark.sparkContext._jsc.sc().getExecutorMemoryStatus().size()") == 3, 120)
+        place = Remote("standalone", kernel)
+        place.interface, place.hosts, place.workers = "net0", (driver, *executors), workers
+        yield place
+
+
+@pytest.fixture
+def standalone(_standalone):
+    yield from _standalone.lend()
+    for host in _standalone.hosts:
+        host.filter()
+    for worker in _standalone.workers:
+        wait_until(lambda marker=worker.marker: not runtime_processes(marker), SPARK_SLACK)
+
+
+def cut_the_link(place):
+    driver = place.hosts[0]
+    lines = subprocess.run(
+        [*driver.prefix, "ss", "-Hltnp"], capture_output=True, text=True, check=True
+    ).stdout.splitlines()
+    (ours,) = [line.split()[3] for line in lines if f"pid={place.kernel.pid}," in line and driver.address in line]
+    driver.filter(f"tcp dport {ours.rpartition(':')[2]} drop")
+
+
+def test_executors_train_without_this_package_or_the_notebooks_folder(standalone):
+    standalone.assert_trains()
+
+
+def test_a_package_that_only_the_notebook_has_is_named(standalone):
+    kernel = standalone.kernel
+    kernel.run("import tqdm")
+    message = kernel.fail("%%torch_distribute\ntqdm.trange(1)", "LaunchError").message
+    assert f"The notebook has tqdm {kernel.value('tqdm.__version__')}" in message
+
+
+def test_a_job_outlasts_its_link_and_loses_no_line(standalone):
+    kernel = standalone.kernel
+    kernel.run(COUNT)
+    standalone.pids("rank0", "rank1")
+    cut_the_link(standalone)
+    wait_until(lambda: kernel.value("any('link' in notice for notice in job._state.notices)"))
+    (standalone.meeting_point / "enough.pids").touch()
+    standalone.assert_no_line_lost()
+    assert kernel.value("len(job._state.notices)") == 1
+
+
+@pytest.mark.parametrize("is_cut", [False, True], ids=["over the link", "with the link cut"])
+def test_cancel_ends_every_process_on_other_hosts(standalone, is_cut):
+    standalone.kernel.run(RESIST)
+    pids = standalone.pids("rank0", "rank1")
+    if is_cut:
+        cut_the_link(standalone)
+    assert "cancelled" in standalone.kernel.run("%torch_cancel").text
+    assert_gone(pids, SPARK_SLACK)
+
+
+def test_executors_that_cannot_reach_each_other_are_named_by_address(standalone):
+    _, first, second = standalone.hosts
+    first.filter(f"ip saddr {second.address} drop")
+    run = "TorchDistributor(2, local_mode=False, use_gpu=False, startup_timeout=20).run(print)"
+    assert " at 10.77.0." in standalone.kernel.fail(run, "LaunchError").message
+
+
+@pytest.mark.connect
+def test_a_connect_client_that_accepts_no_connection(tmp_path):
+    notebooks = tmp_path / "notebooks"
+    notebooks.mkdir()
+    with network(2) as (cluster, laptop), contextlib.ExitStack() as stack:
+        no_dialling_in = "tcp flags & (syn | ack) == syn drop"
+        laptop.filter(no_dialling_in)
+        prefix = (*cluster.prefix, *hiding(notebooks))
+        server = stack.enter_context(ConnectServer(tmp_path, cluster.address, prefix=prefix))
+        kernel = stack.enter_context(connect_kernel(notebooks, server.url, prefix=laptop.prefix))
+        place = Remote("connect", kernel, executor_marker=server.marker)
+        place.interface = "lo"
+        place.reset()
+        place.assert_trains()
+        assert kernel.value("job._state.route") == "link through Spark"
+        assert (
+            "could not connect to 10.77.0.2:"
+            in kernel.fail("%%torch_distribute --link direct\npass", "LaunchError").message
+        )
+
+        kernel.run(COUNT)
+        place.pids("rank0", "rank1")
+        wait_until(lambda: kernel.value("bool(job.logs(0))"))
+        laptop.filter("drop")
+        time.sleep(20)  # The outage itself.
+        laptop.filter(no_dialling_in)
+        size = kernel.value("len(job.logs(0))")
+        wait_until(lambda: kernel.value("len(job.logs(0))") > size)
+        (tmp_path / "enough.pids").touch()
+        place.assert_no_line_lost()
+
+        place.reset()
+        kernel.run(RESIST)
+        pids = place.pids("rank0", "rank1")
+        os.kill(kernel.pid, signal.SIGKILL)
+        assert_gone(pids, 60)
+        place.assert_idle()
+        assert psutil.Process(server.process.pid).is_running()

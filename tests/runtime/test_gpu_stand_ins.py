@@ -1,0 +1,212 @@
+"""What goes wrong on GPUs, shown on the CPU by stand-ins. `tests/gpu` has the tests for real ones."""
+
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from helpers.kernels import Kernel
+from helpers.places import Place
+
+from spark_torch_magic.placement import local as local_placement
+from spark_torch_magic.runtime.rank import cuda
+from spark_torch_magic.runtime.system import devices
+from spark_torch_magic.settings import Settings
+
+# From torch 2.6, with the paths shortened.
+WATCHDOG_OUTPUT = """\
+[rank0]:[E101 10:10:00.1 ProcessGroupNCCL.cpp:629] [Rank 0] Watchdog caught collective operation timeout: \
+WorkNCCL(SeqNum=3, OpType=ALLREDUCE, NumelIn=1, NumelOut=1, Timeout(ms)=600000) ran for 600012 milliseconds before \
+timing out.
+terminate called after throwing an instance of 'c10::DistBackendError'
+Exception raised from checkTimeout at ProcessGroupNCCL.cpp:632 (most recent call first):
+""" + "".join(f"frame #{number}: <unknown function> + 0x145c0 (0x7f0 in libtorch.so)\n" for number in range(12))
+GPU_TENSOR = """
+    class OnGpu(torch.Tensor):
+        is_cuda = True
+        def __float__(self):
+            if (value := self.item()) == 1:
+                {}
+            return value
+    def on_gpu(value):
+        return torch.tensor(float(value)).as_subclass(OnGpu)
+"""
+
+
+@pytest.fixture(scope="module")
+def _two_gpus(tmp_path_factory):
+    env = {"PYTHONPATH": str(Path(__file__).parents[1] / "helpers" / "fake_gpus"), "CUDA_VISIBLE_DEVICES": "4,6"}
+    with Kernel(tmp_path_factory.mktemp("gpus"), env) as kernel:
+        yield Place("local", kernel)
+
+
+@pytest.fixture
+def two_gpus(_two_gpus):
+    for place in _two_gpus.lend():
+        yield place.kernel
+
+
+def test_a_rank_waits_for_its_own_gpu_before_it_returns_and_a_late_cuda_error_is_its_failure(two_gpus):
+    two_gpus.run("%%torch_distribute --job job\npass")
+    assert two_gpus.value("job.logs(0), job.logs(1)") == ("synchronised 0\n", "synchronised 1\n")
+    cell = """
+        %%torch_distribute --out trained
+        def fail(index):
+            raise RuntimeError("CUDA error: device-side assert triggered")
+        torch.cuda.synchronize, trained = fail, True
+    """
+    assert "device-side assert" in two_gpus.fail(cell, "RankError").message
+
+
+@pytest.mark.parametrize(
+    "own_group",
+    ["", "dist.init_process_group('nccl')", "dist.destroy_process_group(); dist.init_process_group(backend='NCCL')"],
+)
+def test_gpu_groups_take_cpu_tensors_and_are_still_called_nccl(two_gpus, own_group):
+    two_gpus.run(f"""
+        %%torch_distribute --gather got
+        {own_group}
+        got = []
+        for group in (None, dist.new_group([0, 1]), dist.new_group(backend="nccl")):
+            dist.all_reduce(count := torch.tensor([rank + 1]), group=group)
+            got.append((count.item(), dist.get_backend(group) == "nccl", dist.get_backend_config(group)))
+    """)
+    assert two_gpus.value("got") == [[(3, True, "cpu:gloo,cuda:nccl")] * 3] * 2
+
+
+def test_an_explicit_nccl_is_plain(two_gpus):
+    reply = two_gpus.fail("%%torch_distribute --backend nccl\ndist.all_reduce(torch.ones(1))", "RankError")
+    assert "No backend type associated with device type cpu" in reply.message
+
+
+def test_more_ranks_than_gpus_share_them_over_gloo(two_gpus):
+    reply = two_gpus.run("""
+        %%torch_distribute -n 3 --gather got
+        dist.init_process_group("nccl")
+        dist.all_reduce(total := torch.ones(1), group=dist.new_group(backend="nccl"))
+        got = str(device), os.environ["CUDA_VISIBLE_DEVICES"], dist.get_backend_config(), total.item()
+    """)
+    assert two_gpus.value("got") == [(f"cuda:{index}", "4,6", "cpu:gloo,cuda:gloo", 3) for index in (0, 1, 0)]
+    assert "3 ranks share 2 GPUs" in reply.text
+    assert "cannot share" in two_gpus.fail("%%torch_distribute -n 3 --backend nccl\npass", "LaunchError").message
+    reply = two_gpus.fail(
+        "%%torch_distribute -n 3\nraise RuntimeError('CUDA error: invalid device ordinal')", "RankError"
+    )
+    assert "use `device`" in reply.message
+
+
+def test_a_variable_that_comes_too_late_for_cuda_points_to_env(two_gpus):
+    reply = two_gpus.run("""
+        %%torch_distribute
+        os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
+        os.environ.update(PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True", CUBLAS_WORKSPACE_CONFIG=":4096:8")
+        os.environ.setdefault("TORCH_NCCL_BLOCKING_WAIT", "1")
+        os.environ["CUDA_VISIBLE_DEVICES"] = "4,6"
+    """)
+    told = [line.split()[2] for line in reply.text.splitlines() if "Pass --env" in line]
+    assert told == ["CUDA_LAUNCH_BLOCKING", "PYTORCH_CUDA_ALLOC_CONF", "TORCH_NCCL_BLOCKING_WAIT"]
+    two_gpus.run("def early(): os.environ['CUDA_LAUNCH_BLOCKING'] = '1'")
+    assert "--env" not in two_gpus.run("TorchDistributor(2).run(early)").text
+
+
+@pytest.mark.parametrize("reading", ["raise RuntimeError('CUDA error')", "time.sleep(600)"], ids=["broken", "stuck"])
+def test_a_gpu_value_that_cannot_be_read_does_not_hide_the_error(kernel, reading):
+    kernel.run(GPU_TENSOR.format(reading))
+    cell = """
+        %%torch_distribute -n 1 --job job --timeout 20 --grace 0
+        report(loss=on_gpu(0)); report(loss=on_gpu(1))
+        raise RuntimeError("CUDA error: an illegal memory access")
+    """
+    assert "illegal memory access" in kernel.fail(cell, "RankError").message
+    assert kernel.value("[point['loss'] for point in job.metrics]") == [0]
+
+
+def test_gpu_values_all_arrive_and_in_order(kernel):
+    kernel.run(GPU_TENSOR.format("time.sleep(0.1)"))
+    kernel.run("%%torch_distribute -n 1 --job job\nfor step in range(500): report(loss=on_gpu(step)); report(lr=step)")
+    assert kernel.value("[(p['step'], p.get('loss', p.get('lr'))) for p in job.metrics]") == [
+        (step, step // 2) for step in range(1000)
+    ]
+
+
+@pytest.mark.parametrize("other_rank", ["pass", "time.sleep(600)"], ids=["finished", "slow"])
+def test_nccls_watchdog_is_quoted_and_its_victim_is_not_blamed(kernel, other_rank):
+    kernel.run(f"OUTPUT = {WATCHDOG_OUTPUT!r}")
+    cell = f"""
+        %%torch_distribute
+        import atexit
+        if rank == 0:
+            while not os.path.exists("rank1.pids"):
+                time.sleep(0.01)
+            print(OUTPUT, end=""); os.abort()
+        atexit.register(check_in, "rank1") if {other_rank == "pass"} else check_in("rank1")
+        {other_rank}
+    """
+    message = kernel.fail(cell, "RankError").message
+    assert message.startswith("rank 1 finished while rank 0" if other_rank == "pass" else "rank 0 on")
+    assert "\n    Watchdog caught collective operation timeout: WorkNCCL(SeqNum=3, OpType=ALLREDUCE" in message
+    assert "frame #" not in message
+
+
+def test_sharded_tensors_are_gathered_whatever_the_default_device(kernel):
+    kernel.run("""
+        %%torch_distribute --out table
+        from torch.distributed.tensor import Shard, distribute_tensor
+        table = distribute_tensor(torch.arange(6.0).view(3, 2), dist.init_device_mesh("cpu", (2,)), [Shard(0)])
+        torch.set_default_device("meta")
+    """)
+    assert kernel.value("table.tolist()") == [[0, 1], [2, 3], [4, 5]]
+
+
+@pytest.fixture
+def amd_machine(tmp_path, monkeypatch):
+    """One CPU and three GPUs, as the kernel's driver lists them. Returns a function that installs a build of torch."""
+    for node, simd_count in enumerate([0, 440, 440, 440]):
+        (tmp_path / "nodes" / str(node)).mkdir(parents=True)
+        (tmp_path / "nodes" / str(node) / "properties").write_text(f"cpu_cores_count 0\nsimd_count {simd_count}\n")
+    monkeypatch.setattr(devices, "AMD_NODES", tmp_path / "nodes")
+    monkeypatch.setattr(devices, "_nvidia_gpus", tuple)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.delitem(sys.modules, "torch", raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch" / "__init__.py").touch()
+    devices.machine_gpus.cache_clear()
+    version = "cuda: Optional[str] = None\nhip: Optional[str] = {!r}\n"
+    yield lambda hip: (tmp_path / "torch" / "version.py").write_text(version.format(hip))
+    devices.machine_gpus.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("env", "expected"),
+    [({}, "0,1,2"), ({"HIP_VISIBLE_DEVICES": "2,1"}, "2,1"), ({"ROCR_VISIBLE_DEVICES": "1,2"}, "0,1")],
+)
+def test_a_rocm_build_uses_amds_gpus(amd_machine, monkeypatch, env, expected):
+    amd_machine(hip="6.2.41133")
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    assert local_placement.LocalPlacement(Settings()).env["CUDA_VISIBLE_DEVICES"] == expected
+    narrowed = local_placement.LocalPlacement(Settings(1)).env
+    assert narrowed.get("HIP_VISIBLE_DEVICES", expected[0]) == narrowed["CUDA_VISIBLE_DEVICES"] == expected[0]
+
+
+def test_a_cpu_build_beside_gpus_is_pointed_out(amd_machine):
+    amd_machine(hip=None)
+    assert "torch is a CPU build" in local_placement.LocalPlacement(Settings()).notices[0]
+    assert local_placement.LocalPlacement(Settings(use_gpu=False)).notices == []
+
+
+@pytest.mark.parametrize(
+    ("built_for", "complaint", "remedy"),
+    [
+        (None, "", "is a CPU build. Install a CUDA or ROCm build"),
+        ("13.0", "The NVIDIA driver on your system is too old (found version 12020). Please go", "12020). Update the"),
+        ("13.0", "No CUDA GPUs are available", "No CUDA GPUs are available. Check the driver"),
+    ],
+)
+def test_unusable_gpus_get_the_remedy_for_their_cause(built_for, complaint, remedy):
+    with (
+        mock.patch("torch.version.cuda", built_for),
+        mock.patch("torch.cuda.init", side_effect=RuntimeError(complaint)),
+    ):
+        assert remedy in cuda.why_unusable()

@@ -1,0 +1,127 @@
+"""The live link's parts, without Spark."""
+
+import pickle
+import queue
+import socket
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from spark_torch_magic.placement.spark.stage_errors import why_no_relay
+from spark_torch_magic.runtime.link import tcp
+from spark_torch_magic.runtime.link.channel import RECONNECTED, Channel
+from spark_torch_magic.runtime.link.relay import Relay
+from spark_torch_magic.runtime.protocol.messages import Output
+from spark_torch_magic.runtime.system import network
+
+STEPS = st.lists(st.sampled_from(["post", "send", "lose", "repeat", "acknowledge", "reconnect"]), max_size=40)
+
+
+def misbehave(steps):
+    received, posted = [], []
+    sender, receiver = Channel("", print), Channel("", received.append)
+    for step in steps:
+        if step == "post":
+            posted.append(Output(0, str(len(posted)).encode()))
+            sender.post(posted[-1])
+        elif step == "reconnect":
+            sender.receive(RECONNECTED)
+        elif step == "acknowledge":
+            if packet := receiver.next_packet(0):
+                sender.receive(packet)
+        elif packet := sender.next_packet(0):
+            for _ in range({"lose": 0, "send": 1, "repeat": 2}[step]):
+                receiver.receive(packet)
+        assert received == posted[: len(received)]
+    return sender, receiver, posted, received
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(STEPS)
+def test_a_link_that_comes_back_delivers_every_message_once_and_in_order(steps):
+    sender, receiver, posted, received = misbehave(steps)
+    for end in (sender, receiver):
+        end.receive(RECONNECTED)
+    receiver.receive(sender.next_packet(0))
+    assert received == posted
+    sender.receive(receiver.next_packet(0))
+    assert list(sender.remainder()) == []
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(STEPS)
+def test_a_link_that_stays_down_leaves_the_rest_to_the_tasks_rows(steps):
+    sender, receiver, posted, received = misbehave(steps)
+    for number, frame in sender.remainder():
+        receiver.receive_frame(number, frame)
+    assert received == posted
+
+
+def test_with_no_link_each_rank_keeps_its_own_tail():
+    channel = Channel("", print)
+    channel.post(Output(1, b"quiet"))
+    for number in range(100):
+        channel.post(Output(0, b"%02d" % number))
+    assert channel.shed(5)
+    assert [pickle.loads(frame).data for _, frame in channel.remainder()] == [b"quiet", b"97", b"98", b"99"]
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "::1"])
+def test_callers_without_the_secret_are_dropped_and_disturb_nobody(host):
+    try:
+        tcp.listen(host).close()
+    except OSError:
+        pytest.skip("no IPv6 loopback")
+    served = queue.SimpleQueue()
+    hub = tcp.Hub(host, b"secret", lambda node, line: served.put((node, line.recv())))
+    try:
+        with socket.create_connection((host, hub.port)), socket.create_connection((host, hub.port)) as garbage:
+            garbage.sendall(b"\x7f" * 100)
+            with pytest.raises(OSError, match="does not belong"):
+                tcp.dial(host, hub.port, b"wrong", 1, 5)
+            with tcp.dial(host, hub.port, b"secret", 2, 5) as line:
+                line.send("hello")
+                assert served.get(timeout=30) == (2, "hello")
+        assert served.empty()
+    finally:
+        hub.close()
+
+
+def test_a_repeated_poll_gets_the_same_answer_and_delivers_once():
+    relay = Relay("127.0.0.1", b"secret", 1)
+
+    def poll(number, packets):
+        with tcp.dial("127.0.0.1", relay.for_polls.port, b"secret", 0, 5) as line:
+            line.send_bytes(pickle.dumps((number, packets)))
+            return pickle.loads(line.recv_bytes())
+
+    try:
+        with tcp.dial("127.0.0.1", relay.for_tasks.port, b"secret", 0, 5) as task:
+            task.send_bytes(b"up")
+            number, answers = 0, []
+            while (0, b"up") not in answers:
+                answers = poll(number := number + 1, [])
+            assert poll(number, []) == answers
+            for again in (number + 1, number + 1, number + 2):
+                assert poll(again, [(0, b"down %d" % (again - number))]) == []
+            assert [task.recv_bytes(), task.recv_bytes()] == [b"down 1", b"down 2"]
+    finally:
+        relay.for_tasks.close()
+        relay.for_polls.close()
+
+
+@pytest.mark.parametrize(("given", "host"), [("10.0.0.1:7", "10.0.0.1"), ("[fd00::1]:7", "fd00::1"), ("node", "node")])
+def test_spark_addresses_are_split(given, host):
+    assert network.host_of(given) == host
+
+
+@pytest.mark.parametrize(
+    ("cause", "words"),
+    [
+        ("Python in worker has different version: 3.13 than that in driver: 3.11", "3.13 and the notebook's is 3.11"),
+        ("PermissionError: no subprocesses here", "table functions (PermissionError: no subprocesses here)"),
+    ],
+)
+def test_a_relay_that_cannot_start_names_the_cause(cause, words):
+    assert words in why_no_relay(RuntimeError(f"Failed to analyze: Traceback (most recent call last):\n{cause}"))

@@ -1,0 +1,228 @@
+import gc
+import re
+import threading
+
+import comm
+import pytest
+from helpers.fake_jobs import FIGURE, PIXEL, Clock, FakeJob, FakeShell, until
+from ipywidgets.widgets.widget import _instances as open_widgets
+
+from spark_torch_magic.job.state import Status
+from spark_torch_magic.view import formatting, kernel_hook, record
+from spark_torch_magic.view.feed import Feeds
+from spark_torch_magic.view.frontend import Frontend
+from spark_torch_magic.view.live import WIDGET_VIEW, LiveView
+
+HOSTILE = "<script>alert(1)</script>"
+
+
+class Screen:
+    """A live view whose messages are counted instead of sent, ticked by a made-up clock."""
+
+    def __init__(self, job, monkeypatch, blocking=False):
+        self.clock, self.shell, self.messages = Clock(monkeypatch), FakeShell(), []
+        screen = self
+
+        class Counted(comm.base_comm.BaseComm):
+            def publish_msg(self, msg_type, data=None, **_):
+                screen.messages.append((screen.clock.now, len(str(data))))
+
+        monkeypatch.setattr(comm, "create_comm", Counted)
+        self.view = LiveView(job, Frontend(self.shell, True, True), blocking=blocking)
+
+    def tick(self):
+        self.clock.now += self.view.pause
+        self.view.tick()
+
+    def widgets(self, root=None):
+        root = root or open_widgets[self.shell.published[-1][WIDGET_VIEW]["model_id"]]
+        return [root, *(one for child in getattr(root, "children", ()) for one in self.widgets(child))]
+
+    def html(self):
+        return "".join(getattr(widget, "value", "") for widget in self.widgets())
+
+    def control(self, description):
+        return next((one for one in self.widgets() if getattr(one, "description", "") == description), None)
+
+
+@pytest.fixture
+def show(monkeypatch):
+    screens = []
+
+    def show(job, **options):
+        screens.append(Screen(job, monkeypatch, **options))
+        screens[-1].tick()
+        return screens[-1]
+
+    yield show
+    for screen in screens:
+        screen.view.finish()
+
+
+def ranks_with_cards(html):
+    return [int(number) for number in re.findall(r"<b>rank (\d+)</b>", html)]
+
+
+def hostile_job():
+    job = FakeJob()
+    state, rank = job.state, job.state.ranks[0]
+    state.title = state.stall = state.route = rank.host = rank.device = HOSTILE
+    state.spark_ui, rank.rows = f'http://x/">{HOSTILE}', {HOSTILE: 5}
+    state.notify(HOSTILE)
+    state.metrics.add(0, [(1, 0.0, {HOSTILE: 1.0})])
+    job.say(0, f"{HOSTILE}\n{HOSTILE}")
+    job.fail(0, HOSTILE)
+    rank.show({"text/plain": HOSTILE, "image/png": f'">{HOSTILE}'})
+    rank.show({"text/plain": "", "text/html": "<table>meant</table>"})
+    return job
+
+
+def test_text_stays_text_and_displayed_html_stays_html(show):
+    screen = show(job := hostile_job())
+    screen.tick()
+    for html in (screen.html(), record.bundle(job.state, Feeds())["text/html"]):
+        assert "<script" not in html
+        assert html.count("&lt;script&gt;") >= 10
+        assert "<table>meant</table>" in html
+
+
+def test_a_card_shows_what_is_known_of_its_rank(show):
+    job = FakeJob()
+    rank = job.state.ranks[1]
+    rank.cpu_percent, rank.memory_bytes, rank.gpu_memory_bytes, rank.rows = (
+        97.2,
+        300 << 20,
+        3 << 30,
+        {"df": 1200},
+    )
+    assert "df: 1,200 rows · CPU 97% · RAM 300 MiB · GPU 3.0 GiB" in show(job).html()
+
+
+def test_a_short_job_costs_no_widgets(monkeypatch):
+    job = FakeJob()
+    screen = Screen(job, monkeypatch, blocking=True)
+    job.say(1, "quick")
+    job.end()
+    screen.view.finish()
+    assert screen.messages == []
+    assert [data["text/plain"].splitlines()[0] for data in screen.shell.published] == ["[rank 1] quick"]
+
+
+def test_without_a_hook_a_blocking_cell_has_no_dead_controls(show):
+    screen = show(FakeJob(64), blocking=True)
+    assert "interrupt to cancel" in screen.html()
+    assert [screen.control(name) for name in ("Cancel", "Stacks", "Show ranks")] == [None] * 3
+
+
+def test_stacks_are_grouped_and_kept_in_the_record(show):
+    screen = show(job := FakeJob(4))
+    screen.control("Stacks").click()
+    until(lambda: screen.tick() or "Stacks at" in screen.html())
+    screen.control("Cancel").click()
+    screen.tick()
+    assert job.calls == ["cancel"]
+    screen.view.finish()
+    groups = re.findall(r"<b>([^<]*)</b></div><pre>([^<]*)", screen.shell.published[-1]["text/html"])
+    assert groups == [("rank 1", "in &lt;backward&gt;"), ("ranks 0, 2-3", "in all_reduce")]
+
+
+def test_many_ranks_get_a_grid_a_choice_and_the_culprit(show):
+    screen = show(job := FakeJob(256))
+    assert screen.html().count('title="rank ') == 256
+    assert ranks_with_cards(screen.html()) == [0, 1, 2, 3]
+    job.say(201, "said while hidden\n")
+    job.fail(77, "rank 77 died")
+    screen.control("Show ranks").value = "200-201, 999"
+    for _ in range(15):
+        screen.tick()
+    assert ranks_with_cards(screen.html()) == [200, 201, 77]
+    assert "said while hidden" in screen.html()
+    (culprit,) = (widget for widget in screen.widgets() if "stm-culprit" in widget._dom_classes)
+    assert ranks_with_cards(culprit.children[0].value) == [77]
+
+
+@pytest.mark.parametrize(
+    ("text", "numbers"),
+    [("0-2, 7", [0, 1, 2, 7]), ("5 3 5", [5, 3]), ("9 - 8", [8, 9]), ("8-999999999", [8, 9]), ("all", [])],
+)
+def test_choices_of_ranks(text, numbers):
+    assert formatting.parse_ranges(text, 10) == numbers
+
+
+@pytest.mark.parametrize("ranks", [8, 16])
+def test_a_flood_stays_within_the_message_budget_and_leaks_nothing(ranks, show, monkeypatch):
+    gc.collect()
+    before = set(open_widgets)
+    screen = show(job := FakeJob(ranks))
+    for tick in range(60):
+        for rank in job.state.ranks:
+            job.say(rank.rank, "some line of output\n" * 3000 + f"tick {tick}\n\rbar {tick}")
+            rank.cpu_percent = tick
+            rank.show(FIGURE)
+        job.state.metrics.add(0, [(tick, 0.0, {"loss": tick})])
+        screen.tick()
+    times = [time for time, _ in screen.messages]
+    assert min(later - time for time, later in zip(times, times[100:], strict=False)) >= 1
+    assert sum(size for _, size in screen.messages) / (times[-1] - times[0]) < 300_000
+    for _ in range(15):
+        screen.tick()
+    assert screen.html().count("tick 59") == len(ranks_with_cards(screen.html())) == (8 if ranks == 8 else 4)
+    assert len(screen.html()) < 1_000_000
+    job.end()
+    monkeypatch.setattr("time.sleep", screen.clock.sleep)
+    screen.view.finish()
+    for thread in threading.enumerate():
+        if thread.name == "closing":
+            thread.join()
+    assert set(open_widgets) <= before
+    assert kernel_hook.listeners == {}
+    times = [time for time, _ in screen.messages]
+    assert min(later - time for time, later in zip(times, times[100:], strict=False)) >= 1
+
+
+def test_an_idle_panel_sends_only_its_clock(show):
+    screen = show(FakeJob())
+    screen.messages.clear()
+    for _ in range(50):
+        screen.tick()
+    assert len(screen.messages) in (7, 8)  # One for each second.
+
+
+def test_the_record_has_status_notices_tails_figures_and_the_chart():
+    job = FakeJob(64)
+    job.state.notify("mind this")
+    job.state.metrics.add(0, [(1, 0.0, {"loss": 0.25})])
+    for rank in job.state.ranks:
+        job.say(rank.rank, f"last of {rank.rank}.")
+    job.state.ranks[50].show(FIGURE)
+    job.fail(40, "rank 40 died")
+    job.end(Status.FAILED)
+    saved = record.bundle(job.state, Feeds())
+    assert ranks_with_cards(saved["text/html"])[:5] == [40, 0, 1, 2, 3]
+    assert PIXEL in saved["text/html"]
+    for form in saved.values():
+        expected = [
+            "failed",
+            "mind this",
+            "rank 40 died",
+            "0.25",
+            *(f"last of {rank}." for rank in range(64)),
+        ]
+        assert [text for text in expected if text not in form] == []
+
+
+@pytest.mark.parametrize("ranks", [2, 256])
+def test_the_record_is_bounded(ranks):
+    job, flood = FakeJob(ranks), "".join(f"\x1b[3{number % 8}m<{number}>\n" for number in range(3000))
+    figure = {"text/plain": "figure", "image/png": "A" * 500_000}
+    job.say(1, "x" * 5_000_000)
+    for rank in job.state.ranks:
+        job.say(rank.rank, flood)
+        for _ in range(20):
+            rank.show(figure)
+    job.end()
+    saved = record.bundle(job.state, Feeds())
+    assert len(saved["text/html"]) < 5_000_000
+    assert len(saved["text/html"].replace(figure["image/png"], "")) < 700_000
+    assert saved["text/html"].count("&lt;2999&gt;") == ranks
+    assert len(saved["text/plain"]) < 200_000
