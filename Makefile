@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export IPYKERNEL6_PATH := $(CURDIR)/.venv/ipykernel6
 export PYSPARK_CLIENT_PATH := $(CURDIR)/.venv/pyspark-client
 
-.PHONY: demo lab test quick lint soak faults bench test-frameworks test-spark35 test-platforms test-torches test-gpu
+.PHONY: demo lab test quick lint soak faults coverage bench test-frameworks test-spark35 test-platforms test-torches test-gpu
 .SECONDARY:
 
 demo: .venv/demo.stamp
@@ -49,6 +49,13 @@ bench: .venv/peers.stamp
 
 faults: .venv/peers.stamp
 	pytest tests/campaigns/faults.py
+
+# Tracing slows the ranks, so a test that fails here need not be at fault.
+coverage: .venv/peers.stamp
+	rm -rf .venv/coverage && mkdir .venv/coverage
+	-COVERAGE_FILE=$(CURDIR)/.venv/coverage/data coverage run -m pytest --numprocesses 2 --dist loadgroup
+	coverage combine --quiet --data-file .venv/coverage/data .venv/coverage
+	coverage report --data-file .venv/coverage/data --show-missing --skip-covered --ignore-errors
 
 # `make test-platforms PLATFORMS=colab` tests one.
 PLATFORMS ?= databricks or colab

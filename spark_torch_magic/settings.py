@@ -41,7 +41,7 @@ def parse_duration(value: str | float) -> float:
 
 @dataclass(frozen=True)
 class Settings:
-    """Times are in seconds. Bad values raise ValueError."""
+    """A job's options and limits. Times are in seconds, and bad values raise ValueError."""
 
     num_processes: int | None = None
     on_spark: bool = False

@@ -16,6 +16,8 @@ _IMPLICIT = frozenset({"__name__", "__annotations__", "__conditional_annotations
 
 
 class References(NamedTuple):
+    """The globals that some code reads and writes, and the modules that it imports."""
+
     reads: tuple[str, ...]
     writes: frozenset[str]
     imports: frozenset[str]

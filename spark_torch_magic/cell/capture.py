@@ -26,7 +26,10 @@ _LONGEST_SMALL_TEXT = 1000
 
 
 class Capture(payload.Writer):
-    """`provided` are names that each rank sets itself."""
+    """Pickles notebook variables by name, with the globals that their functions read.
+
+    `provided` are names that each rank sets itself.
+    """
 
     def __init__(self, file: IO[bytes] | None, notebook: Notebook, provided: Collection[str], limit: int) -> None:
         super().__init__(file, payload.Context(notebook.namespace))
@@ -45,7 +48,10 @@ class Capture(payload.Writer):
         self._sent_modules: list[types.ModuleType] = []
 
     def add_name(self, name: str, rebound: Collection[str] = ()) -> None:
-        """`rebound` are names that the cell has assigned by the time that it first uses this one."""
+        """Send this variable, if the notebook has it and the ranks need it.
+
+        `rebound` are names that the cell has assigned by the time that it first uses this one.
+        """
         self._rebound = rebound
         if self._is_needed(name):
             self._pending.append(name)
@@ -152,7 +158,10 @@ class Capture(payload.Writer):
 
 
 def _submodules_used(modules: list[types.ModuleType], codes: list[types.CodeType]) -> list[str]:
-    """After `import xml.etree.ElementTree` the name is just `xml`, but ranks must import all of it."""
+    """List the loaded submodules that this code reaches as attributes.
+
+    After `import xml.etree.ElementTree` the name is just `xml`, but ranks must import all of it.
+    """
     codes, attributes = list(codes), set[str]()
     for code in codes:
         attributes.update(code.co_names)

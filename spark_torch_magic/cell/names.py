@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from .bytecode import global_reads, global_writes, imported_modules
 from .scopes import Definition, dotted_name, runs_only_by_name, scope_references, without_bodies
 
-__all__ = ["Usage", "analyse", "global_reads", "global_writes", "imported_modules"]
+__all__ = ["NameUsage", "analyse", "global_reads", "global_writes", "imported_modules"]
 
 _INNER_SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _REFLECTION = frozenset({"exec", "globals", "locals", "vars"})
@@ -25,7 +25,7 @@ _SWALLOWS_ERRORS = re.compile("suppress|raises|ignore|swallow", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Usage:
+class NameUsage:
     """What a cell does with global names.
 
     `reads` has each name that may be read before it is surely bound, builtins included, in order of first
@@ -38,11 +38,11 @@ class Usage:
     open_ended: bool
 
 
-def analyse(tree: ast.Module) -> Usage:
+def analyse(tree: ast.Module) -> NameUsage:
     flow = _Flow()
     flow.run(tree.body)
     flow.read_unreferenced_definitions()
-    return Usage(flow.reads, frozenset(flow.binds), _is_open_ended(tree))
+    return NameUsage(flow.reads, frozenset(flow.binds), _is_open_ended(tree))
 
 
 def _is_open_ended(tree: ast.Module) -> bool:
@@ -61,6 +61,8 @@ def _is_open_ended(tree: ast.Module) -> bool:
 
 
 class _Path(NamedTuple):
+    """The names that are surely bound on one path through the cell, and whether that path can be reached."""
+
     bound: frozenset[str] = frozenset()
     reachable: bool = True
 

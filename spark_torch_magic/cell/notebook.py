@@ -29,7 +29,7 @@ def current_shell() -> Any:
 
 
 class Notebook:
-    """With no shell, it stands for a plain program's `__main__`."""
+    """The namespace and the cells of an IPython shell, or with no shell a plain program's `__main__`."""
 
     def __init__(self, shell: Any) -> None:
         self._shell = shell
@@ -47,7 +47,7 @@ class Notebook:
         return {id(value): _RANKS_DISPLAYS[name] for name, value in present.items() if _is_a_platforms(value)}
 
     def label(self, filename: str) -> str:
-        """ "Cell In[3]" for a cell's file name, and empty for any other."""
+        """Return "Cell In[3]" for a cell's file name, and "" for any other."""
         return cell_label(self._shell, filename) if self._shell else ""
 
     def running_cell(self) -> str:

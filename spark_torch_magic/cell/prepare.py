@@ -34,6 +34,8 @@ _NEVER_PICKLABLE_CALLS = {"threading.Lock", "threading.RLock", "socket.socket"}
 
 @dataclass(frozen=True)
 class Names:
+    """The names given to `--out`, `--gather`, `--in` and `--data`."""
+
     out: tuple[str, ...] = ()
     gather: tuple[str, ...] = ()
     inputs: tuple[str, ...] = ()
@@ -184,7 +186,7 @@ def suggest(name: str, known: Any) -> str:
 
 
 def _check_wanted_back(
-    wanted: Sequence[str], data: Sequence[str], usage: names.Usage, capture: Capture, tree: ast.Module
+    wanted: Sequence[str], data: Sequence[str], usage: names.NameUsage, capture: Capture, tree: ast.Module
 ) -> None:
     if not wanted:
         return

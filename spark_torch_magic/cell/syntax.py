@@ -99,7 +99,7 @@ def _first_ipython_syntax(lines: list[str]) -> tuple[int, int, str] | None:
 
 
 def _ends_between_statements(lines: list[str]) -> bool:
-    """False inside a string or brackets, or after a backslash."""
+    """Whether these lines end outside any string, bracket or backslash continuation."""
     text = "".join(f"{line}\n" for line in lines)
     try:
         list(tokenize.generate_tokens(io.StringIO(text).readline))

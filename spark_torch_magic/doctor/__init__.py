@@ -1,4 +1,7 @@
-"""`%torch_doctor`: checks the place that a job's options choose, and prints a report fit for a bug report."""
+"""`%torch_doctor`: checks the place that a job's options choose, and prints a report fit for a bug report.
+
+Runs in the kernel. May import every folder but `magic` and `distributors`.
+"""
 
 from __future__ import annotations
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 
 class Finding(NamedTuple):
-    """A "note" is worth knowing, but stops no job."""
+    """The outcome of one check. A "note" is worth knowing, but stops no job."""
 
     mark: Literal["ok", "note", "FAIL"]
     topic: str

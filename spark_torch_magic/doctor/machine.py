@@ -41,7 +41,7 @@ def check_cancel_hook() -> Finding:
 
 
 def check_executors(machines: Sequence[Mapping[str, Any]]) -> Iterator[Finding]:
-    """`machines` has each rank's description of its own."""
+    """Compare the executors with the kernel. `machines` has each rank's description of its own."""
     by_host = {machine["host"]: machine for machine in machines}
     ours = probe.versions(probe.SHARED_PACKAGES)
     hosts_by_versions: dict[str, list[str]] = {}

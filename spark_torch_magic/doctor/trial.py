@@ -39,7 +39,10 @@ _OWN_REMEDY = re.compile(r"(?s)(?<=[.:] )(Check|Choose|Connect|Install|Pass|Rais
 
 
 class Trial:
-    """`check` runs on one thread. The other methods are for the thread that waits for it."""
+    """Runs the doctor's test jobs.
+
+    `check` runs on one thread. The other methods are for the thread that waits for it.
+    """
 
     def __init__(self, settings: Settings, session: sessions.Session | None, deadline: float) -> None:
         self._settings = dataclasses.replace(settings, timeout=None, grace=0, restarts=0)
@@ -149,7 +152,7 @@ def _count_slots(placement: SparkPlacement) -> Finding:
 
 
 def _explain(topic: str, error: DistributeError) -> Finding:
-    """Most of our messages end with their remedy."""
+    """Split an error into its cause and its remedy, with which most of our messages end."""
     text = str(error).removesuffix(ASK_THE_DOCTOR).partition("\n\n")[0]
     if own := _OWN_REMEDY.search(text):
         return failed(topic, text[: own.start()].strip(), own[0])

@@ -21,6 +21,8 @@ _FAILURE_PATIENCE = 1.2
 
 
 class Attempt:
+    """Follows one gang through one task, and notes what its ranks return or fail with."""
+
     def __init__(self, gang: Gang, dispatcher: Dispatcher, state: JobState, settings: Settings) -> None:
         self.gang = gang
         self.faults: list[diagnosis.Fault] = []

@@ -21,6 +21,8 @@ _PARTIAL = re.compile(r"\.checkpoint-(\d{1,9})-\w+\.stm-v1\.partial")
 
 
 class CheckpointFolder:
+    """The folder given to `--checkpoint-dir`, which holds the newest `keep` checkpoints."""
+
     def __init__(self, path: str, keep: int) -> None:
         self.given = Path(path)
         self.path = self.given.expanduser().absolute()

@@ -47,7 +47,7 @@ def activity(state: JobState) -> str:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """Like "rank 1", "ranks 0 and 2" or "ranks 0 to 5, 7 and 9"."""
+    """Name ranks in words: "rank 1", "ranks 0 and 2" or "ranks 0 to 5, 7 and 9"."""
     numbers = sorted(ranks)
     runs: list[list[int]] = []
     for number in numbers:
@@ -138,7 +138,10 @@ def _explain_lost_peer(fault: Raised, ranks: Sequence[RankState]) -> str:
 
 
 def _explain_watchdog(fault: Exited, ranks: Sequence[RankState]) -> str:
-    """NCCL raises nothing when a peer stays away. After its timeout, a thread of torch's aborts the rank that waits."""
+    """Explain a rank that NCCL's watchdog ended, or return "" for any other.
+
+    NCCL raises nothing when a peer stays away. After its timeout, a thread of torch's aborts the rank that waits.
+    """
     lines = ranks[fault.rank].log.last_lines(_LINES_SEARCHED)
     found = _WATCHDOG.search("\n".join(lines).rpartition("\n---- attempt ")[2])
     if found is None or fault.code != -signal.SIGABRT:
@@ -198,7 +201,7 @@ def _missing_module_hint(cause: object, host: str) -> str:
 
 
 def _colour(fault: Raised) -> str:
-    """The colours of IPython's own tracebacks."""
+    """Give a traceback the colours of IPython's own."""
     text = re.sub(
         r"^(Cell In\[\d*\], line \d+|File .*:\d+| *---> \d+)",
         rf"{_GREEN}\1{_PLAIN}",

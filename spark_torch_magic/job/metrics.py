@@ -29,6 +29,8 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Curve:
+    """One metric, summarised for its chart."""
+
     name: str
     spans: list[Span]  # In order of step.
     not_finite: list[tuple[float, str]]  # A step, and "nan", "inf" or "-inf".
@@ -92,7 +94,7 @@ class _Summary:
 
 
 class Metrics:
-    """Written by the job's thread and read from any."""
+    """Every point that a job's ranks have reported. Written by the job's thread and read from any."""
 
     def __init__(self) -> None:
         self._shapes: dict[tuple[int, tuple[str, ...]], int] = {}  # Numbers each rank and set of names.
@@ -110,7 +112,7 @@ class Metrics:
         return len(self._summaries)
 
     def add(self, rank: int, points: Iterable[tuple[float, float, Mapping[str, float]]]) -> None:
-        """Each point is a step, a time and values by name. Steps may come in any order, and repeat."""
+        """Add points, each a step, a time and values by name. Steps may come in any order, and repeat."""
         shapes, summaries = self._shapes, self._summaries
         with self._lock:
             for step, time, values in points:

@@ -18,6 +18,8 @@ RankPhase = Literal["starting", "running", "finished", "failed", "stopped"]
 
 
 class Status(str, Enum):
+    """Where a job stands. Each member equals its name in lower case."""
+
     STARTING = "starting"
     RUNNING = "running"
     SUCCEEDED = "succeeded"
@@ -39,6 +41,8 @@ class Shown:
 
 @dataclass
 class RankState:
+    """What is known of one rank."""
+
     rank: int
     log: RankLog
     host: str = ""
@@ -58,6 +62,8 @@ class RankState:
 
 @dataclass
 class JobState:
+    """What is known of a job and its ranks."""
+
     id: int
     title: str  # "Cell In[5]", "train.py" or "train()".
     ranks: list[RankState]

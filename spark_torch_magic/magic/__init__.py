@@ -1,1 +1,4 @@
-"""The magics and their options."""
+"""The magics and their options.
+
+Runs in the kernel. May import every folder but `distributors`.
+"""

@@ -30,6 +30,8 @@ single quotes, inside which nothing is expanded.
 
 
 class Parser(argparse.ArgumentParser):
+    """An argparse parser that raises LaunchError, and keeps its options by spelling."""
+
     def __init__(self) -> None:
         super().__init__(
             prog="torch_distribute", add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS

@@ -22,6 +22,8 @@ _LINE_MAGICS = ("torch_distribute", "torch_jobs", "torch_cancel", "torch_doctor"
 
 
 class _Duration(AnyTrait):
+    """A setting in seconds that also takes "10m" and the like."""
+
     info_text = "a duration such as 90, '90s', '10m' or '1.5h'"
 
     def validate(self, owner: Any, value: Any) -> float:
@@ -33,7 +35,7 @@ class _Duration(AnyTrait):
 
 @magics_class
 class TorchDistribute(Magics):
-    """Each trait is the default of the option of the same name, or a limit."""
+    """The magics, and their `%config` settings: each is the default of the option of the same name, or a limit."""
 
     num_processes = traitlets.Int(None, allow_none=True, min=1, help="Ranks. None: one per GPU, else 2.")
     spark = traitlets.Bool(False, help="Run in Spark barrier tasks unless --local is given.")

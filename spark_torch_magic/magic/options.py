@@ -41,7 +41,10 @@ _OTHER_SPELLINGS = {
 
 @dataclass(frozen=True)
 class Options:
-    """`settings` holds only what was given, keyed by Settings field. Its repr would show env values."""
+    """A parsed line of the magic.
+
+    `settings` holds only what was given, keyed by Settings field. Its repr would show env values.
+    """
 
     settings: dict[str, Any] = field(default_factory=dict, repr=False)
     out: tuple[str, ...] = ()
@@ -57,8 +60,8 @@ class Options:
 
 
 def parse(line: str, namespace: Mapping[str, Any], *, cell: bool) -> Options:
-    """Raises LaunchError for a line that cannot be used."""
-    reader = _Reader(line, namespace)
+    """Parse a line of the magic, or raise LaunchError."""
+    reader = _OptionReader(line, namespace)
     first_other = reader.read_options()
     if cell and first_other is not None:
         raise LaunchError(reader.explain_stray_word())
@@ -80,7 +83,7 @@ def parse(line: str, namespace: Mapping[str, Any], *, cell: bool) -> Options:
 
 def parse_for_doctor(line: str, namespace: Mapping[str, Any]) -> Options:
     """Accept the line of a cell or of a script, as people copy it from the job that failed."""
-    first_other = _Reader(line, namespace).read_options()
+    first_other = _OptionReader(line, namespace).read_options()
     return parse(line, namespace, cell=not (first_other or "").endswith(".py"))
 
 
@@ -107,7 +110,7 @@ def _check_bound_names(options: Options) -> None:
             raise LaunchError(f"`{options.job}` is in both --job and {flag}. Give the job another name.")
 
 
-class _Reader:
+class _OptionReader:
     """Takes options off the front of `words`, leaving `--flag=value` arguments and the env."""
 
     def __init__(self, line: str, namespace: Mapping[str, Any]) -> None:

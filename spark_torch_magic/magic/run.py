@@ -77,7 +77,10 @@ def run(shell: Any, options: Options, settings: Settings, cell: str | None) -> N
 
 
 def _left_behind(namespace: dict[str, Any], bound: dict[str, Any]) -> list[str]:
-    """An optimizer that keeps the parameters of a replaced model would silently train nothing next time."""
+    """Return a notice for each optimizer that keeps the parameters of a model about to be replaced.
+
+    It would silently train nothing next time.
+    """
     replaced = {
         id(parameter): name
         for name in bound

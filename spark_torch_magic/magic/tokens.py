@@ -28,12 +28,14 @@ _LITERAL_HINT = "For a literal { or $, write {{ or $$, or use single quotes."
 
 @dataclass(frozen=True)
 class Expression:
+    """The Python source inside `{...}`, or after `$`."""
+
     source: str
 
 
 @dataclass(frozen=True)
 class Word:
-    """`typed` is the word as it stands on the line, quotes and all."""
+    """One word of the line. `typed` is how it stands there, quotes and all."""
 
     typed: str
     parts: tuple[str | Expression, ...]

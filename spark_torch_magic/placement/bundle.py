@@ -27,7 +27,10 @@ _MOST_FILES_IN_A_PACKAGE = 20_000
 
 @functools.cache
 def runtime() -> dict[str, Path]:
-    """By path in the bundle. Payloads name cloudpickle's internals, so this very version goes along."""
+    """List the runtime's files by their path in a bundle.
+
+    Payloads name cloudpickle's internals, so this very version of it goes along.
+    """
     pickler = Path(cloudpickle.__file__).parent
     ours = [PACKAGE_FOLDER / "__init__.py", *sorted((PACKAGE_FOLDER / "runtime").rglob("*.py"))]
     return {

@@ -42,7 +42,10 @@ def describe(frames: Mapping[str, Any]) -> tuple[FrameSpec, ...]:
 
 
 def _describe(name: str, frame: Any, keys: dict[tuple[str, int], str]) -> FrameSpec:
-    """The nth column of a type has the same key in every frame, so frames that are alike need no padding."""
+    """Describe one DataFrame's columns.
+
+    The nth column of a type has the same key in every frame, so frames that are alike need no padding.
+    """
     if not is_dataframe(frame):
         raise LaunchError(
             f"--data takes Spark DataFrames, and `{name}` is a {type(frame).__module__}.{type(frame).__name__}. "
@@ -156,7 +159,10 @@ def stream(frames: Mapping[str, Any], specs: Sequence[FrameSpec], cancelled: Cal
 
 
 def _pages(stored: Any, pages: int, cancelled: Callable[[], bool], depth: int = 0) -> Iterator[Any]:
-    """Each page costs a scan, so a large table is first split into smaller stored ones."""
+    """Fetch a stored table in this many pages.
+
+    Each page costs a scan, so a large table is first split into smaller stored ones.
+    """
     from pyspark.sql import functions as F
 
     parts = pages if pages <= _MOST_SCANS else min(_MOST_SCANS, math.ceil(math.sqrt(pages)))
@@ -183,7 +189,10 @@ def _can_store(frame: Any) -> bool:
 
 @contextmanager
 def _stored(frame: Any) -> Iterator[Any]:
-    """Unlike `persist`, a checkpoint is never computed again with other random numbers."""
+    """Compute a DataFrame once, onto the executors' disks.
+
+    Unlike `persist`, a checkpoint is never computed again with other random numbers.
+    """
     from pyspark import StorageLevel
 
     has_levels = "storageLevel" in inspect.signature(frame.localCheckpoint).parameters

@@ -52,6 +52,8 @@ def search_path() -> tuple[str, ...]:
 
 
 class LocalPlacement:
+    """A job's plan for this machine, with the folder, path and environment that the kernel had when it began."""
+
     name = "local"
 
     def __init__(self, settings: Settings, gpus: Sequence[str] | None = None) -> None:
@@ -77,6 +79,8 @@ class LocalPlacement:
 
 
 class _LocalGang(Gang):
+    """A gang of one node, whose agent the kernel owns."""
+
     def __init__(self, placement: LocalPlacement, attempt: int) -> None:
         super().__init__()
         self._placement = placement

@@ -66,6 +66,8 @@ def plan_local(settings: Settings, visible_gpus: Sequence[str]) -> Plan:
 
 @dataclass(frozen=True)
 class Cluster:
+    """What planning needs to know about a SparkSession."""
+
     on_one_machine: bool  # A `local[N]` master.
     task_gpu_amount: str = ""
     driver_gpus: tuple[str, ...] | None = None  # None if they cannot be seen from here.

@@ -2,7 +2,8 @@
 
     RankLog -> Feed (Terminal) -> TextView, or LiveView (Panel, Card) -> record
 
-Views read the job's state and call `cancel` and `stacks`, nothing else.
+Views read the job's state and call `cancel` and `stacks`, nothing else. They run in the kernel, and may import `job`
+and all that it may.
 """
 
 from __future__ import annotations

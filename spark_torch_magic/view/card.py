@@ -52,6 +52,8 @@ class Ring:
 
 
 class Card:
+    """One rank's heading, log and figures."""
+
     def __init__(self, kit: Kit, feed: Feed) -> None:
         self.feed = feed
         self._kit = kit

@@ -30,6 +30,8 @@ def text_of(shown: Shown) -> list[Line]:
 
 
 class Feed:
+    """Reads one rank's log into lines, and keeps the latest."""
+
     def __init__(self, rank: RankState) -> None:
         self.rank = rank
         self.recent: deque[Line] = deque(maxlen=RECENT_LINES)

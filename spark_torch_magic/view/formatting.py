@@ -50,7 +50,7 @@ def duration(seconds: float, *, tenths: bool = False) -> str:
 
 
 def ranges(numbers: Iterable[int]) -> str:
-    """Such as `0-3, 7`."""
+    """Write numbers as ranges, such as `0-3, 7`."""
     runs: list[list[int]] = []
     for number in sorted(numbers):
         if runs and runs[-1][1] == number - 1:

@@ -15,6 +15,8 @@ def current_shell() -> Any:
 
 @dataclass(frozen=True)
 class Frontend:
+    """The shell, if there is one, and what kind of front end it has."""
+
     shell: Any = None
     in_kernel: bool = False
     in_browser: bool = False

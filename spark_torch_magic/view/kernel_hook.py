@@ -21,6 +21,8 @@ _tap: _Tap | None = None
 
 
 class _Tap:
+    """Stands in for the kernel's receive callback, and takes out the messages for our widgets."""
+
     def __init__(self, kernel: Any) -> None:
         self.session = kernel.session
         self.stream = kernel.shell_stream

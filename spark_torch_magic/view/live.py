@@ -22,6 +22,8 @@ WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 
 
 class LiveView:
+    """Shows a job as a panel of widgets, and replaces that with the record at the end."""
+
     def __init__(self, job: Watched, frontend: Frontend, *, blocking: bool) -> None:
         self.pause = PANEL_DELAY
         self._job = job

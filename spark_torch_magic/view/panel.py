@@ -21,7 +21,7 @@ CHART_BYTES_PER_SECOND = 60_000
 
 
 class Panel:
-    """`hint` is shown in place of the controls, where they would not be heard."""
+    """The widgets of one job. `hint` is shown in place of the controls, where they would not be heard."""
 
     def __init__(self, job: Watched, kit: Kit, feeds: Feeds, hint: str) -> None:
         self.chosen = markup.first_choice(job._state)

@@ -9,6 +9,8 @@ from ..job.state import JobState
 
 
 class Watched(Protocol):
+    """What a view may use of a job."""
+
     @property
     def _state(self) -> JobState: ...
 
@@ -22,7 +24,7 @@ class Watched(Protocol):
 
 
 class View(Protocol):
-    """Ticked and finished on one thread."""
+    """A way to show a job. It is ticked and finished on one thread."""
 
     @property
     def pause(self) -> float:

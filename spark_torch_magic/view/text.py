@@ -72,6 +72,8 @@ class _Glimpses:
 
 
 class TextView:
+    """Prints a job's output as it comes, with `[rank N]` before each line."""
+
     pause = 0.1
 
     def __init__(self, state: JobState, frontend: Frontend, *, may_redraw: bool) -> None:

@@ -15,7 +15,7 @@ JOIN_SLICE = 0.05
 
 
 class Watcher:
-    """`start` and `join` can be interrupted anywhere and called again."""
+    """Runs a view on a thread of its own. `start` and `join` can be interrupted anywhere and called again."""
 
     def __init__(self, job: Watched, view: View, *, in_this_cell: bool) -> None:
         self.job = job

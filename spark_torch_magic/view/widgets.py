@@ -20,6 +20,8 @@ MESSAGES_PER_SECOND = 75
 
 
 class Kit:
+    """Owns a panel's widgets, and paces their messages."""
+
     def __init__(self) -> None:
         self._widgets: dict[str, Any] = {}
         self._sent: deque[float] = deque(maxlen=MESSAGES_PER_SECOND)

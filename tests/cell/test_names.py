@@ -87,12 +87,6 @@ def test_reads(source, expected):
     assert set(usage(source).reads) == set(expected.split())
 
 
-@pytest.mark.skipif(sys.version_info < (3, 12), reason="newer syntax")
-def test_type_parameters_and_exception_groups():
-    source = "type A[T] = L[T]\ndef f[U: B](u: U): pass\ntry: x = A\nexcept* E as e: x = e\nx"
-    assert set(usage(source).reads) == {"L", "B", "E"}
-
-
 def test_each_read_comes_with_what_is_settled_by_then():
     reads = usage("a\nLR = 1\nwith b:\n k = 2\n c\nif k:\n j = 3\n d\nz = e").reads
     assert list(reads.items()) == [

@@ -172,6 +172,7 @@ def facts(tmp_path_factory):
         "SPARK_LOCAL_IP": "127.0.0.1",
         "PYSPARK_PYTHON": sys.executable,
         "SPARK_LOCAL_DIRS": str(folder),
+        "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])])),
     }
     with subprocess.Popen([sys.executable, __file__, folder], cwd=folder, env=env, start_new_session=True) as child:
         try:

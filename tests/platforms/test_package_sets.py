@@ -112,6 +112,16 @@ def test_a_ranks_error_points_at_its_cells(notebook):
     assert kernel.value("sys.last_value.rank, type(sys.last_value.__cause__) is BadBatch") == (1, True)
 
 
+def test_the_newest_syntax_that_this_python_has_is_read_for_its_names(notebook):
+    kernel = notebook.kernel
+    kernel.run("L, B, E, T, U, e = list, int, KeyError, 1, 2, 3")
+    cell = "match L:\n    case [T, *U] if B: pass\nx = E"
+    if kernel.value("sys.version_info >= (3, 12)"):
+        cell = "type A[T] = L[T]\ndef f[U: B](u: U): pass\ntry: x = A\nexcept* E as e: x = e\nx"
+    plan = kernel.run(f"%%torch_distribute --dry-run\n{cell}").text
+    assert sorted(re.findall(r"^  (\w) .* B$", plan, re.MULTILINE)) == ["B", "E", "L"]
+
+
 def test_a_click_on_cancel_ends_every_process(notebook):
     kernel = notebook.kernel
     # With over 8 ranks the panel has a text box too.

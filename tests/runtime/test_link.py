@@ -5,6 +5,7 @@ import queue
 import socket
 
 import pytest
+from helpers.support import require
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -72,7 +73,7 @@ def test_callers_without_the_secret_are_dropped_and_disturb_nobody(host):
     try:
         tcp.listen(host).close()
     except OSError:
-        pytest.skip("no IPv6 loopback")
+        require(False, "IPv6 on loopback")
     served = queue.SimpleQueue()
     hub = tcp.Hub(host, b"secret", lambda node, line: served.put((node, line.recv())))
     try:

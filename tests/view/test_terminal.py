@@ -98,7 +98,8 @@ def test_splitting_the_bytes_changes_nothing(data):
 @seeded
 @given(output)
 def test_html_is_only_the_text_and_our_spans(data):
-    assert (lines := screen(b"<first>\n" + data))
+    lines = screen(b"<first>\n" + data)
+    assert lines
     for line in lines:
         text = re.sub(r'<span style="[-a-z0-9:;#(),.]*">|</span>', "", line.html())
         assert "<" not in text

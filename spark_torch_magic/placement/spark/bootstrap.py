@@ -89,6 +89,8 @@ def driver_call(secret: bytes) -> Any:
             return b"-"
 
     class SparkTorchMagicRelay:
+        """The table function. Its name shows in Spark's plans."""
+
         @staticmethod
         def analyze(argument):  # type: ignore[no-untyped-def]
             import base64

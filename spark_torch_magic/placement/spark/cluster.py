@@ -22,6 +22,8 @@ _EXECUTOR_PATIENCE = 15.0
 
 
 class SparkPlacement:
+    """A job's plan for a SparkSession, or for an embedded one that starts with the job."""
+
     def __init__(
         self,
         settings: Settings,

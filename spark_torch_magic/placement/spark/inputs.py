@@ -15,7 +15,10 @@ from .. import bundle
 
 
 def find_files(paths: Sequence[str]) -> dict[str, Path]:
-    """By name in the task's folder: the base name, as in Spark, and also the relative path that works here."""
+    """Check the paths of `--files`, and return them by their names in the task's folder.
+
+    Each has its base name, as in Spark, and also the relative path that works here.
+    """
     found: dict[str, Path] = {}
     for given in paths:
         path = Path(os.path.abspath(os.path.expanduser(given)))

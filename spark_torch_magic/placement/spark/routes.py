@@ -24,17 +24,21 @@ _FAREWELL_PATIENCE = 2.0
 
 
 class Route(Protocol):
+    """An open way for tasks to reach the kernel."""
+
     door: Door
 
     def close(self) -> None: ...
 
 
 def open_route(name: str, session: Session, secret: bytes, channels: Sequence[Channel]) -> Route:
-    """Raises OSError if this session cannot have that route."""
+    """Open the route of this name, or raise OSError if this session cannot have it."""
     return (DirectRoute if name == "direct" else RelayRoute)(session, secret, channels)
 
 
 class DirectRoute:
+    """A listener in the kernel, which tasks dial."""
+
     def __init__(self, session: Session, secret: bytes, channels: Sequence[Channel]) -> None:
         if (addresses := session.kernel_addresses()) is None:
             raise OSError("this machine has no address that executors would know")
@@ -47,6 +51,8 @@ class DirectRoute:
 
 
 class RelayRoute:
+    """A relay beside Spark's driver, which tasks dial and a thread of the kernel polls."""
+
     def __init__(self, session: Session, secret: bytes, channels: Sequence[Channel]) -> None:
         self._session = session
         self._channels = channels

@@ -35,6 +35,8 @@ def spark_errors() -> tuple[type[Exception], ...]:
 
 
 class Session:
+    """What we need of a SparkSession, whichever kind it is."""
+
     name = ""
     # Whether the job outlives a kernel that dies.
     is_remote = False
@@ -68,11 +70,11 @@ class Session:
         return int(instances) if instances.isdigit() else None
 
     def awaits_executors(self) -> bool:
-        """Fewer have registered than it is known to have asked for."""
+        """Whether fewer executors have registered than it is known to have asked for."""
         return False
 
     def is_young(self) -> bool:
-        """Its executors may still be registering."""
+        """Whether it started so recently that its executors may still be registering."""
         return False
 
     def ui_url(self) -> str:
@@ -94,6 +96,8 @@ class Session:
 
 
 class Classic(Session):
+    """A session whose driver is a JVM on the kernel's machine."""
+
     name = "Spark"
 
     def __init__(self, spark: Any) -> None:
@@ -172,6 +176,8 @@ class Classic(Session):
 
 
 class Connect(Session):
+    """A session on a Spark Connect server."""
+
     name = "Spark Connect"
     is_remote = True
 
@@ -232,7 +238,7 @@ def of_frames(frames: Mapping[str, Any]) -> Session:
 
 
 def active() -> Session | None:
-    """Never imports pyspark: if nobody has, there is no session."""
+    """Return the active session, if there is one. It never imports pyspark: if nobody has, there is none."""
     for name in ("pyspark.sql.connect.session", "pyspark.sql.session"):
         kind = getattr(sys.modules.get(name), "SparkSession", None)
         if kind is not None:

@@ -77,7 +77,7 @@ class Stage:
                     self._launched[node] += 1
 
     def follow(self, job: TaggedJob, on_tick: Callable[[], None]) -> None:
-        """Until Spark has ended the stage, and every message of its tasks has been passed on."""
+        """Wait until Spark has ended the stage, and every message of its tasks has been passed on."""
         cancelled_at = None
         while not job.finished.wait(_TICK):
             on_tick()
@@ -110,7 +110,7 @@ class Stage:
         return [node for node in self._unfinished() if self.channels[node].heard_within(_LIVE_SILENCE)]
 
     def _must_cancel_in_spark(self) -> bool:
-        """Stopping over the link is better: logs come back, and Spark keeps its workers."""
+        """Whether a stop has to go through Spark. The link is better: logs come back, and Spark keeps its workers."""
         if self._stop_deadline is None or not self._unfinished():
             return False
         can_stop_itself = self._live_nodes() == self._unfinished() and self._launched.keys() >= set(self._unfinished())

@@ -14,6 +14,8 @@ _CANCEL_INTERVAL = 0.3
 
 
 class TaggedJob:
+    """Runs `work` on a thread whose Spark jobs have a tag of their own, by which they are cancelled."""
+
     def __init__(self, session: Session, description: str, work: Callable[[], Any]) -> None:
         self.finished = threading.Event()
         self.value: Any = None
@@ -40,7 +42,7 @@ class TaggedJob:
             self.finished.set()
 
     def cancel(self) -> None:
-        """Returns at once, since the call can block for as long as the driver is out of reach."""
+        """Start cancelling. It returns at once, since Spark's call blocks for as long as the driver is out of reach."""
         if self._canceller is None:
             self._canceller = threading.Thread(target=self._keep_cancelling, name="spark cancel", daemon=True)
             self._canceller.start()

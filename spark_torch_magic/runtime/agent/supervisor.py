@@ -63,7 +63,10 @@ _USAGE_INTERVAL = 1.0
 
 
 class Agent:
-    """One loop does all the work. A second thread sends events, so that a slow owner cannot hold up a `Stop`."""
+    """Serves one gang on one node.
+
+    One loop does all the work. A second thread sends events, so that a slow owner cannot hold up a `Stop`.
+    """
 
     def __init__(self, owner: Connection, launch: Launch, listener: list[int]) -> None:
         self._owner = owner
@@ -212,7 +215,10 @@ class Agent:
             self._unwatch(child.channel.fileno())
 
     def _on_task_end(self, child: RankProcess, event: Raised | Returned) -> None:
-        """A rank that was to close now exits. Otherwise it stays, and what a failure means is for the kernel to say."""
+        """Let a rank that has ended a task exit, if it was to close, or else give it the next.
+
+        For a rank that stays, what a failure means is for the kernel to say.
+        """
         child.is_busy = False
         if child.run is None or not child.run.then_close:
             self._advance(child)

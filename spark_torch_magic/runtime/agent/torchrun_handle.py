@@ -20,6 +20,8 @@ _LAST_WORDS = 1500
 
 
 class Torchrun:
+    """The torchrun process of one node."""
+
     def __init__(self, launch: Launch, children: Sequence[RankProcess], listener: int | None) -> None:
         self.has_ended = False
         self._children = children

@@ -54,7 +54,10 @@ def main(setup_file: str, module: str, *arguments: str) -> None:
 
 
 def _serve_or_leave_to_torchrun(listener: int | None) -> Any:
-    """torchrun joins a store that its process serves already. Its own would listen on every interface."""
+    """Serve the store on our socket, if this torch can.
+
+    torchrun joins a store that its process serves already. Its own would listen on every interface.
+    """
     if listener is None:
         return None
     try:
@@ -70,6 +73,8 @@ def _wired_popen(setup: Setup) -> type:
     local_ranks = {worker.start_file: number for number, worker in enumerate(setup.workers)}
 
     class Popen(subprocess.Popen):  # type: ignore[type-arg]
+        """Starts a rank with our pipes, and hides its exit from torchrun while others run."""
+
         def __init__(self, args: Sequence[str], *others: Any, **options: Any) -> None:
             self._local_rank = local_ranks.get(args[-1]) if isinstance(args, list | tuple) else None
             if self._local_rank is None:

@@ -17,6 +17,8 @@ _GPU_INTERVAL = 5.0
 
 
 class UsageMeter:
+    """Measures the ranks of one node. CPU use is since the last call."""
+
     def __init__(self) -> None:
         self._measured_at = time.monotonic()
         self._ticks: dict[int, int] = {}

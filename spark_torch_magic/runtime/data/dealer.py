@@ -53,7 +53,7 @@ class _Pile:
 
 
 class Dealer:
-    """The caller removes `folder`, however the job ends."""
+    """Writes one node's shards. The caller removes `folder`, however the job ends."""
 
     def __init__(self, folder: str | os.PathLike[str], specs: Sequence[FrameSpec], ranks: Sequence[int]) -> None:
         self._folder = os.fspath(folder)
@@ -89,7 +89,10 @@ class Dealer:
                 _deal(rows, list(self._piles[frame].values()))
 
     def finish(self, all_gather: AllGather) -> None:
-        """Every node calls this, and each calls `all_gather` equally often: once, if no row has to move."""
+        """Even out the shards, and close them.
+
+        Every node calls this, and each calls `all_gather` equally often: once, if no row has to move.
+        """
         held = [{rank: pile.rows for rank, pile in piles.items()} for piles in self._piles]
         found = [{key: tuple(survey) for key, survey in own.items()} for own in self._surveys]
         surveys: list[dict[str, Survey]] = [{} for _ in self._specs]
@@ -146,7 +149,7 @@ class Dealer:
 
 
 def _deal(rows: Any, piles: list[_Pile]) -> None:
-    """Row by row, so that sorted data does not give each rank its own class."""
+    """Deal rows to the piles in turn, so that sorted data does not give each rank its own class."""
     if len(piles) == 1:
         piles[0].append(rows)
         return

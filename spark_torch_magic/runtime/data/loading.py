@@ -23,7 +23,7 @@ def load_shards(
     emit: Callable[[Event], None],
     is_stopped: Callable[[], bool],
 ) -> bool:
-    """False if the job was stopped meanwhile."""
+    """Write a node's shards from `batches`. Returns False if the job was stopped meanwhile."""
 
     def report() -> None:
         for rank, rows in dealer.rows.items():

@@ -21,12 +21,14 @@ from .files import MappedShard, explaining_full_disk
 from .survey import SPARSE, is_array
 
 
-class _Reader:
+class _MappedReader:
+    """A reader that maps its file when first used, and again after it is pickled."""
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_mapped"}
 
 
-class Numbers(_Reader):
+class Numbers(_MappedReader):
     """Rows of one shape, stored in runs: run i begins with row `starts[i]`, at item `places[i]` of the file."""
 
     def __init__(self, path: str, dtype: Any, shape: tuple[int, ...], starts: list[int], places: list[int]) -> None:
@@ -62,7 +64,7 @@ class Numbers(_Reader):
 
 
 class SparseVectors:
-    """Kept sparse on disk: only a batch is ever made dense."""
+    """Reads a column of vectors that are kept sparse on disk: only a batch is ever made dense."""
 
     def __init__(self, shard: MappedShard, key: str, size: int) -> None:
         self._size = size
@@ -80,7 +82,7 @@ class SparseVectors:
         return dense
 
 
-class Objects(_Reader):
+class Objects(_MappedReader):
     """Python values, with None for a null."""
 
     def __init__(self, shard: MappedShard, column: ColumnSpec) -> None:
@@ -131,7 +133,7 @@ def storage_dtype(kind: Any) -> Any:
 
 
 def open_numbers(shard: MappedShard, column: ColumnSpec, shape: tuple[int, ...], dtype: Any) -> Numbers | SparseVectors:
-    """For a column without nulls whose rows all have `shape`. What numpy cannot read in place is converted once."""
+    """Open a column without nulls whose rows all have `shape`. What numpy cannot read in place is converted once."""
     if column.is_vector and any(SPARSE in chunk.field("type").to_numpy() for chunk in shard.chunks(column.key)):
         return SparseVectors(shard, column.key, shape[0])
     starts, places, row = [], [], 0
@@ -205,5 +207,5 @@ def _indices(vectors: Any) -> Any:
 
 
 def _count_within(lengths: Any) -> Any:
-    """[2, 3] gives [0, 1, 0, 1, 2]."""
+    """Count from 0 within each run: [2, 3] gives [0, 1, 0, 1, 2]."""
     return np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)

@@ -16,6 +16,8 @@ SPARSE = 0
 
 
 class Survey(NamedTuple):
+    """The nulls and the shape of one column."""
+
     nulls: int  # Inside arrays too.
     shape: tuple[int | None, ...]  # Of one row. None where no array of that depth was seen.
 

@@ -27,6 +27,8 @@ _WINDOW_BYTES = 8 << 20
 
 @dataclass(frozen=True)
 class _Chunk:
+    """A piece of a file on its way."""
+
     name: str
     offset: int
     data: bytes
@@ -34,6 +36,8 @@ class _Chunk:
 
 @dataclass
 class _Upload:
+    """A file that waits to be sent, a chunk at a time."""
+
     name: str
     source: str | int  # A path or a descriptor.
     size: int
@@ -51,7 +55,10 @@ class _Upload:
 
 
 class Channel:
-    """Files are read from and written to `folder`. `deliver` gets each message once, in order."""
+    """One end of the stream between the kernel and a Spark task.
+
+    Files are read from and written to `folder`. `deliver` gets each message once, in order.
+    """
 
     def __init__(self, folder: str, deliver: Callable[[Any], None]) -> None:
         self.heard_at: float | None = None

@@ -19,6 +19,8 @@ _REDIAL_PAUSE = 0.5
 
 
 class Dialer:
+    """Takes the first door that answers, and carries a channel through it. `route` names the one taken."""
+
     def __init__(self, orders: Orders, node: int, channel: Channel, on_kernel_gone: Callable[[], None]) -> None:
         self.route = "none"
         self._orders = orders

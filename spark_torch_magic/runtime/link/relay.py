@@ -31,7 +31,7 @@ Packets = list[tuple[int, bytes]]
 
 
 class _Mailbox:
-    """One node's end, for a `Carrier`."""
+    """The packets that wait for one node, and its end for a `Carrier`."""
 
     def __init__(self, relay: Relay, node: int) -> None:
         self.outgoing: deque[bytes] = deque()
@@ -58,6 +58,8 @@ class _Mailbox:
 
 
 class Relay:
+    """Holds packets between the tasks' connections and the kernel's polls."""
+
     def __init__(self, host: str, secret: bytes, nodes: int) -> None:
         self.changed = threading.Condition()
         self.incoming: deque[tuple[int, bytes]] = deque()

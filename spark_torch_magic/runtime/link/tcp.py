@@ -117,6 +117,8 @@ class Hub:
 
 
 class PacketEnd(Protocol):
+    """What a `Carrier` takes packets from and gives them to."""
+
     def next_packet(self, wait: float) -> bytes | None: ...
 
     def receive(self, packet: bytes) -> None: ...
@@ -132,7 +134,7 @@ class Carrier:
         self._newest: Connection | None = None
 
     def carry(self, connection: Connection) -> None:
-        """Returns when the connection breaks, falls silent, or is replaced."""
+        """Carry packets until the connection breaks, falls silent, or is replaced."""
         self.hang_up(successor=connection)
         with self._turn:
             set_timeout(connection, _SILENCE_SECONDS)

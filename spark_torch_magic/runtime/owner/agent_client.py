@@ -82,7 +82,7 @@ class Interpreter:
 
 
 class WarmProcess(abc.ABC):
-    """An owner's handle on one, which may still be importing."""
+    """An owner's handle on a warm process, which may still be importing."""
 
     connection: Connection
     ready = Ready({})
@@ -101,11 +101,11 @@ class WarmProcess(abc.ABC):
 
     @abc.abstractmethod
     def pass_over(self, *, has_died: bool) -> None:
-        """It is of no use to this job, which will look for another."""
+        """Give up this warm process, which is of no use to the job."""
 
     @abc.abstractmethod
     def release(self, imported: Sequence[str]) -> None:
-        """The job is over, and had to import these modules itself."""
+        """Hand it back after a job, with the modules that the job had to import itself."""
 
 
 class AgentLine:
@@ -118,14 +118,17 @@ class AgentLine:
         self._imported: tuple[str, ...] = ()
 
     def needs_fresh_ranks(self, script: str) -> bool:
-        """A script that sets a variable before importing a library expects that library to see it."""
+        """Whether the ranks must be new interpreters.
+
+        A script that sets a variable before importing a library expects that library to see it.
+        """
         if not isinstance(self._parent, WarmProcess):
             return True
         assigned = set(_ASSIGNED_VARIABLE.findall(script)) - {"CUDA_VISIBLE_DEVICES"}
         return any(name in self._parent.ready.env_read or _READ_AS_TORCH_LOADS.match(name) for name in assigned)
 
     def claim(self, folder: str) -> None:
-        """The first message: from now on the keeper removes this folder, however the job ends."""
+        """Name the gang's folder. From now on the keeper removes it, however the job ends."""
         self.connection.send(folder)
 
     def launch(self, launch: Launch, listener: list[int]) -> None:
@@ -140,7 +143,7 @@ class AgentLine:
                 wire.send_descriptors(self.connection, [payload])
 
     def receive(self) -> Event | None:
-        """None for an event that was meant for us. Raises EOFError or OSError if the agent was killed."""
+        """Return the next event, or None if it was meant for us. Raises EOFError or OSError if the agent was killed."""
         event: Event = self.connection.recv()
         self._has_ended = isinstance(event, Ended)
         if isinstance(event, Imported):
@@ -154,7 +157,7 @@ class AgentLine:
         return os.pread(self._parent.output.fileno(), 4000, 0).decode(errors="replace").strip()
 
     def close(self) -> None:
-        """When this returns, no rank is left."""
+        """Hang up, and wait until no rank is left."""
         if not (self._has_ended and isinstance(self._parent, WarmProcess)):
             with contextlib.suppress(EOFError, OSError):
                 with wire.as_socket(self.connection) as channel:

@@ -25,6 +25,8 @@ _can_fork = processes.LINUX
 
 
 class SharedWarmProcess(agent_client.WarmProcess):
+    """A Spark task's handle on its executor's warm process."""
+
     def __init__(self, env: Mapping[str, str], private: Collection[str], idle_timeout: float | None) -> None:
         self._env = env
         self._private = private

@@ -27,7 +27,7 @@ class _Own(agent_client.Interpreter, agent_client.WarmProcess):
         log.debug(f"started warm process {self.process.pid}")
 
     def fork_agent(self) -> Connection:
-        """The one forked ahead of time, if there is one."""
+        """Return a connection to a new agent: the one forked ahead of time, if there is one."""
         with _lock:
             connection, self.spare = self.spare or super().fork_agent(), None
             return connection

@@ -15,7 +15,7 @@ _MOST_OBJECTS = 200_000
 
 
 def explain(name: str, value: object, error: Unsendable) -> str:
-    """For example "`trainer.state.lock` is a _thread.lock (cannot pickle '_thread.lock' object)"."""
+    """Say which part of a value was refused, as in "`trainer.lock` is a _thread.lock (cannot pickle it)"."""
     kind = type(error.culprit)
     kind_name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.").removeprefix("__main__.")
     path = _path_to(error.culprit, name, value)

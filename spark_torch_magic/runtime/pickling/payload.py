@@ -56,21 +56,27 @@ def _storage(data: Any, was_on_gpu: bool) -> Any:
 
 
 class _NamespaceReference:
+    """Stands for the notebook's globals, and is loaded as the other side's."""
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _namespace, ()
 
 
 class Unsendable(pickle.PicklingError):
+    """A value cannot be pickled. `culprit` is the part of it that is at fault."""
+
     def __init__(self, culprit: object, reason: str) -> None:
         super().__init__(reason)
         self.culprit = culprit
 
 
 class TooLarge(Exception):
-    pass
+    """A value is over the limit that it was added with."""
 
 
 class _CountingFile:
+    """Counts what is written, and stops at a limit. With no file, it only counts."""
+
     def __init__(self, file: IO[bytes] | None) -> None:
         self._file = file
         self.size = 0
@@ -90,7 +96,7 @@ class _CountingFile:
 
 
 class Writer(cloudpickle.Pickler):
-    """Call `add` for each value, then `finish`. With no file, it only measures."""
+    """Writes a payload: call `add` for each value, then `finish`. With no file, it only measures."""
 
     def __init__(self, file: IO[bytes] | None, context: Context) -> None:
         self._file = _CountingFile(file)
@@ -105,7 +111,7 @@ class Writer(cloudpickle.Pickler):
         self._file.write(HEADER)
 
     def add(self, name: str, value: object, limit: float = float("inf")) -> int:
-        """Returns the bytes that this value adds. Raises Unsendable, TooLarge or the disk's OSError."""
+        """Add a value, and return the bytes that it takes. Raises Unsendable, TooLarge or the disk's OSError."""
         start, first_buffer = self._file.size, len(self._buffers)
         self._file.limit, self._latest = start + limit, value
         try:
@@ -179,7 +185,10 @@ def _unpickle(file: Any, count: int, buffers: list[Any], context: Context) -> It
 
 
 def load_mapped(descriptor: int, context: Context) -> Iterator[tuple[str, Any]]:
-    """Large buffers stay in the file, shared by a node's ranks until one of them writes to a page."""
+    """Load each name and value, leaving large buffers in the file.
+
+    A node's ranks share those until one of them writes to a page.
+    """
     mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
     index, whole = _read_index(mapping), memoryview(mapping)
     buffers = [whole[start : start + size] for start, size, _ in index["buffers"]]
@@ -187,7 +196,7 @@ def load_mapped(descriptor: int, context: Context) -> Iterator[tuple[str, Any]]:
 
 
 def load(file: io.BufferedIOBase, context: Context) -> Iterator[tuple[str, Any]]:
-    """Large buffers are read straight into the memory that the values will own."""
+    """Load each name and value, reading large buffers straight into the memory that the values will own."""
     index, buffers = _read_index(file), []
     for start, size, is_storage in index["buffers"]:
         owner, memory = tensors.allocate_storage(size) if is_storage else (bytearray(size),) * 2

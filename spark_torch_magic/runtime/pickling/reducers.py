@@ -19,7 +19,7 @@ _CACHE_WRAPPER: type = type(functools.cache(len))
 
 
 def reduce(item: Any) -> tuple[Any, ...] | None:
-    """None for everything else."""
+    """Return how to rebuild `item`, as `__reduce__` would, or None to leave it to cloudpickle."""
     kind = type(item)
     if kind is types.CodeType:
         # cloudpickle would drop the file name, which is all that ties a traceback to its cell.

@@ -25,7 +25,7 @@ def _memory_of(storage: Any) -> Any:
 
 
 def reduce_storage(item: Any, rebuild: Callable[[Any, bool], Any]) -> tuple[Any, ...] | None:
-    """None for anything that is not a storage with data."""
+    """Return how to rebuild a storage that has data, or None for anything else."""
     if type(item).__module__ != "torch.storage":
         return None
     torch = sys.modules["torch"]

@@ -17,6 +17,8 @@ class DataError(ValueError):
 
 @dataclass(frozen=True)
 class ColumnSpec:
+    """One column of a DataFrame."""
+
     name: str
     key: str  # Its name in transit, which needs no quoting. Other frames may use it too.
     spark_type: str
@@ -25,6 +27,8 @@ class ColumnSpec:
 
 @dataclass(frozen=True)
 class FrameSpec:
+    """One DataFrame named in `--data`."""
+
     name: str
     columns: tuple[ColumnSpec, ...]
     left_out: dict[str, str] = field(default_factory=dict)  # Name to Spark type, where Arrow cannot carry it.

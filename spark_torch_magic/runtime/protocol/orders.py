@@ -27,7 +27,10 @@ class Door:
 
 @dataclass(frozen=True)
 class Orders:
-    """Travels in the task's closure, so Spark's own channels are all that ever carry the secrets."""
+    """All that a Spark task needs in order to start.
+
+    It travels in the task's closure, so Spark's own channels are all that ever carry the secrets.
+    """
 
     first: Run  # Later tasks come over the live link.
     plan: Plan
@@ -83,9 +86,9 @@ class Routed:
 
 @dataclass(frozen=True)
 class WantInputs:
-    pass
+    """A Spark task asks for the files that did not fit in its closure."""
 
 
 @dataclass(frozen=True)
 class InputsSent:
-    pass
+    """The files that a Spark task asked for have arrived."""

@@ -74,7 +74,7 @@ def _clean(data: dict[str, Any]) -> dict[str, str]:
 
 
 def show_open_figures() -> None:
-    """As at the end of an ordinary cell."""
+    """Show and close pyplot's open figures, as the end of an ordinary cell does."""
     pyplot = sys.modules.get("matplotlib.pyplot")
     if pyplot is not None and os.environ.get("MPLBACKEND") == FIGURE_BACKEND:
         for number in pyplot.get_fignums():

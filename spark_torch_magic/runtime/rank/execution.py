@@ -56,6 +56,6 @@ def _run_cell(task: Task, namespace: dict[str, Any], on_start: Callable[[], None
 
 
 def _is_silenced(statement: ast.stmt, source: str) -> bool:
-    """As in IPython, a semicolon after the last expression hides its value."""
+    """Whether a semicolon follows the last expression, which in IPython hides its value."""
     line = source.split("\n")[(statement.end_lineno or 1) - 1].encode()
     return line[statement.end_col_offset :].lstrip().startswith(b";")

@@ -9,6 +9,8 @@ from . import display
 
 
 class FigureManager(FigureManagerBase):
+    """Shows figures with the rank's `display`."""
+
     def show(self) -> None:
         display.display(self.canvas.figure)
 
@@ -18,4 +20,6 @@ class FigureManager(FigureManagerBase):
 
 
 class FigureCanvas(FigureCanvasAgg):
+    """The canvas by which matplotlib finds our manager."""
+
     manager_class = FigureManager

@@ -28,7 +28,7 @@ class GpuValue:
         return float(self._copy)
 
 
-class Reader:
+class GpuReader:
     """Passes points on in order, from a thread of its own, which a broken or stuck GPU may hold for good."""
 
     def __init__(self, deliver: Callable[[Point], None]) -> None:

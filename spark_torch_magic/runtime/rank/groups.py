@@ -26,7 +26,7 @@ store_address: StoreAddress | None = None
 
 
 def remember_store_address() -> None:
-    """Call before the user's code: tutorials overwrite these variables with values for their own launcher."""
+    """Note where the agent's store is. Call before the user's code: tutorials overwrite these variables."""
     global store_address
     env = os.environ
     if env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":

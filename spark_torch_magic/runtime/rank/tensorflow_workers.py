@@ -21,7 +21,7 @@ _open_scope = contextlib.ExitStack()
 
 
 def enter_strategy() -> Any:
-    """For the rest of the process. TensorFlow allows this only before its first operation."""
+    """Make the strategy, and enter its scope for good. TensorFlow allows this only before its first operation."""
     import tensorflow as tf
 
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
@@ -40,7 +40,10 @@ def has_peers() -> bool:
 
 
 def finish_together() -> None:
-    """TensorFlow takes a worker that leaves early for a crash, and the chief's leaving aborts all the others."""
+    """Wait for the other workers.
+
+    TensorFlow takes a worker that leaves early for a crash, and the chief's leaving aborts all the others.
+    """
     if (context := _coordinated_context()) is None:
         return
     context.wait_at_barrier("spark_torch_magic_finished", _WAIT_FOR_SLOWEST_MILLISECONDS)

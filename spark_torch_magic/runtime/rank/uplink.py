@@ -35,7 +35,7 @@ class Uplink:
         self.rank = rank
         self.folder = folder
         self._points: deque[gpu_values.Point] = deque()
-        self._gpu_reader: gpu_values.Reader | None = None
+        self._gpu_reader: gpu_values.GpuReader | None = None
         self._connection = connection
         self._outbox: queue.SimpleQueue[tuple[Event, queue.SimpleQueue[None]]] = queue.SimpleQueue()
         self._requests = itertools.count()
@@ -52,15 +52,15 @@ class Uplink:
             return pickle.load(file), assigned[1]
 
     def send(self, event: Event) -> None:
-        """Returns once the agent can read the event, so a crash just afterwards does not lose it."""
+        """Send an event, and wait until the agent can read it, so that a crash just afterwards does not lose it."""
         sent: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._outbox.put((event, sent))
         sent.get()
 
     def report(self, point: gpu_values.Point, *, from_gpu: bool) -> None:
-        """Never blocks. After the first point from a GPU, all take its route, which keeps them in order."""
+        """Queue a point without blocking. After the first from a GPU, all take its route, which keeps them in order."""
         if from_gpu and self._gpu_reader is None:
-            self._gpu_reader = gpu_values.Reader(self._points.append)
+            self._gpu_reader = gpu_values.GpuReader(self._points.append)
         (self._gpu_reader.add if self._gpu_reader else self._points.append)(point)
 
     def wait_for_gpu_values(self) -> None:

@@ -24,6 +24,8 @@ _NO_ROUTE = "{} need a live route to the notebook, and this job has none. Try --
 
 
 class Forwarder:
+    """Connects one task's agent to its channel."""
+
     def __init__(self, channel: Channel, orders: Orders, stopped: threading.Event, tell_peers: Callable[[], None]):
         self._channel = channel
         self._orders = orders
@@ -63,7 +65,7 @@ class Forwarder:
             self._tell_peers()
 
     def follow(self, *, is_linked: bool) -> None:
-        """Until the agent's ranks are gone."""
+        """Pass on the agent's events until its ranks are gone."""
         agent, channel = self._agent, self._channel
         assert agent is not None
         stop_at, shed_at = float("inf"), 0.0
@@ -94,7 +96,7 @@ class Forwarder:
             self.stop()
 
     def _pass_on(self, event: m.Event, is_linked: bool) -> float:
-        """Returns how soon the whole job must stop because of this event."""
+        """Post an event, and return how soon the whole job must stop because of it."""
         if isinstance(event, m.Request):
             self._unanswered[event.rank, event.number] = event
             if not is_linked:

@@ -31,7 +31,10 @@ def assign(plan: Plan, hellos: Sequence[Hello]) -> list[tuple[str, ...]]:
 
 
 def translate(given: Sequence[str], variable: str | None, all_given: Sequence[str]) -> tuple[str, ...]:
-    """An address may name a device, or count among the visible ones: discovery scripts do both."""
+    """Turn Spark's GPU addresses into entries for CUDA_VISIBLE_DEVICES.
+
+    An address may name a device, or count among the visible ones: discovery scripts do both.
+    """
     addresses = tuple(sorted(given, key=lambda address: (len(address), address)))
     if variable is None:
         return addresses

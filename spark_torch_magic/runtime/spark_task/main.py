@@ -60,6 +60,8 @@ def run(pickled_orders: bytes, batches: Iterator[Any]) -> Iterator[Any]:
 
 
 class Stub:
+    """Takes one Spark task through its steps: meet the others, get an agent, launch, and follow the ranks."""
+
     def __init__(self, orders: Orders, context: Any) -> None:
         self.node: int = context.partitionId()
         self.resources = contextlib.ExitStack()

@@ -33,7 +33,7 @@ def task_address(orders: Orders, context: Any) -> str:
 
 
 def describe_node(orders: Orders, context: Any, route: str) -> Hello:
-    """All but the address and ports."""
+    """Make this task's `Hello`, but for its address and ports."""
     node, host, plan = context.partitionId(), socket.gethostname(), orders.plan
     machine = host
     with contextlib.suppress(FileNotFoundError, PermissionError):  # Only Linux has it.

@@ -23,7 +23,10 @@ class Stopped(Exception):
 
 
 class Peers:
-    """`on_stop` gets the node that vanished, or None if a node asked everyone to stop."""
+    """One task's connections to the others.
+
+    `on_stop` gets the node that vanished, or None if a node asked everyone to stop.
+    """
 
     def __init__(self, node: int, secret: bytes, stopped: threading.Event, on_stop: Callable[[int | None], None]):
         self._node = node
@@ -85,7 +88,7 @@ class Peers:
             self._send_all("stop")
 
     def wait_for_others(self, seconds: float | None) -> None:
-        """Task 0 stays to the end, since its agent hosts the ranks' store."""
+        """On task 0, wait until the other tasks have finished, since its agent serves their store."""
         if self._node:
             self._send_all("finished")
             return

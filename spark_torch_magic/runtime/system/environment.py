@@ -55,7 +55,7 @@ def node_environment(
 
 
 def free_ports(plan: Plan, address: str) -> tuple[int, ...]:
-    """One for each of a node's TensorFlow workers, which bind their own and cannot take over a socket."""
+    """Find a port for each of a node's TensorFlow workers, which bind their own and cannot take over a socket."""
     if plan.framework != "tensorflow" or (plan.world_size == 1 and not plan.on_spark):
         return ()
     family = socket.AF_INET6 if ":" in address else socket.AF_INET

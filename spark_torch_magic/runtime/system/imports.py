@@ -39,13 +39,13 @@ def file_of(module: object) -> str:
 
 
 def is_a(item: object, module: str, name: str) -> bool:
-    """Without importing the module: if it is not loaded, nothing is an instance."""
+    """Whether `item` is an instance of a module's class, without importing the module."""
     kind = getattr(sys.modules.get(module), name, None)
     return kind is not None and issubclass(type(item), kind)
 
 
 def installed_modules_after(count: int) -> tuple[str, ...]:
-    """Those that came after the first `count`. Merely touching the older ones would copy their pages."""
+    """List the installed modules loaded after the first `count`. Touching older ones would copy their pages."""
     try:
         new = list(itertools.islice(reversed(sys.modules.items()), max(0, len(sys.modules) - count)))
     except RuntimeError:  # A thread is importing.
@@ -69,7 +69,7 @@ def shadows_loaded_module(path: Sequence[str]) -> bool:
 
 
 class _UncachedLoader(machinery.SourceFileLoader):
-    """A .pyc is checked by size and whole seconds only, so it can hide a quick edit."""
+    """Loads source, and ignores any .pyc: that is checked by size and whole seconds only, so it hides quick edits."""
 
     def path_stats(self, path: str) -> Mapping[str, Any]:
         raise OSError

@@ -16,7 +16,7 @@ _SIOCGIFADDR, _SIOCGIFNETMASK = 0x8915, 0x891B
 
 
 def host_of(endpoint: str) -> str:
-    """From Spark's `host:port` or `[v6]:port`."""
+    """Return the host in Spark's `host:port` or `[v6]:port`."""
     host, colon, port = endpoint.rpartition(":")
     return (host if colon and port.isdigit() else endpoint).strip("[]")
 
@@ -59,7 +59,7 @@ def own_address(name: str, other_hosts: Iterable[str]) -> str:
 
 
 def interface_with(address: str) -> str:
-    """Empty where that cannot be told."""
+    """Name the interface that has this address, or return "" where that cannot be told."""
     wanted = ipaddress.ip_address(address.partition("%")[0])
     if wanted.is_loopback:
         return LOOPBACK_INTERFACE

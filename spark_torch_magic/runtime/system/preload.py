@@ -53,7 +53,7 @@ def load(name: str) -> None:
 
 
 def is_safe_to_fork() -> bool:
-    """No thread that a fork would lose, and no CUDA, which a fork cannot use."""
+    """Whether this process has no thread that a fork would lose, and no CUDA, which a fork cannot use."""
     torch = sys.modules.get("torch")
     if threading.active_count() > 1 or (torch is not None and torch.cuda.is_initialized()):
         return False
@@ -92,13 +92,13 @@ def fitting_values() -> dict[str, tuple[str | None, ...]]:
 
 
 def disown_finalizers() -> None:
-    """What imports set up belongs to the warm process. Undoing torch's at a rank's exit takes 50 ms."""
+    """Leave the finalizers that imports set up to the warm process. Running torch's at a rank's exit takes 50 ms."""
     for finalizer in list(vars(weakref.finalize)["_registry"]):
         finalizer.atexit = False
 
 
 def become_fresh(env: Mapping[str, str]) -> None:
-    """Called first in a forked rank. Python's `random` reseeds itself."""
+    """Give a forked rank the environment and the random streams of a new interpreter. `random` reseeds itself."""
     wanted = {**_env_written, **env}
     for name in os.environ.keys() - wanted.keys():
         del os.environ[name]

@@ -59,13 +59,13 @@ def inherit_only(descriptors: list[int]) -> None:
 
 
 def die_with_parent() -> None:
-    """Works even when this process is stuck in native code."""
+    """Have Linux kill this process when its parent ends, even if it is stuck in native code."""
     if LINUX:
         _libc.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
 
 
 def take_name(role: str) -> None:
-    """Forks share a command line, so this is what tells them apart in `top` and `ps`."""
+    """Name this process for `top` and `ps`, where forks share a command line."""
     if LINUX:
         _libc.prctl(_PR_SET_NAME, f"stm-{role}".encode(), 0, 0, 0)
 
@@ -77,7 +77,9 @@ def adopt_orphans() -> None:
 
 
 def prefer_huge_pages(address: int, size: int) -> None:
-    """For memory that is about to be filled, where a fault for each small page costs more than the copy."""
+    """Ask for huge pages in memory that is about to be filled, where a fault for each small page costs more than the
+    copy.
+    """
     if LINUX and size >= _HUGE_PAGES_FROM:
         skipped = -address % mmap.PAGESIZE
         _libc.madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(size - skipped), _MADV_HUGEPAGE)
@@ -101,7 +103,7 @@ def parent_of(pid: int) -> int:
 
 
 def identity(pid: int | str) -> str:
-    """Unlike a pid, it never comes to mean another process. Empty if the process has ended."""
+    """Name a process in a way that never comes to mean another, as a pid can. Empty if it has ended."""
     fields = stat_fields(pid)
     return f"{pid}-{int(fields[19])}" if fields and fields[0] != b"Z" else ""
 

@@ -19,6 +19,8 @@ _ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
 
 
 class StackFrame(NamedTuple):
+    """One frame of a traceback or a stack dump."""
+
     filename: str
     line: int
     function: str
@@ -49,7 +51,7 @@ def parse_dump(dump: str) -> list[StackFrame]:
 
 
 def locate(frames: Sequence[StackFrame], labels: Mapping[str, str]) -> str:
-    """Like "in all_reduce at Cell In[5], line 12", or just "at Cell In[5], line 9"."""
+    """Say where the user's code is: "in all_reduce at Cell In[5], line 12", or just "at Cell In[5], line 9"."""
     users = [frame for frame in frames if frame.is_users]
     if not users:
         return ""

@@ -39,6 +39,8 @@ def _load(module: str) -> None:
 
 
 class Learner:
+    """Takes the modules that ranks had to import, has a scout try them, and imports those that it approves."""
+
     def __init__(self, in_scout: Callable[[], None]) -> None:
         self._in_scout = in_scout
         self._refused = set(_NEVER)

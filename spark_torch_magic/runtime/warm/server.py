@@ -24,7 +24,7 @@ _ORPHAN_CHECK_SECONDS = 0.25
 
 
 def main(descriptor: str, idle_timeout: str, host: str) -> None:
-    """`descriptor` is a connection to the kernel, or a listener for Spark's tasks. We leave when `host` does."""
+    """Import torch, and serve until `host` ends. `descriptor` is the kernel's connection, or a listener for tasks."""
     recipe = os.environ.pop(RECIPE_VARIABLE, "")
     log.hold("warm")
     _leave_with(host)
@@ -54,6 +54,8 @@ def _leave_with(host: str) -> None:
 
 
 class _Server:
+    """Answers owners, and learns modules in between."""
+
     def __init__(self, given: socket.socket, host: str, recipe: str) -> None:
         self._host = host
         self._recipe = recipe
@@ -83,7 +85,7 @@ class _Server:
                 learner.step(scout_answered=bool(readable))
 
     def _admit(self, caller: socket.socket) -> None:
-        """Anybody can call an abstract address, so only the executor's own workers get an answer."""
+        """Accept a caller if it is one of the executor's own workers. Anybody can call an abstract address."""
         with caller:
             worker = wire.own_peer(caller)
             if worker and processes.identity(processes.parent_of(worker)) == self._host:

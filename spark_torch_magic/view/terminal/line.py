@@ -13,6 +13,8 @@ _REMARK = restyled(PLAIN, "2;3")
 
 
 class Line:
+    """The text of one line, and the style of each character."""
+
     __slots__ = ("length", "redrawn", "styles", "text")
 
     def __init__(self, text: str = "") -> None:

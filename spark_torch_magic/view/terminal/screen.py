@@ -21,7 +21,7 @@ _UNFINISHED = re.compile(rf"\x1b(?:{_CSI}|{_STRING}\x1b?|[ -/]{{0,4}})\Z")
 
 
 class Terminal:
-    """The result does not depend on how the bytes are split. Lines pile up until they are taken."""
+    """Takes bytes and keeps lines until they are taken. The result does not depend on how the bytes are split."""
 
     def __init__(self) -> None:
         self.lines = [Line()]

@@ -1,5 +1,7 @@
 """Every change that a rank makes to someone else's library, in a file for each.
 
+Runs in a rank, and may import what `rank` may.
+
 None of those libraries is imported here: `applying` patches each when it arrives, and gives a notice if it cannot.
 
 Three patches run in other processes, and live with them: the kernel's click hook (`view/kernel_hook`), the warm

@@ -29,12 +29,12 @@ def install(on_gpu: bool) -> None:
 
 
 def _stay_on_cpu(state: ModuleType) -> None:
-    """No variable hides Apple's GPU from a CPU job, and Accelerate would choose it."""
+    """Keep Accelerate on the CPU. No variable hides Apple's GPU from a CPU job."""
     os.environ.setdefault("ACCELERATE_TORCH_DEVICE", "cpu")
 
 
 def _share_gradients_on_cpu(state: ModuleType) -> None:
-    """Unless told `cpu=True`, Accelerate takes a CPU rank for a lone process.
+    """Make Accelerate act as if told `cpu=True`. Otherwise it takes a CPU rank for a lone process.
 
     ACCELERATE_USE_CPU would not do: a bare `PartialState()` ignores it, and it turns DeepSpeed off.
     """
@@ -49,7 +49,7 @@ def _share_gradients_on_cpu(state: ModuleType) -> None:
 
 
 def _leave_shards_whole(accelerator: ModuleType) -> None:
-    """A shard's loader is this rank's part already. Split again, most rows would never be seen."""
+    """Stop `prepare` from splitting a shard's loader, which is this rank's part already."""
     real = accelerator.prepare_data_loader
     expect_parameters(real, "num_processes", "process_index", "split_batches", "dispatch_batches")
 

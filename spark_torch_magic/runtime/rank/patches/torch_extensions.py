@@ -19,7 +19,7 @@ _PREFIX = "build-lock-"
 
 
 def install(folder: str) -> None:
-    """While this rank holds a lock, the gang's folder has a link to it."""
+    """Keep a link in the gang's folder to each lock that this rank holds."""
     otherwise = "a rank that is killed while it builds an extension leaves the lock"
     # A torch without this module locks by other means.
     when_imported(
@@ -47,7 +47,7 @@ def _patch(module: ModuleType, folder: str) -> None:
 
 
 def release_abandoned(folder: str) -> None:
-    """Call when no rank is left."""
+    """Remove the locks that killed ranks held. Call when no rank is left."""
     for link in Path(folder).glob(f"{_PREFIX}*"):
         with log.ignoring(OSError, doing="removing a build lock"):
             lock = link.readlink()

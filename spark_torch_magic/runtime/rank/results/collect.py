@@ -17,6 +17,8 @@ from . import gather, sharded, unwrap
 
 
 class _ResultWriter(payload.Writer):
+    """Pickles results without their wrappers, and with whole tensors in place of sharded ones."""
+
     def __init__(self, file: IO[bytes] | None, whole: dict[int, Any]) -> None:
         super().__init__(file, payload.Context(originals=current.task.manifest.originals))
         self._whole = whole
@@ -46,7 +48,7 @@ def collect(run: Run, namespace: dict[str, Any], line: Uplink) -> Returned:
 
 
 def _read_along(values: list[Any]) -> None:
-    """Saving a Keras model reduces some of its variables across workers, so the chief cannot do it alone."""
+    """Pickle values and throw them away, since saving a Keras model needs every worker to take part."""
     for value in values:
         with contextlib.suppress(payload.Unsendable):
             _ResultWriter(None, {}).add("", value)

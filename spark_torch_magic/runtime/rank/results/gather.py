@@ -21,6 +21,8 @@ _PATIENCE = timedelta(days=7)
 
 
 class _Post(NamedTuple):
+    """What one rank holds and needs, as it tells the others."""
+
     holds: dict[str, tuple[int, ...]]  # Shapes by path.
     needs: list[list[str]]  # For each tensor, all the paths that lead to it.
 

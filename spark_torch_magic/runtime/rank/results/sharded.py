@@ -62,7 +62,7 @@ def find(value: Any, path: str, parents: tuple[int, ...] = ()) -> Iterator[tuple
 
 
 def own_piece(tensor: Any) -> Piece | None:
-    """Needs no process group, which the user's code has often destroyed by now."""
+    """Return this rank's piece of a tensor. It needs no process group, which the user's code has often destroyed."""
     import torch
 
     if _is_zero_3(tensor):

@@ -36,7 +36,7 @@ _MARKS = frozenset(
 
 
 class Fragment(payload.Unsendable):
-    """Its message follows the name of the value."""
+    """A value holds only this rank's part. The message follows the value's name."""
 
 
 def unwrap(item: Any) -> Any:
@@ -82,7 +82,7 @@ def split_by(item: Any) -> str | None:
 
 
 def _is_inside_fsdp1(item: Any) -> bool:
-    """It hollows out the module that it wraps: weights become slices, or views of memory that it has freed."""
+    """Whether FSDP1 has hollowed this out: its weights are then slices, or views of memory that was freed."""
     if is_a(item, "torch.nn", "Module"):
         return any(map(_is_inside_fsdp1, [*item._parameters.values(), *filter(_is_tensor, vars(item).values())]))
     if not _is_tensor(item):
@@ -196,6 +196,8 @@ def with_state_dicts(value: Any) -> Any:
 
 
 class _Detached:
+    """Is loaded as a tensor's data, without its gradient history."""
+
     def __init__(self, tensor: Any) -> None:
         self._tensor = tensor
 
