@@ -19,11 +19,16 @@ _SECONDS_PER_UNIT = {"": 1, "s": 1, "m": 60, "h": 3600}
 _LEAST_COUNTS = {
     "num_processes": 1,
     "restarts": 0,
+    "seed": 0,
     "max_local_ranks": 1,
     "max_variable_bytes": 1,
     "max_log_bytes": 1,
     "keep_checkpoints": 1,
 }
+
+
+def describe_count(least: int) -> str:
+    return "a positive whole number" if least == 1 else f"a whole number, {least} or more"
 
 
 def parse_duration(value: str | float) -> float:
@@ -59,6 +64,7 @@ class Settings:
     checkpoint_dir: str | None = None
     data: Mapping[str, Any] = field(default_factory=dict, repr=False)  # Spark DataFrames by name.
     launcher: str = "builtin"
+    seed: int | None = None
 
     max_local_ranks: int = 256
     max_variable_bytes: int = 16 * GIB
@@ -83,10 +89,14 @@ class Settings:
         for name, least in _LEAST_COUNTS.items():
             value = getattr(self, name)
             if value is not None and not (hasattr(value, "__index__") and value >= least):
-                raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+                raise ValueError(f"{name} must be {describe_count(least)}, not {value!r}.")
+        if self.seed is not None and self.seed >= 1 << 32:
+            raise ValueError(f"seed must be below 2**32, which is numpy's limit, not {self.seed}.")
         for name in ("timeout", "startup_timeout", "silence_timeout", "warm_idle_timeout"):
             if (value := getattr(self, name)) is not None and value <= 0:
                 raise ValueError(f"{name} must be longer than 0 s.")
         for name, value in self.env.items():
             if not name or "=" in name or "\0" in name + value:
                 raise ValueError("An env name cannot be empty or hold '=', nor can a name or value hold NUL.")
+            if re.search("[\ud800-\udc7f\udd00-\udfff]", name + value):
+                raise ValueError("An env name or value holds half of a surrogate pair, which is no text. Retype it.")

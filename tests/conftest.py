@@ -81,7 +81,7 @@ def pytest_collection_modifyitems(items):
         # Those across hosts share nothing, are the longest and come last, so they must not queue on one worker.
         own = item.path.stem
         if item.get_closest_marker("namespaces"):
-            own = "standalone" if "standalone" in item.fixturenames else item.name
+            own = next((name for name in ("standalone", "small_disks") if name in item.fixturenames), item.name)
         if "package_set" in item.fixturenames:
             own = item.callspec.params["package_set"]
         item.add_marker(pytest.mark.xdist_group("connect" if shares_server else _place_of(item) or own))

@@ -138,6 +138,7 @@ def test_uneven_steps_say_who_finished_and_where_the_other_waits(place):
     """
     reply = place.kernel.fail(cell, "RankError")
     assert f"rank 1 finished while rank 0 was waiting in all_reduce at Cell In[{reply.count}], line 3" in reply.message
+    assert "Connection" not in reply.traceback
 
 
 def test_a_rank_that_ends_on_a_collective_in_flight_stays_for_it(place):

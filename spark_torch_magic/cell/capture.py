@@ -10,11 +10,13 @@ from collections import deque
 from collections.abc import Collection
 from typing import IO, Any
 
+import cloudpickle
+
 from ..errors import LaunchError
-from ..runtime.pickling import blame, payload
+from ..runtime.pickling import blame, compiled, payload
 from ..runtime.pickling.manifest import MANIFEST, Manifest
 from ..runtime.rank import display
-from ..runtime.system import imports
+from ..runtime.system import imports, process_settings, reporting
 from ..runtime.system.sizes import format_size
 from . import names
 from .notebook import Notebook, excerpt
@@ -23,6 +25,12 @@ _SPARK_CLASSES = {"SparkSession", "SparkContext", "DataFrame", "RDD"}
 # Sent inside the function that reads them, since unpickling may call it: `__setstate__`, `__hash__`.
 _SMALL = (types.ModuleType, types.FunctionType, type, int, float, type(None))
 _LONGEST_SMALL_TEXT = 1000
+_DEEPEST_NESTING = 20  # pickle recurses, so the rest of a longer chain of calls goes by name.
+_OPTUNA_NOTICE = (
+    "Each rank gets a copy of the Optuna trial or study, so ranks suggest different values, and the notebook's study "
+    "may hear of none. Suggest and report in the notebook, and pass only the values."
+)
+_SIGNALS = (("queue", "Queue"), ("threading", "Event"))
 
 
 class Capture(payload.Writer):
@@ -31,11 +39,13 @@ class Capture(payload.Writer):
     `provided` are names that each rank sets itself.
     """
 
-    def __init__(self, file: IO[bytes] | None, notebook: Notebook, provided: Collection[str], limit: int) -> None:
-        super().__init__(file, payload.Context(notebook.namespace))
+    def __init__(
+        self, file: IO[bytes] | None, notebook: Notebook, provided: Collection[str], limit: int, shares_files: bool
+    ) -> None:
+        super().__init__(file, payload.Context(notebook.namespace, shares_files=shares_files))
         self.sizes: dict[str, int] = {}
         self.hidden: list[str] = []  # Provided names that would otherwise have been sent.
-        self.drops_hooks = False
+        self.notices: dict[str, None] = {}
         self.modules: set[str] = set()
         self.codes: list[types.CodeType] = []
         self.manifest = Manifest()
@@ -46,6 +56,7 @@ class Capture(payload.Writer):
         self._pending: deque[str] = deque()
         self._rebound: Collection[str] = ()
         self._sent_modules: list[types.ModuleType] = []
+        self._depths: dict[int, int] = {}  # Of definitions that are sent inside others.
 
     def add_name(self, name: str, rebound: Collection[str] = ()) -> None:
         """Send this variable, if the notebook has it and the ranks need it.
@@ -77,6 +88,11 @@ class Capture(payload.Writer):
                 self.sizes[name] = self._add_or_refuse(name, self._notebook.namespace[name], name)
 
     def _add_or_refuse(self, name: str, value: object, shown_as: str) -> int:
+        if any(imports.is_a(value, *kind) for kind in _SIGNALS):
+            remedy = "Use report, --gather or job.cancel() in its place."
+            self.notices[
+                f"Each rank gets a copy of `{shown_as}`, which is not connected to the notebook's. {remedy}"
+            ] = None
         try:
             return self.add(name, value, self._limit)
         except payload.TooLarge:
@@ -98,19 +114,22 @@ class Capture(payload.Writer):
             self.modules.add(item.__name__)
             self._sent_modules.append(item)
         if imports.is_a(item, "torch", "Tensor") and item._backward_hooks:
-            self.drops_hooks = True
+            self.notices["Hooks from `register_hook` do not travel with a tensor. Register them in this cell."] = None
+        if kind.__module__.startswith("optuna.") and kind.__name__ in ("Trial", "Study"):
+            self.notices[_OPTUNA_NOTICE] = None
         if not payload.is_definition(item):
             return super().reducer_override(item)
         if (item.__module__, item.__name__) == ("IPython.core.display_functions", "display"):
             return getattr, (builtins, "display")  # Executors may have no IPython.
-        if item.__module__ == "__main__" and "_torchdynamo_orig_callable" in vars(item):
-            raise payload.Unsendable(item, "torch.compile has tied it to this process")
         reduced = super().reducer_override(item)
         if reduced is NotImplemented:
             self.modules.add(item.__module__)
-        elif kind is types.FunctionType and len(reduced) > 2:
+        elif kind is not types.FunctionType:
+            self.manifest.originals.append(item)
+            self._depths.update(dict.fromkeys(map(id, vars(item).values()), self._depths.get(id(item), 0)))
+        elif len(reduced) > 2:
             self._note_function(item, globals_sent=reduced[2][1]["__globals__"])
-        else:
+        elif not compiled.is_compiled(item):
             self.manifest.originals.append(item)
         return reduced
 
@@ -121,10 +140,13 @@ class Capture(payload.Writer):
             self.manifest.originals.append(function)
         if function.__globals__ is self._notebook.namespace:
             globals_sent.clear()
+            depth = self._depths.get(id(function), 0)
             for name in filter(self._is_needed, sorted(names.global_reads(function.__code__))):
                 self._pending.append(name)
                 value = function.__globals__[name]
-                if isinstance(value, _SMALL) or (type(value) is str and len(value) < _LONGEST_SMALL_TEXT):
+                if payload.is_definition(value) and self._depths.setdefault(id(value), depth + 1) > _DEEPEST_NESTING:
+                    del self._depths[id(value)]  # It begins a new chain.
+                elif isinstance(value, _SMALL) or (type(value) is str and len(value) < _LONGEST_SMALL_TEXT):
                     globals_sent[name] = value
 
     def _is_bound_by_name(self, definition: Any) -> bool:
@@ -153,8 +175,18 @@ class Capture(payload.Writer):
         codes = [*self.codes, *filter(None, [cell])]
         manifest.submodules = _submodules_used(self._sent_modules, codes)
         self.modules.update(manifest.submodules, *map(names.imported_modules, codes))
+        self._note_process()
         self._add_or_refuse(MANIFEST, manifest, "the notebook's classes")
         self.finish()
+
+    def _note_process(self) -> None:
+        self.manifest.loggers = reporting.read_loggers(self._shares_files)
+        self.manifest.warning_filters = reporting.read_warning_filters()
+        for name, value in process_settings.read_changed().items():
+            try:
+                self.manifest.settings[name] = cloudpickle.dumps(value)
+            except Exception as error:  # It may hold a function of the user's, and that anything.
+                self.notices[f"The ranks do not get {name} ({error}). Set that in the cell."] = None
 
 
 def _submodules_used(modules: list[types.ModuleType], codes: list[types.CodeType]) -> list[str]:

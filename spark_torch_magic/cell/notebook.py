@@ -57,6 +57,10 @@ class Notebook:
             label = self.label(frame.f_code.co_filename) or label
         return label or "Cell In[ ]"
 
+    def cells(self) -> list[str]:
+        """The cells that have been run, as Python."""
+        return list(self._shell.history_manager.input_hist_parsed) if self._shell else []
+
     def future_imports(self) -> list[str]:
         flags = self._shell.compile.flags if self._shell else 0
         return [name for name, flag in FUTURE_FLAGS.items() if flags & flag]
@@ -64,8 +68,7 @@ class Notebook:
     def class_source(self, cls: type) -> str:
         methods = (value for value in vars(cls).values() if isinstance(value, types.FunctionType))
         texts = ["".join(linecache.getlines(method.__code__.co_filename)) for method in methods]
-        history = self._shell.history_manager.input_hist_parsed if self._shell else []
-        for text in (*texts, *reversed(history)):
+        for text in (*texts, *reversed(self.cells())):
             if f"class {cls.__name__}" in text:
                 for node, lines in reversed(list(_statements(text))):
                     if isinstance(node, ast.ClassDef) and node.name == cls.__name__:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
-import difflib
+import dataclasses
 import functools
 import inspect
 import os
 import sys
 import tempfile
 import tokenize
+import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,13 +23,14 @@ from ..runtime.protocol.plan import Plan
 from ..runtime.rank.execution import CALL_NAME, RESULT_NAME
 from ..runtime.rank.prologue import RANK_NAMES
 from ..runtime.system import imports
+from ..settings import Settings
 from . import names, script
 from .capture import Capture
 from .notebook import Notebook
 from .submission import Submission
+from .surprises import Inspection
 from .syntax import parse_cell
-
-_NEVER_PICKLABLE_CALLS = {"threading.Lock", "threading.RLock", "socket.socket"}
+from .wanted import check_wanted_back, suggest
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,16 @@ def _payload_file() -> Iterator[IO[bytes]]:
         on_failure.pop_all()
 
 
-def from_cell(body: str, notebook: Notebook, wanted: Names, plan: Plan, limit: int, measure_only: bool) -> Submission:
+def from_cell(
+    body: str,
+    notebook: Notebook,
+    wanted: Names,
+    plan: Plan,
+    settings: Settings,
+    *,
+    is_saved: bool = False,
+    measure_only: bool = False,
+) -> Submission:
     title = notebook.running_cell()
     # The magic's line keeps its place, so that lines have the editor's numbers. Its options may be secret.
     source = "# %%torch_distribute\n" + body.replace("\r\n", "\n").replace("\r", "\n")
@@ -77,7 +87,9 @@ def from_cell(body: str, notebook: Notebook, wanted: Names, plan: Plan, limit: i
     make_strategy = plan.framework == "tensorflow" and "strategy" not in usage.binds
     provided = (*RANK_NAMES, "strategy") if make_strategy else RANK_NAMES
     with _payload_file() as file:
-        capture = Capture(None if measure_only else file, notebook, (*provided, *wanted.data), limit)
+        shares_files = plan.shares_files and not is_saved  # A saved script may run anywhere.
+        limit = settings.max_variable_bytes
+        capture = Capture(None if measure_only else file, notebook, (*provided, *wanted.data), limit, shares_files)
         for name in wanted.inputs:
             capture.add_name(name)
         for name, rebound in usage.reads.items():
@@ -86,9 +98,11 @@ def from_cell(body: str, notebook: Notebook, wanted: Names, plan: Plan, limit: i
             if name not in usage.binds and name not in RANK_NAMES:
                 capture.add_name(name)  # The cell may change it in place, through another name.
         capture.close(code)
-        _check_wanted_back((*wanted.out, *wanted.gather), wanted.data, usage, capture, tree)
+        check_wanted_back((*wanted.out, *wanted.gather), wanted.data, usage, capture, tree, notebook.namespace)
 
-    text = script.cell_script(source, tree, title, list(capture.sizes), plan, notebook.future_imports(), make_strategy)
+    text = script.cell_script(
+        source, tree, title, list(capture.sizes), plan, notebook.future_imports(), make_strategy, _seed(settings)
+    )
     task = Task("cell", title, text, out=wanted.out, gather=wanted.gather, **_module_fields(capture.modules))
     notices = [
         f"`{name}` is each rank's own here, and hides the notebook's `{name}` ({notebook.namespace[name]!r:.40}). "
@@ -96,9 +110,17 @@ def from_cell(body: str, notebook: Notebook, wanted: Names, plan: Plan, limit: i
         for name in capture.hidden
         if name in provided and _differs_on_ranks(name, notebook.namespace[name], plan)
     ]
-    if capture.drops_hooks:
-        notices.append("Hooks from `register_hook` do not travel with a tensor. Register them in this cell.")
-    return _submission(task, file, capture, {title: (source, title)}, notices)
+    if "backward" in code.co_names:
+        notices += [
+            f"`{name}` came without its history, so backward() stops there. Compute it in the cell, or detach() it."
+            for name in capture.sizes
+            if imports.is_a(value := notebook.namespace[name], "torch", "Tensor") and value.grad_fn is not None
+        ]
+    inspection = Inspection(notebook, [code, *capture.codes], capture.modules, source)
+    notices += inspection.notices(plan, settings)
+    return _in_its_place(
+        _submission(task, file, capture, {title: (source, title)}, notices), inspection, plan, settings
+    )
 
 
 def from_function(
@@ -106,12 +128,13 @@ def from_function(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     notebook: Notebook,
-    limit: int,
+    plan: Plan,
+    settings: Settings,
     every_rank: bool,
 ) -> Submission:
     name = getattr(function, "__name__", type(function).__name__)
     with _payload_file() as file:
-        capture = Capture(file, notebook, (), limit)
+        capture = Capture(file, notebook, (), settings.max_variable_bytes, plan.shares_files)
         # One by one first, so that a refusal names the argument. The memo keeps them from going twice.
         for shown_as, value in {
             name: function,
@@ -123,20 +146,42 @@ def from_function(
         capture.close(None)
     wanted: dict[str, Any] = {"gather" if every_rank else "out": (RESULT_NAME,)}
     task = Task("function", f"{name}()", script.function_script(name), **wanted, **_module_fields(capture.modules))
-    return _submission(task, file, capture, {}, [])
+    inspection = Inspection(notebook, capture.codes, capture.modules, "")
+    submission = _submission(task, file, capture, {}, inspection.notices(plan, settings))
+    return _in_its_place(submission, inspection, plan, settings)
 
 
-def from_file(path: str, args: Sequence[str], wanted: Names, plan: Plan) -> Submission:
+def from_file(
+    path: str, args: Sequence[str], notebook: Notebook, wanted: Names, plan: Plan, settings: Settings
+) -> Submission:
     may_be_on_executors = plan.on_spark and os.path.isabs(path)
     path = os.path.abspath(os.path.expanduser(path))
-    source, modules = ("", set()) if may_be_on_executors and not os.path.exists(path) else _read_script(path)
+    source, codes = ("", []) if may_be_on_executors and not os.path.exists(path) else _read_script(path)
+    modules = set[str]().union(*map(names.imported_modules, codes))
     fields = _module_fields(modules)
     task = Task("file", os.path.basename(path), source, path, tuple(args), wanted.out, wanted.gather, **fields)
     with _payload_file() as nothing:
-        return Submission(task, nothing)
+        return _in_its_place(Submission(task, nothing), Inspection(notebook, codes, modules, source), plan, settings)
 
 
-def _read_script(path: str) -> tuple[str, set[str]]:
+def _seed(settings: Settings) -> int | None:
+    return None if settings.seed is None else int(settings.seed)  # It may be numpy's.
+
+
+def _in_its_place(submission: Submission, inspection: Inspection, plan: Plan, settings: Settings) -> Submission:
+    """Add what every kind of task takes from the job's place and settings."""
+    watched = inspection.watched_variables(plan, settings)
+    task = dataclasses.replace(
+        submission.task,
+        seed=_seed(settings),
+        limits=inspection.limits(plan),
+        shares_files=plan.shares_files,
+        watched_env=tuple(watched),
+    )
+    return dataclasses.replace(submission, task=task, watched_env=watched)
+
+
+def _read_script(path: str) -> tuple[str, list[types.CodeType]]:
     try:
         with tokenize.open(path) as file:
             source = file.read()
@@ -152,7 +197,7 @@ def _read_script(path: str) -> tuple[str, set[str]]:
         ) from None
     except ValueError as error:
         raise LaunchError(f"{path} is not Python source ({error}). Save it as UTF-8.") from None
-    return source, names.imported_modules(code)
+    return source, [code]
 
 
 def _submission(
@@ -169,7 +214,7 @@ def _submission(
         texts,
         capture.sizes,
         capture.unsent_names() if own else frozenset(),
-        notices,
+        [*notices, *capture.notices],
     )
 
 
@@ -178,40 +223,6 @@ def _module_fields(modules: set[str]) -> dict[str, Any]:
     files = {name: imports.file_of(sys.modules.get(name)) for name in packages}
     own = {name: os.path.abspath(file) for name, file in files.items() if file and not imports.is_installed(file)}
     return {"modules": tuple(packages), "module_files": own}
-
-
-def suggest(name: str, known: Any) -> str:
-    close = difflib.get_close_matches(name, [each for each in known if isinstance(each, str)], 1)
-    return f" Did you mean `{close[0]}`?" if close else ""
-
-
-def _check_wanted_back(
-    wanted: Sequence[str], data: Sequence[str], usage: names.NameUsage, capture: Capture, tree: ast.Module
-) -> None:
-    if not wanted:
-        return
-    for name in set(wanted).intersection(data):
-        raise LaunchError(
-            f"`{name}` is a shard on the ranks, and stays there. Ask for `{name}.to_arrow()` by another name."
-        )
-    known = {*usage.binds, *capture.sizes, *RANK_NAMES}.union(*map(names.global_writes, capture.codes))
-    for name in wanted:
-        if name not in known and not usage.open_ended:
-            raise LaunchError(f"`{name}` is wanted back, but the cell never sets it.{suggest(name, known)}")
-        stores = [node for node in ast.walk(tree) if isinstance(node, ast.Name) and node.id == name]
-        last = max((node.lineno for node in stores if isinstance(node.ctx, ast.Store)), default=0)
-        for node in tree.body:
-            is_last_store = isinstance(node, ast.Assign) and node.lineno == last and node.targets[0] in stores
-            if is_last_store and isinstance(node, ast.Assign) and _cannot_be_pickled(node.value):
-                raise LaunchError(
-                    f"`{name}` is wanted back, but line {last} makes it `{ast.unparse(node.value):.60}`, which "
-                    "cannot leave its rank. Ask for plain data instead, such as a list."
-                )
-
-
-def _cannot_be_pickled(value: ast.expr) -> bool:
-    is_call = isinstance(value, ast.Call) and ast.unparse(value.func) in _NEVER_PICKLABLE_CALLS
-    return is_call or isinstance(value, ast.GeneratorExp)
 
 
 def _differs_on_ranks(name: str, value: object, plan: Plan) -> bool:

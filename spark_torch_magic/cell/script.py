@@ -26,7 +26,7 @@ del sys, Path
 
 # Sets rank, local_rank, world_size and device{group}.
 {variables}
-{enter}(globals(), gpu={gpu}, {option})
+{enter}(globals(), gpu={gpu}, {option}{seed})
 
 """
 
@@ -35,6 +35,7 @@ _FUNCTION_SCRIPT = f"""\
 import spark_torch_magic.runtime.rank.prologue as __prologue__
 
 {{strategy}}__prologue__.restore_variables(globals())
+__prologue__.follow_notebook(globals())
 {BODY_MARK}{RESULT_NAME} = {CALL_NAME}(**__prologue__.shards)
 """
 
@@ -47,6 +48,7 @@ def cell_script(
     plan: Plan,
     futures: Sequence[str],
     make_strategy: bool,
+    seed: int | None,
 ) -> str:
     lines, features = source.split("\n"), list(futures)
     for node in tree.body:
@@ -64,6 +66,7 @@ def cell_script(
         support=SUPPORT_FOLDER,
         variables=textwrap.fill(variables, 100, initial_indent="# ", subsequent_indent="# "),
         gpu=bool(plan.gpus_per_node),
+        seed="" if seed is None else f", seed={seed}",
         **_framework_fields(plan, make_strategy),
     )
     return header + BODY_MARK + "\n".join(lines).rstrip("\n") + "\n" + FOOTER

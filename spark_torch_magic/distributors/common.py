@@ -11,15 +11,17 @@ from typing import Any
 from .. import view
 from ..cell import prepare
 from ..cell.notebook import Notebook, current_shell
+from ..cell.submission import Submission
 from ..errors import LaunchError
 from ..job import registry
 from ..job.handle import Job
+from ..job.interrupts import Interrupts, plain_interrupt
 from ..placement import local
 from ..placement.gang import Placement
 from ..placement.spark.session import Session
 from ..runtime.protocol.messages import Task
 from ..runtime.spark_task import gpus
-from ..runtime.system import devices
+from ..runtime.system import devices, disk
 from ..settings import Settings, parse_duration
 
 Trainable = Callable[..., Any] | str | os.PathLike[str]
@@ -72,7 +74,24 @@ def local_gpus(session: Session | None, settings: Settings, resource: str) -> li
         raise LaunchError(f"Spark gave its driver {error}") from None
 
 
-def start(
+def launch(make: Callable[[], tuple[Submission, Placement]], settings: Settings, *, in_background: bool) -> Job:
+    """Start the job that `make` prepares, and show it. Unless it is in the background, wait for it."""
+    with Interrupts() as interrupts:
+        if (made := interrupts.allow(lambda: disk.with_room(make))) is not None:
+            job = registry.start(*made, settings)
+            if not in_background or interrupts.count:
+                view.watch(job, settings.display, interrupts)
+            else:
+                view.watch_in_background(job, settings.display)
+        if made is not None and not interrupts.count:
+            return job
+        if made is not None:
+            job._kill()
+            job._wait()
+        raise plain_interrupt()  # Not JobCancelled, which an `except Exception` in the caller's loop would swallow.
+
+
+def submission_of(
     trainable: Trainable,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
@@ -80,26 +99,18 @@ def start(
     settings: Settings,
     *,
     every_rank: bool,
-    adjust: Callable[[Task], Task] = lambda task: task,
-) -> Job:
+    adjust: Callable[[Task], Task],
+) -> tuple[Submission, Placement]:
+    notebook, plan = Notebook(current_shell()), placement.plan
     if isinstance(trainable, str | os.PathLike):
         if kwargs:
             raise ValueError("A file takes no keyword arguments. Pass its command line as positional arguments.")
         if settings.data:
             raise ValueError("data needs a function, which receives each shard as a keyword argument.")
-        submission = prepare.from_file(
-            os.fspath(trainable), [str(arg) for arg in args], prepare.Names(), placement.plan
-        )
+        words = [str(arg) for arg in args]
+        submission = prepare.from_file(os.fspath(trainable), words, notebook, prepare.Names(), plan, settings)
     elif callable(trainable):
-        notebook = Notebook(current_shell())
-        submission = prepare.from_function(trainable, args, kwargs, notebook, settings.max_variable_bytes, every_rank)
+        submission = prepare.from_function(trainable, args, kwargs, notebook, plan, settings, every_rank)
     else:
         raise TypeError(f"Expected a function or the path of a Python file, not a {type(trainable).__name__}.")
-    return registry.start(dataclasses.replace(submission, task=adjust(submission.task)), placement, settings)
-
-
-def finish(job: Job, settings: Settings) -> Any:
-    if view.watch(job, settings.display):
-        # Not JobCancelled, which an `except Exception` in the caller's loop would swallow.
-        raise KeyboardInterrupt
-    return job.result()
+    return dataclasses.replace(submission, task=adjust(submission.task)), placement

@@ -32,7 +32,7 @@ class DeepspeedTorchDistributor(TorchDistributor):
     ) -> None:
         for name, count in {"numGpus": numGpus, "nnodes": nnodes}.items():
             if not hasattr(count, "__index__") or count < 1:
-                raise ValueError(f"{name} must be a whole number, 1 or more, not {count!r}.")
+                raise ValueError(f"{name} must be a positive whole number, not {count!r}.")
         if not isinstance(deepspeedConfig, str | os.PathLike | Mapping | None):
             raise TypeError(f"deepspeedConfig must be a dict or a path, not a {type(deepspeedConfig).__name__}.")
         super().__init__(numGpus * nnodes, localMode, useGpu, **options)

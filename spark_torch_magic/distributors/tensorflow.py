@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..cell.script import function_script
+from ..cell.submission import Submission
 from ..errors import LaunchError
 from ..placement.gang import Placement
 from ..placement.local import LocalPlacement
@@ -36,7 +37,7 @@ class MirroredStrategyRunner:
         **options: Any,
     ) -> None:
         if num_slots <= 0:
-            raise ValueError(f"num_slots must be 1 or more, not {num_slots}.")
+            raise ValueError(f"num_slots must be positive, not {num_slots}.")
         chosen = {**common.read_options(type(self).__name__, options), "framework": "tensorflow"}
         self._settings = Settings(num_slots, on_spark=not local_mode, use_gpu=bool(use_gpu), **chosen)
         self._num_slots = num_slots
@@ -60,8 +61,13 @@ class MirroredStrategyRunner:
         """Show the workers' output, and return the chief's value of `train_fn(**kwargs)`."""
         if not callable(train_fn):
             raise TypeError(f"Expected a function, not a {type(train_fn).__name__}.")
-        job = common.start(train_fn, (), kwargs, self._place(), self._settings, every_rank=False, adjust=self._adjust)
-        return common.finish(job, self._settings)
+
+        def make() -> tuple[Submission, Placement]:
+            return common.submission_of(
+                train_fn, (), kwargs, self._place(), self._settings, every_rank=False, adjust=self._adjust
+            )
+
+        return common.launch(make, self._settings, in_background=False).result()
 
     def _adjust(self, task: Task) -> Task:
         return dataclasses.replace(task, script=function_script(task.title.removesuffix("()"), self._make_strategy))

@@ -6,7 +6,7 @@ import dataclasses
 import logging
 from typing import Any
 
-from .. import view
+from ..cell.submission import Submission
 from ..job.handle import Job
 from ..placement import local
 from ..placement.gang import Placement
@@ -44,20 +44,21 @@ class TorchDistributor:
 
     def run(self, train_object: common.Trainable, *args: Any, **kwargs: Any) -> Any:
         """Show the ranks' output, and return rank 0's value, which is None for a file."""
-        return common.finish(self._start(train_object, args, kwargs, every_rank=False), self._settings)
+        return self._start(train_object, args, kwargs, in_background=False).result()
 
     def submit(self, train_object: common.Trainable, *args: Any, **kwargs: Any) -> Job:
         """Like `run`, but returns the job at once."""
-        job = self._start(train_object, args, kwargs, every_rank=True)
-        view.watch_in_background(job, self._settings.display)
-        return job
+        return self._start(train_object, args, kwargs, in_background=True)
 
     def _start(
-        self, trainable: common.Trainable, args: tuple[Any, ...], kwargs: dict[str, Any], every_rank: bool
+        self, trainable: common.Trainable, args: tuple[Any, ...], kwargs: dict[str, Any], in_background: bool
     ) -> Job:
-        return common.start(
-            trainable, args, kwargs, self._place(), self._settings, every_rank=every_rank, adjust=self._adjust
-        )
+        def make() -> tuple[Submission, Placement]:
+            return common.submission_of(
+                trainable, args, kwargs, self._place(), self._settings, every_rank=in_background, adjust=self._adjust
+            )
+
+        return common.launch(make, self._settings, in_background=in_background)
 
     def _adjust(self, task: Task) -> Task:
         return task

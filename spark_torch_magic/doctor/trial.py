@@ -91,7 +91,7 @@ class Trial:
     def _run(self, placement: Placement, settings: Settings, function: Callable[..., Any], *args: str) -> Job:
         """Start a job that `%torch_jobs` does not list."""
         submission = prepare.from_function(
-            function, args, {}, Notebook(None), settings.max_variable_bytes, every_rank=True
+            function, args, {}, Notebook(None), placement.plan, settings, every_rank=True
         )
         job = self._job = Job(submission, placement, settings)
         if self._is_abandoned:
@@ -102,7 +102,7 @@ class Trial:
     def _check_all_reduce(self, placement: Placement) -> Iterator[Finding]:
         plan = placement.plan
         job = self._run(placement, self._settings, probe.examine, plan.framework, plan.backend)
-        job.wait()
+        job._wait()
         if isinstance(placement, SparkPlacement):
             yield _count_slots(placement)
             found = re.findall(rf"^\[rank \d+\] {probe.MARK}(.*)", job.logs(), re.MULTILINE)
@@ -135,12 +135,12 @@ class Trial:
         seconds = min(_SECONDS_FOR_A_ROUTE, self._deadline - time.monotonic() - 2)
         if seconds > 1:
             job = self._run(self._place(settings), settings, probe.do_nothing)
-            if job.wait(seconds) == "succeeded":
+            if job._wait(seconds) == "succeeded":
                 return fine("routes", f"--link {name} works")
             if job._state.done:
                 return noted("routes", job._state.failure)
             job.cancel()
-            job.wait(1)
+            job._wait(1)
         return noted("routes", f"--link {name} could not be tried in the time left. Give that option to try it first.")
 
 

@@ -7,13 +7,16 @@ import itertools
 import queue
 import time
 
+from ..cell.submission import Submission
 from ..placement.gang import Gang
+from ..placement.spark.routes import ROUTE_NAMES
 from ..runtime.protocol import messages as m
 from ..runtime.protocol.messages import Phase
 from ..settings import Settings
 from . import diagnosis
 from .requests import Dispatcher
-from .state import JobState, Status
+from .state import Status
+from .turns import Turn
 
 _TICK = 0.1
 # How long the notebook waits for the other ranks to end before it shows a failure anyway.
@@ -23,7 +26,9 @@ _FAILURE_PATIENCE = 1.2
 class Attempt:
     """Follows one gang through one task, and notes what its ranks return or fail with."""
 
-    def __init__(self, gang: Gang, dispatcher: Dispatcher, state: JobState, settings: Settings) -> None:
+    def __init__(
+        self, gang: Gang, dispatcher: Dispatcher, turn: Turn, submission: Submission, settings: Settings
+    ) -> None:
         self.gang = gang
         self.faults: list[diagnosis.Fault] = []
         self.returned: dict[int, m.Returned] = {}
@@ -31,7 +36,9 @@ class Attempt:
         self.ended = False
         self.heard_at = time.monotonic()
         self._dispatcher = dispatcher
-        self._state = state
+        self._turn = turn
+        self._state = turn.state
+        self._submission = submission
         self._settings = settings
         self._stopping = False
         self._failed_at: float | None = None
@@ -39,6 +46,11 @@ class Attempt:
         self._master = ""
         self._stack_requests = itertools.count()
         self._stack_replies: dict[int, queue.SimpleQueue[dict[int, str]]] = {}
+
+    @property
+    def may_have_started(self) -> bool:
+        """Whether ranks may have run, though none was heard to start."""
+        return bool(self._master) or self._state.route == ROUTE_NAMES["none"]
 
     @property
     def failure_is_overdue(self) -> bool:
@@ -93,7 +105,9 @@ class Attempt:
                 self._set_phase(Phase.STARTING)
             case m.Loaded(rank, rows):
                 ranks[rank].rows = rows
-            case m.Started(rank):
+            case m.Started(rank, env):
+                for notice in self._submission.env_notices(env):
+                    state.notify(notice)
                 self.started, ranks[rank].phase = True, "running"
                 self._heard()
                 if not state.done:
@@ -112,15 +126,23 @@ class Attempt:
                 self._dispatcher.submit(event)
             case m.Notice(text):
                 state.notify(text)
-            case m.Progress(phase, route, spark_ui, stall):
-                state.route, state.spark_ui = route or state.route, spark_ui or state.spark_ui
-                if phase and not self.started:
-                    self._set_phase(phase)
-                    state.stall = stall or ""
-                    if state.phase is Phase.RUNNING:
-                        state.status = Status.RUNNING
+            case m.Progress():
+                self._on_progress(event)
             case m.Ended():
                 self.ended = True
+
+    def _on_progress(self, news: m.Progress) -> None:
+        state, phase = self._state, news.phase
+        state.route, state.spark_ui = news.route or state.route, news.spark_ui or state.spark_ui
+        if phase is None or self.started:
+            return
+        may_wait = news.may_wait or phase in (Phase.WAITING_FOR_SLOTS, Phase.STARTING_SPARK)
+        self._turn.holds_slots = not may_wait
+        state.waits_for = self._turn.slot_holders() if may_wait else ()
+        state.stall = "" if state.waits_for else news.stall or ""
+        self._set_phase(Phase.WAITING_FOR_SLOTS if state.waits_for else phase)
+        if state.phase is Phase.RUNNING:
+            state.status = Status.RUNNING
 
     def _heard(self) -> None:
         self.heard_at, self._state.stall = time.monotonic(), ""
@@ -158,11 +180,15 @@ class Attempt:
             self.stop(self._settings.grace)
 
     def _check_start_up(self) -> None:
+        if self._stopping or self.started:
+            return
         limit, phase = self._settings.startup_timeout, self._state.phase
-        if phase in (Phase.LOADING_VARIABLES, Phase.LOADING_DATA):  # The user's query takes as long as it takes.
+        # The user's query takes as long as it takes, and so do the user's other jobs.
+        is_behind_ours = not self._turn.holds_slots and self._turn.slot_holders()
+        if is_behind_ours or phase in (Phase.LOADING_VARIABLES, Phase.LOADING_DATA):
             self._waiting_since = time.monotonic()
         # Where there is no live route, nothing is heard of ranks that are running well.
-        if self._stopping or self.started or phase is Phase.RUNNING:
+        if phase is Phase.RUNNING:
             return
         if time.monotonic() - self._waiting_since > limit:
             detail = f"it was still {diagnosis.activity(self._state)}"

@@ -1,77 +1,28 @@
-"""Checkpoints on the notebook's machine: ordinary `torch.save` files, each whole or absent."""
+"""Answers the checkpoint requests of ranks, on the notebook's machine."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import re
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import LaunchError
-from ..runtime.protocol.messages import LoadCheckpoint, SaveCheckpoint, file_name
-from ..runtime.system import log
+from ..runtime.protocol.messages import LoadCheckpoint, Postponed, SaveCheckpoint, file_name
+from ..runtime.system.checkpoint_folder import CheckpointFolder, Taken, link_or_copy, prune_resume_files
 from .requests import Answer, Dispatcher, Refusal
 from .state import JobState
 
-# The name is the format: only files that match it are ever read or deleted. `v1` is its version.
-_NAME = re.compile(r"checkpoint-(\d{6,})\.stm-v1\.pt")
-_PARTIAL = re.compile(r"\.checkpoint-(\d{1,9})-\w+\.stm-v1\.partial")
 
-
-class CheckpointFolder:
-    """The folder given to `--checkpoint-dir`, which holds the newest `keep` checkpoints."""
-
-    def __init__(self, path: str, keep: int) -> None:
-        self.given = Path(path)
-        self.path = self.given.expanduser().absolute()
-        self._keep = keep
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise LaunchError(
-                f"Cannot keep checkpoints in {self.path}: {error.strerror}. Choose another folder."
-            ) from None
-
-    def _numbered(self) -> list[tuple[int, Path]]:
-        return sorted((int(match[1]), file) for file in self.path.iterdir() if (match := _NAME.fullmatch(file.name)))
-
-    def newest(self) -> Path | None:
-        return next((file for _, file in reversed(self._numbered())), None)
-
-    def add(self, source: Path) -> None:
-        self._remove_abandoned()
-        partial = self.path / f".checkpoint-{os.getpid()}-{os.urandom(4).hex()}.stm-v1.partial"
-        try:
-            shutil.move(source, partial)
-            _sync(partial)
-            number = max((number for number, _ in self._numbered()), default=0) + 1
-            partial.rename(self.path / f"checkpoint-{number:06}.stm-v1.pt")
-        finally:
-            partial.unlink(missing_ok=True)
-        with log.ignoring(OSError, doing="syncing the checkpoint folder"):  # Not every file system can sync a folder.
-            _sync(self.path)
-        for _, file in self._numbered()[: -self._keep]:
-            file.unlink(missing_ok=True)
-
-    def _remove_abandoned(self) -> None:
-        for file in self.path.iterdir():
-            if match := _PARTIAL.fullmatch(file.name):
-                try:
-                    os.kill(int(match[1]), 0)
-                except ProcessLookupError:
-                    file.unlink(missing_ok=True)
-                except PermissionError:
-                    pass
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+def make_folder(path: str, keep: int) -> CheckpointFolder:
+    folder = CheckpointFolder(path, keep)
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        folder.path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise LaunchError(
+            f"Cannot keep checkpoints in {folder.path}: {error.strerror}. Choose another folder."
+        ) from None
+    return folder
 
 
 class CheckpointService:
@@ -82,11 +33,13 @@ class CheckpointService:
         self._gang_folder = gang_folder
         self._state = state
         self._has_saved = False
-        self._given: dict[str, Answer] = {}
+        self._last_save = (-1, "")  # The request's number, and its outcome in words.
+        self._given: dict[tuple[int, int], str] = {}
 
     def serve(self, dispatcher: Dispatcher) -> None:
         dispatcher.register(SaveCheckpoint, self._save)
         dispatcher.register(LoadCheckpoint, self._load)
+        dispatcher.register(Postponed, self._tell_outcome)
 
     @contextlib.contextmanager
     def _usable_folder(self) -> Iterator[CheckpointFolder]:
@@ -94,33 +47,63 @@ class CheckpointService:
             raise Refusal("This job has no folder for checkpoints. Pass --checkpoint-dir DIR (checkpoint_dir=...).")
         try:
             yield self._folder
+        except Taken as problem:
+            raise Refusal(f"Nothing was saved: {problem}. Give each job a --checkpoint-dir of its own.") from None
         except OSError as problem:
             raise Refusal(
                 f"Could not use the checkpoint folder: {problem}. Earlier checkpoints are untouched."
             ) from None
 
     def _save(self, request: SaveCheckpoint) -> Answer:
-        with self._usable_folder() as folder:
-            folder.add(Path(self._gang_folder, request.file))
-        self._has_saved = True
+        source = Path(self._gang_folder, request.file)
+        try:
+            if request.fault:
+                raise Refusal(f"The checkpoint did not reach the notebook. {request.fault}")
+            with self._usable_folder() as folder:
+                outcome = f"has been saved as {folder.given / folder.add(source).name}."
+        except Refusal as refusal:
+            self._last_save = (request.number, f"was not saved. {refusal}")
+            raise
+        finally:
+            source.unlink(missing_ok=True)
+        self._has_saved, self._last_save = True, (request.number, outcome)
+        return Answer()
+
+    def _tell_outcome(self, note: Postponed) -> Answer:
+        number, outcome = self._last_save
+        if number == note.request:  # Otherwise a newer one took its place before it was sent.
+            self._state.notify(f"The pending checkpoint {outcome}")
         return Answer()
 
     def _load(self, request: LoadCheckpoint) -> Answer:
         # Every rank's nth call gets the same file, even if rank 0 has saved a newer one in between.
-        name = file_name(request.task, f"resume-{request.call}.pt")
-        if name not in self._given:
+        name = self._given.get(call := (request.task, request.call))
+        if name and not Path(self._gang_folder, name).exists():
+            self._state.notify(
+                "A rank's load_checkpoint came several checkpoints after the others', so it got a newer one. "
+                "Put a barrier before the call."
+            )
+            name = None
+        if name is None:
             with self._usable_folder() as folder:
-                self._given[name] = self._offer_newest(folder, name)
-        return self._given[name]
+                name = self._given[call] = self._offer_newest(folder, request.task)
+        return Answer(file=name)
 
-    def _offer_newest(self, folder: CheckpointFolder, name: str) -> Answer:
-        if (newest := folder.newest()) is None:
-            return Answer()
-        os.makedirs(self._gang_folder, 0o700, exist_ok=True)
-        try:
-            os.link(newest, Path(self._gang_folder, name))
-        except OSError:
-            shutil.copyfile(newest, Path(self._gang_folder, name))
+    def _offer_newest(self, folder: CheckpointFolder, task: int) -> str:
+        newest, damaged = folder.newest_whole()
+        names = ", ".join(file.name for file in damaged)
+        if newest is None and damaged:
+            raise Refusal(f"Every checkpoint in {folder.path} is damaged: {names}. Remove them to start afresh.")
+        if newest is None:
+            return ""
+        if damaged:
+            self._state.notify(f"Skipped in {folder.given}, as damaged or cut short: {names}. It is safe to remove.")
+        offered = Path(self._gang_folder, file_name(task, f"resume-{newest.name}"))
+        if not offered.exists():
+            os.makedirs(self._gang_folder, 0o700, exist_ok=True)
+            link_or_copy(newest, partial := offered.with_name("offer.partial"))
+            partial.rename(offered)
+            prune_resume_files(self._gang_folder, keeping=offered.name)
         if not self._has_saved:
             self._state.notify(f"Resuming from {folder.given / newest.name}.")
-        return Answer(file=name)
+        return offered.name

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import linecache
-import os
 import re
-import shlex
 import signal
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -14,10 +12,10 @@ from ..errors import DistributeError, JobCancelled, LaunchError, RankError
 from ..runtime.pickling import payload
 from ..runtime.protocol.messages import Exited, Lost, Phase, Raised
 from ..runtime.system import log, stacks
+from . import hints
 from .state import JobState, RankState
 
 Fault = Raised | Exited | Lost
-_MISSING_NAME = re.compile(r"(?:name|variable|get attribute) '(\w+)' (?:is not defined|on <module '__main__')")
 _WATCHDOG = re.compile(r"Watchdog caught collective operation timeout.*|watchdog thread terminated with exception.*")
 _NATIVE_FRAME = re.compile(r"(\[rank\d+\]: ?)?(frame #\d+: |Exception raised from )")
 _LAST_LINES = 10
@@ -42,7 +40,7 @@ def root_cause(faults: Sequence[Fault]) -> Fault:
 def activity(state: JobState) -> str:
     """End the sentence "it was still ..." in an error."""
     if state.phase is Phase.WAITING_FOR_SLOTS:
-        return f"waiting for {state.nodes} slots"
+        return f"waiting for {state.nodes} slots" + (f", behind job {state.waits_for[-1]}" if state.waits_for else "")
     return state.phase.name.lower().replace("_", " ").replace("spark", "Spark")
 
 
@@ -89,13 +87,20 @@ def format_stack(dump: str, labels: Mapping[str, str], texts: Mapping[str, str])
     return "\n".join(lines) or "outside your code: starting or exiting"
 
 
-def explain(fault: Fault, ranks: Sequence[RankState], started: bool, submission: Submission) -> DistributeError:
-    """Make the error that the user sees. `started` says whether any of their code ran."""
+def explain(
+    fault: Fault,
+    ranks: Sequence[RankState],
+    started: bool,
+    may_have_started: bool,
+    submission: Submission,
+    data: Collection[str],
+) -> DistributeError:
+    """Make the error that the user sees. `started` says whether any of their code ran, and `data` names the shards."""
     labels, unsent = submission.labels, submission.unsent_names
     if isinstance(fault, Lost):
         if fault.kind == "cancelled":
             return JobCancelled(fault.reason)
-        if started:
+        if started or (may_have_started and fault.kind in ("killed", "vanished", "results")):
             return DistributeError(fault.reason)
         return LaunchError(fault.reason + ("" if fault.kind == "launch" else ASK_THE_DOCTOR))
     rank = ranks[fault.rank]
@@ -114,15 +119,17 @@ def explain(fault: Fault, ranks: Sequence[RankState], started: bool, submission:
         error.rank, error.host, error.exit_code = rank.rank, rank.host, cause.code
     elif not started:
         detail = fault.traceback if fault.where else fault.summary
-        hint = _missing_module_hint(cause, rank.host) or ("" if fault.where else ASK_THE_DOCTOR)
+        hint = hints.missing_module(cause, rank.host) or ("" if fault.where else ASK_THE_DOCTOR)
         error = LaunchError(f"{who} could not start: {detail}{hint}")
+    elif sentence := _explain_lost_peer(fault, ranks):
+        # gloo's own words, that its peer closed the connection, would only send the user looking at the network.
+        frames = fault.traceback.removesuffix(fault.summary).partition("\n\nFile ")[0].rstrip()
+        error = RankError(f"{sentence}\n\n{frames}", rank.rank, rank.host, 1)
     else:
-        heading = _explain_lost_peer(fault, ranks) or f"{who} raised"
-        hint = _missing_module_hint(cause, rank.host) or _missing_file_hint(cause) or _hint(fault.summary, unsent)
+        hint = hints.for_error(cause, fault, rank.host, unsent, data)
         first_line = fault.summary.partition("\n")[0]
-        message = f"{heading} {first_line}\n\n{fault.traceback}{hint}"
-        error = RankError(message, rank.rank, rank.host, 1)
-        error._rendered = [f"{_RED}RankError{_PLAIN}: {heading}", "", _colour(fault), *filter(None, [hint])]
+        error = RankError(f"{who} raised {first_line}\n\n{fault.traceback}{hint}", rank.rank, rank.host, 1)
+        error._rendered = [f"{_RED}RankError{_PLAIN}: {who} raised", "", _colour(fault), *filter(None, [hint])]
     error.__cause__ = cause if isinstance(cause, BaseException) else None
     return error
 
@@ -131,10 +138,7 @@ def _explain_lost_peer(fault: Raised, ranks: Sequence[RankState]) -> str:
     finished = [rank.rank for rank in ranks if rank.phase == "finished"]
     if not (fault.lost_peer and finished):
         return ""
-    return (
-        f"{name_ranks(finished)} finished while rank {fault.rank} was waiting {fault.where}. {_SAME_CALLS} "
-        f"Rank {fault.rank} raised"
-    )
+    return f"{name_ranks(finished)} finished while rank {fault.rank} was waiting {fault.where}. {_SAME_CALLS}"
 
 
 def _explain_watchdog(fault: Exited, ranks: Sequence[RankState]) -> str:
@@ -142,8 +146,8 @@ def _explain_watchdog(fault: Exited, ranks: Sequence[RankState]) -> str:
 
     NCCL raises nothing when a peer stays away. After its timeout, a thread of torch's aborts the rank that waits.
     """
-    lines = ranks[fault.rank].log.last_lines(_LINES_SEARCHED)
-    found = _WATCHDOG.search("\n".join(lines).rpartition("\n---- attempt ")[2])
+    lines = ranks[fault.rank].log.last_lines(_LINES_SEARCHED, ranks[fault.rank].attempt_start)
+    found = _WATCHDOG.search("\n".join(lines))
     if found is None or fault.code != -signal.SIGABRT:
         return ""
     waiting = f"rank {fault.rank} on {ranks[fault.rank].host} was waiting in a collective"
@@ -166,38 +170,11 @@ def _explain_exit(fault: Exited, rank: RankState, who: str, labels: Mapping[str,
         # An older dump, from a look at the stacks, says nothing about the death.
         where = f" {where}" if where and "Fatal Python error" in fault.crash_dump else ""
         message = f"{who} was killed by {name}{where}. {_SIGNAL_HINTS.get(name, '')}".rstrip()
-    if lines := [line for line in rank.log.last_lines(_LINES_SEARCHED) if not _NATIVE_FRAME.match(line)]:
+    if lines := [
+        line for line in rank.log.last_lines(_LINES_SEARCHED, rank.attempt_start) if not _NATIVE_FRAME.match(line)
+    ]:
         message += "\nIts last lines:\n" + "\n".join(f"    {line}" for line in lines[-_LAST_LINES:])
     return message
-
-
-def _hint(summary: str, unsent: Collection[str]) -> str:
-    if (match := _MISSING_NAME.search(summary)) and match[1] in unsent:
-        return f"\nThe notebook has `{match[1]}`, but the cell's code does not name it. Add --in {match[1]}."
-    if summary.startswith(("EOFError: EOF when reading a line", "bdb.BdbQuit")):
-        return "\nRanks have no keyboard, so input() and debuggers cannot work there. Print, or see job.stacks()."
-    if "invalid device ordinal" in summary:
-        return "\nA rank's GPU need not be number `local_rank`: ranks may share one. In a cell, use `device`."
-    return ""
-
-
-def _missing_file_hint(cause: object) -> str:
-    name = cause.filename if isinstance(cause, FileNotFoundError) else None
-    if isinstance(name, str) and not os.path.isabs(name) and os.path.exists(name):
-        return f"\nThe notebook's folder has {name}. To have it on Spark, add --files {shlex.quote(name)}."
-    return ""
-
-
-def _missing_module_hint(cause: object, host: str) -> str:
-    if not isinstance(cause, ModuleNotFoundError) or not cause.name:
-        return ""
-    package = cause.name.partition(".")[0]
-    from importlib import metadata
-
-    for distribution in metadata.packages_distributions().get(package, ()) if cause.name == package else ():
-        version = metadata.version(distribution)
-        return f"\nThe notebook has {distribution} {version}, and the Python on {host} has none. Install it there."
-    return ""
 
 
 def _colour(fault: Raised) -> str:

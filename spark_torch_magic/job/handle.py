@@ -7,7 +7,9 @@ is left.
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import itertools
+import sys
 import threading
 import time
 from collections.abc import Callable, Generator
@@ -18,23 +20,24 @@ from ..cell.submission import Submission
 from ..errors import DistributeError, JobCancelled, JobTimeout, LaunchError
 from ..placement.gang import Placement
 from ..placement.planning import describe
-from ..runtime.protocol.messages import Phase
-from ..runtime.system import log
+from ..runtime.protocol.messages import Lost, MakeRoom, Phase
+from ..runtime.system import disk, log
 from ..settings import Settings
 from . import diagnosis, returned_values
 from .attempt import Attempt
-from .checkpoints import CheckpointFolder, CheckpointService
+from .checkpoints import CheckpointService, make_folder
+from .interrupts import plain_interrupt
 from .logs import RankLog
-from .requests import Dispatcher
-from .state import JobState, RankState, Status
+from .requests import Answer, Dispatcher
+from .state import RESULT_RAISES, JobState, RankState, Status
+from .turns import Turn
 
 _STACKS_PATIENCE = 5.0
 _TIMEOUT_STACKS_PATIENCE = 1.5
+_TURN_CHECK_SECONDS = 0.02
 # Takes each rank's values, and returns notices to show.
 OnSuccess = Callable[[list[dict[str, Any]]], list[str]]
 _ids = itertools.count(1)
-# Failed jobs whose other ranks are using their grace period. They may still hold the GPUs.
-_lingering: set[threading.Thread] = set()
 
 
 class Job:
@@ -43,9 +46,15 @@ class Job:
     def __init__(self, submission: Submission, placement: Placement, settings: Settings) -> None:
         ranks = [RankState(rank, RankLog(settings.max_log_bytes)) for rank in range(placement.plan.world_size)]
         folder = settings.checkpoint_dir
-        self._checkpoints = CheckpointFolder(folder, settings.keep_checkpoints) if folder else None
+        self._checkpoints = make_folder(folder, settings.keep_checkpoints) if folder else None
+        if path := self._checkpoints.path if self._checkpoints else None:
+            task = dataclasses.replace(
+                submission.task, checkpoints=(str(path), settings.keep_checkpoints, path.stat().st_ino)
+            )
+            submission = dataclasses.replace(submission, task=task)
         self._state = JobState(next(_ids), submission.task.title, ranks, placement.name, placement.plan.nodes)
-        self._state.notices += [*placement.notices, *submission.notices]
+        self._state.notices += dict.fromkeys([*placement.notices, *submission.notices])
+        self._turn = Turn(self._state, placement, path)
         log.keep_secret(settings.env.values())
         self._submission = submission
         self._placement = placement
@@ -53,6 +62,7 @@ class Job:
         self._attempt: Attempt | None = None
         self._values: list[dict[str, Any]] | None = None
         self._error: DistributeError | None = None
+        self._is_error_shown = False
         self._stop_reason: DistributeError | None = None
         self._grace = settings.grace
         self._inspector: threading.Thread | None = None
@@ -61,6 +71,7 @@ class Job:
         self._settled = threading.Event()
         self._finished: Future[Status] = Future()
         self._finished.set_running_or_notify_cancel()  # So that a cancelled `await` leaves it alone.
+        self._gone: Future[None] = Future()  # Later than `_finished` if a failed job's ranks use their grace period.
         self._thread = threading.Thread(target=self._run, name=f"job {self.id}", daemon=True)
 
     @property
@@ -78,25 +89,32 @@ class Job:
         """Equal to "starting", "running", "succeeded", "failed" or "cancelled"."""
         return self._state.status
 
+    @property
+    def notices(self) -> list[str]:
+        """The lines shown above the ranks' output, so far."""
+        return list(self._state.notices)
+
     def wait(self, timeout: float | None = None) -> Status:
-        """Block until the job ends or `timeout` seconds pass, and return its status."""
-        self._settled.wait(timeout)
-        return self.status
+        """Block until the job ends or `timeout` seconds pass, and return its status. A failure is printed, once."""
+        self._wait(timeout)
+        return self._show_failure()
 
     def __await__(self) -> Generator[Any, None, Status]:
-        return asyncio.wrap_future(self._finished).__await__()
+        yield from asyncio.wrap_future(self._finished).__await__()
+        return self._show_failure()
 
     def result(self) -> Any:
         """Wait, then return rank 0's value or raise the job's error."""
-        self.wait()
+        self._wait()
         if self._error is not None:
+            self._is_error_shown = True
             raise self._error.with_traceback(None)
         return self.results[0]
 
     @property
     def results(self) -> list[Any]:
         """Wait, then every rank's value. If only some names could not come back, this has the others."""
-        self.wait()
+        self._wait()
         if self._values is None:
             assert self._error is not None
             raise self._error.with_traceback(None)
@@ -104,6 +122,8 @@ class Job:
 
     def cancel(self) -> None:
         """Ask the ranks to stop, and kill them after the grace period. Returns at once."""
+        if self._state.status is Status.FAILED:
+            self._grace = 0.0  # Any ranks that are left have had their SIGTERM.
         self._request_stop(JobCancelled(f"Job {self.id} was cancelled."))
 
     def logs(self, rank: int | None = None) -> str:
@@ -137,7 +157,21 @@ class Job:
 
     def _start(self, on_success: OnSuccess | None = None) -> None:
         self._on_success = on_success
+        self._turn.take()
         self._thread.start()
+
+    def _wait(self, timeout: float | None = None) -> Status:
+        try:
+            self._settled.wait(timeout)
+        except KeyboardInterrupt:
+            raise plain_interrupt(f"Job {self.id} is still {self.status}. %torch_cancel {self.id} ends it.") from None
+        return self.status
+
+    def _show_failure(self) -> Status:
+        if self._state.failure_in_full and not self._is_error_shown:
+            self._is_error_shown = True
+            print(f"Job {self.id} {self.status}: {self._state.failure_in_full}\n\n{RESULT_RAISES}", file=sys.stderr)
+        return self.status
 
     def _kill(self) -> None:
         self._grace = 0.0
@@ -150,10 +184,11 @@ class Job:
 
     def _run(self) -> None:
         try:
-            for thread in list(_lingering):
-                while thread.is_alive() and self._stop_reason is None:
-                    self._state.phase = Phase.WAITING_FOR_THE_LAST_JOB
-                    thread.join(0.05)
+            while self._stop_reason is None and (obstacle := self._turn.obstacle()):
+                self._state.phase, self._state.waits_for = obstacle[0], obstacle[1:]
+                if self._is_past_timeout(0):
+                    self._time_out("")
+                time.sleep(_TURN_CHECK_SECONDS)
             for number in itertools.count():
                 if not self._state.done:
                     self._run_attempt(number)
@@ -165,17 +200,24 @@ class Job:
             self._settle(error)
         finally:
             self._submission.payload.close()
-            _lingering.discard(self._thread)
+            self._release()
+            self._gone.set_result(None)
+
+    def _release(self) -> None:
+        if self._checkpoints is not None:
+            self._checkpoints.close()
+        self._turn.give_up()
 
     def _run_attempt(self, number: int) -> None:
         if self._stop_reason is not None:
             return self._settle(self._stop_reason)
-        self._state.phase = Phase.STARTING
+        self._state.phase, self._state.waits_for = Phase.STARTING, ()
         log.debug(f"job {self.id} begins attempt {number}: {describe(self._placement.plan)}")
         gang = self._placement.open(number)
         dispatcher = Dispatcher(gang.send)
+        dispatcher.register(MakeRoom, lambda _: Answer(disk.reclaim()))
         CheckpointService(self._checkpoints, gang.folder, self._state).serve(dispatcher)
-        attempt = self._attempt = Attempt(gang, dispatcher, self._state, self._settings)
+        attempt = self._attempt = Attempt(gang, dispatcher, self._turn, self._submission, self._settings)
         may_restart = number < self._settings.restarts
         grace_given, cancelled_first = None, False
         gang.run(self._submission.task, self._submission.payload, then_close=True)
@@ -189,8 +231,7 @@ class Job:
                     attempt.stop(grace_given)
                     self._state.phase = self._state.phase if self._state.done else Phase.CANCELLING
                 if attempt.failure_is_overdue and not (may_restart or cancelled_first or self._state.done):
-                    _lingering.add(self._thread)
-                    self._settle(self._judge(attempt))
+                    self._settle(self._judge(attempt), is_gone=False)
             error = self._error or (self._stop_reason if cancelled_first else self._judge(attempt))
         finally:
             while not attempt.ended:  # Only after a fault of our own; it must not leave ranks behind.
@@ -199,7 +240,13 @@ class Job:
             dispatcher.close()
             gang.dispose()
             self._attempt = None
-        is_final = isinstance(error, LaunchError | JobCancelled | JobTimeout) or self._values is not None
+        self._turn.holds_slots = False
+        has_finished = len(attempt.returned) == len(self._state.ranks) or any(
+            isinstance(fault, Lost) and fault.kind == "results" for fault in attempt.faults
+        )
+        is_final = (
+            isinstance(error, LaunchError | JobCancelled | JobTimeout) or self._values is not None or has_finished
+        )
         if error is None or is_final or not may_restart:
             return self._settle(error)
         return self._state.note_restart(error, number, self._settings.restarts)
@@ -208,24 +255,35 @@ class Job:
         submission, ranks = self._submission, self._state.ranks
         if attempt.faults:
             cause = diagnosis.root_cause(attempt.faults)
-            return diagnosis.explain(cause, ranks, attempt.started, submission)
+            return diagnosis.explain(
+                cause, ranks, attempt.started, attempt.may_have_started, submission, self._settings.data
+            )
         if unfinished := [rank.rank for rank in ranks if rank.phase != "finished"]:
             return DistributeError(f"Job {self.id} ended early: {diagnosis.name_ranks(unfinished)} did not finish.")
         self._state.phase = Phase.FETCHING_RESULTS
-        self._values, error = returned_values.read_values(submission, attempt.returned, attempt.gang.folder, ranks)
+        self._values, error = returned_values.read_values(
+            submission, attempt.returned, attempt.gang.folder, ranks, self._state.notify
+        )
         return error
 
     def _watch_clock(self, attempt: Attempt) -> None:
-        if self._stop_reason or attempt.faults or (self._inspector and self._inspector.is_alive()):
+        if self._stop_reason or attempt.faults:
+            return
+        if self._inspector and self._inspector.is_alive():
+            if self._is_past_timeout(2 * _TIMEOUT_STACKS_PATIENCE):  # It cannot even ask a stuck agent.
+                self._time_out("")
             return
         settings, silent = self._settings, time.monotonic() - attempt.heard_at
         if silent < settings.silence_timeout:
             self._next_silence = settings.silence_timeout
-        if settings.timeout is not None and self._state.elapsed >= settings.timeout:
+        if self._is_past_timeout(0):
             self._inspect(attempt, _TIMEOUT_STACKS_PATIENCE, self._time_out)
         elif attempt.started and silent >= self._next_silence:
             self._next_silence *= 2
             self._inspect(attempt, _STACKS_PATIENCE, lambda where: self._note_stall(attempt, where))
+
+    def _is_past_timeout(self, margin: float) -> bool:
+        return self._settings.timeout is not None and self._state.elapsed >= self._settings.timeout + margin
 
     def _inspect(self, attempt: Attempt, patience: float, then: Callable[[str], None]) -> None:
         def look() -> None:
@@ -244,9 +302,11 @@ class Job:
         if where and silent >= self._settings.silence_timeout and not attempt.ended:
             self._state.stall = f"No output for {silent:.0f} s: {where}."
 
-    def _settle(self, error: DistributeError | None) -> None:
+    def _settle(self, error: DistributeError | None, *, is_gone: bool = True) -> None:
         if self._settled.is_set():
             return
+        if is_gone:
+            self._release()  # Before the next job can start.
         if error is None and self._on_success is not None:
             assert self._values is not None
             self._state.notices.extend(self._on_success(self._values))

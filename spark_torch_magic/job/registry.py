@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
+import shutil
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..cell.submission import Submission
+from ..errors import JobCancelled
 from ..placement.gang import Placement
 from ..settings import Settings
 from .handle import Job, OnSuccess
@@ -54,11 +58,11 @@ def start(
     entries.append(entry)
     _running[job.id] = job
 
-    def forget(_: object) -> None:
+    def note_ending(_: object) -> None:
         entry.ending = entry.status_and_seconds()
-        del _running[entry.id]
 
-    job._finished.add_done_callback(forget)
+    job._finished.add_done_callback(note_ending)
+    job._gone.add_done_callback(lambda _: _running.pop(entry.id))
     if before_launch is not None:
         before_launch(job)
     job._start(on_success)
@@ -66,7 +70,8 @@ def start(
 
 
 def running_jobs() -> list[Job]:
-    return list(_running.copy().values())
+    """The jobs that have not ended, and failed ones whose other ranks are still using their grace period."""
+    return [job for job in _running.copy().values() if not job._state.done or job._attempt is not None]
 
 
 @atexit.register
@@ -74,9 +79,15 @@ def _cancel_at_exit() -> None:
     """Cancel what is running. Agents notice our exit by themselves, but a Spark Connect server would not."""
     jobs = running_jobs()
     for job in jobs:
-        job.cancel()
+        if not job._state.done:
+            reason = f"Job {job.id} ({job._state.title}) was still running, and the exit of Python cancelled it."
+            job._request_stop(JobCancelled(reason))
+            with contextlib.suppress(OSError, ValueError):  # Past the notebook, which nobody is recording any more.
+                print(reason, "To let a job finish, call its wait() or result().", file=sys.__stderr__, flush=True)
     for job in jobs:
-        job.wait(1)
+        job._wait(1)
+        if job._placement.plan.on_spark and (attempt := job._attempt):  # No keeper has the kernel's side of it.
+            shutil.rmtree(attempt.gang.folder, ignore_errors=True)
 
 
 os.register_at_fork(after_in_child=_running.clear)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import queue
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 from ..runtime.protocol.messages import Reply, Request
@@ -33,17 +34,26 @@ class Dispatcher:
     def __init__(self, send: Callable[[Reply], None]) -> None:
         self._send = send
         self._handlers: dict[type[Request], Callable[[Any], Answer]] = {}
-        self._worker = ThreadPoolExecutor(1, "requests")
+        # Not a ThreadPoolExecutor, which takes no work while the kernel exits: that is when a last checkpoint comes.
+        self._requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
+        self._worker = threading.Thread(target=self._work, name="requests", daemon=True)
+        self._worker.start()
 
     def register(self, kind: type[Kind], handler: Callable[[Kind], Answer]) -> None:
         self._handlers[kind] = handler
 
     def submit(self, request: Request) -> None:
-        self._worker.submit(self._answer, request)
+        self._requests.put(request)
 
     def close(self) -> None:
         """Wait until every request has been handled."""
-        self._worker.shutdown()
+        self._requests.put(None)
+        self._worker.join()
+
+    def _work(self) -> None:
+        for request in iter(self._requests.get, None):
+            with log.ignoring(OSError, doing="replying to a rank"):
+                self._answer(request)
 
     def _answer(self, request: Request) -> None:
         answer, error = Answer(), ""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..cell.submission import Submission
@@ -11,11 +12,16 @@ from ..errors import RankError
 from ..runtime.pickling import payload
 from ..runtime.protocol.messages import Returned, Task
 from ..runtime.rank.execution import RESULT_NAME
+from . import foreign_modules
 from .state import RankState
 
 
 def read_values(
-    submission: Submission, by_rank: Mapping[int, Returned], folder: str, ranks: Sequence[RankState]
+    submission: Submission,
+    by_rank: Mapping[int, Returned],
+    folder: str,
+    ranks: Sequence[RankState],
+    notify: Callable[[str], None],
 ) -> tuple[list[dict[str, Any]], RankError | None]:
     """Each rank's values by name, and an error if any that was asked for is missing."""
     task, everything, error = submission.task, [], None
@@ -28,14 +34,16 @@ def read_values(
             problems = [f"it left through os._exit before `{name}` was sent" for name in wanted[:1]]
         elif returned.file:
             try:
+                foreign_modules.offer(returned.modules)
                 with open(os.path.join(folder, returned.file), "rb") as file:
-                    for name, value in payload.load(file, submission.context):
+                    for name, value in payload.load(file, dataclasses.replace(submission.context, notify=notify)):
                         values[name] = value
             except Exception as problem:
                 problems.append(f"a value could not be rebuilt here ({type(problem).__name__}: {problem})")
         everything.append(values)
         if problems and error is None:
-            message = f"rank {rank.rank} on {rank.host} finished, but {'; and '.join(problems)}."
+            listed = "; and ".join(each.removesuffix(".") for each in problems)
+            message = f"rank {rank.rank} on {rank.host} finished, but {listed}."
             error = RankError(message, rank.rank, rank.host, 0)
     if error is not None and task.kind != "function":
         kept = ", ".join(dict.fromkeys(name for values in everything for name in values))

@@ -14,6 +14,9 @@ from .logs import RankLog
 from .metrics import Metrics
 
 DISPLAYS_KEPT = 20
+RESULT_RAISES = (
+    "A background job's failure stops no cell. Its result() raises this error, which stops Run All and papermill."
+)
 RankPhase = Literal["starting", "running", "finished", "failed", "stopped"]
 
 
@@ -47,6 +50,7 @@ class RankState:
     log: RankLog
     host: str = ""
     device: str = ""
+    attempt_start: int = 0  # Where this attempt's output begins in the log.
     phase: RankPhase = "starting"
     # The newest few. Replaced, never changed in place, so that a view can iterate over it.
     displays: tuple[Shown, ...] = ()
@@ -75,6 +79,8 @@ class JobState:
     stall: str = ""  # What can be told of silent ranks; empty again once they speak.
     failed_rank: int | None = None  # The root cause, set as soon as it is known.
     failure: str = ""  # One line on why the job did not succeed.
+    failure_in_full: str = ""  # With its traceback.
+    waits_for: tuple[int, ...] = ()  # The ids of our own jobs that are in its way.
     route: str = ""  # How live output comes from executors.
     spark_ui: str = ""
     metrics: Metrics = field(default_factory=Metrics)
@@ -99,7 +105,7 @@ class JobState:
         for rank in self.ranks:
             cause = str(error) if rank.rank == (self.failed_rank or 0) else _first_line(error)
             rank.log.append(f"\n---- attempt {attempt} failed: {cause}\n---- attempt {attempt + 1} ----\n".encode())
-            rank.phase = "starting"
+            rank.phase, rank.attempt_start = "starting", rank.log.size
         self.failed_rank, self.stall = None, ""
 
     def close(self, error: DistributeError | None) -> None:
@@ -111,8 +117,9 @@ class JobState:
             if rank.phase in ("starting", "running") or (rank.phase == "failed" and status is Status.CANCELLED):
                 rank.phase = "stopped"
             if rank.log.truncated:
-                self.notify("Some output is not kept: it was past TorchDistribute.max_log_bytes, or the disk is full.")
+                self.notify("Some output is not kept: it was past TorchDistribute.max_log_bytes, or the disk is short.")
         self.failure = _first_line(error) if error else ""
+        self.failure_in_full = str(error) if error and not isinstance(error, JobCancelled) else ""
         self.phase, self.stall, self.ended_at = Phase.ENDED, "", time.monotonic()
         self.status = status  # Last, since views take it to mean that all the rest is in place.
 

@@ -150,6 +150,9 @@ def parser() -> Parser:
         "Relaunch all ranks up to N times after a failure. Default: 0.",
         type=functools.partial(_count, least=0),
     )
+    table.option(
+        "--seed", "N", "Seed random, numpy and torch with N on every rank.", type=functools.partial(_count, least=0)
+    )
     table.option("--checkpoint-dir", "DIR", "Where save_checkpoint lands, on this machine.", type=path)
     return table
 

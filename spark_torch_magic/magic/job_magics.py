@@ -41,7 +41,15 @@ def cancel(line: str) -> None:
             raise UsageError("Write %torch_cancel, %torch_cancel ID or %torch_cancel --all.")
     if not chosen:
         print("No job is running.")
+    have_failed = {job.id for job in chosen if job._state.done}
     for job in chosen:
         job.cancel()
     for job in chosen:
-        print(f"Job {job.id} {job.wait()}.")
+        status = job._wait()
+        if job.id in have_failed:
+            job._thread.join()
+        print(
+            f"Job {job.id} had {status}, and its last ranks are gone now."
+            if job.id in have_failed
+            else f"Job {job.id} {status}."
+        )

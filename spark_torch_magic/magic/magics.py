@@ -6,16 +6,20 @@ import dataclasses
 import os
 import sys
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import traitlets
 from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class, no_var_expand
 
-from ..errors import LaunchError
+from ..errors import JobCancelled, LaunchError
+from ..job.interrupts import Interrupts
 from ..runtime.system import log
 from ..settings import CHOICES, Settings, parse_duration
 from ..versions.traitlets import AnyTrait
-from . import options, sparkmagic
+from . import options, sparkmagic, typing_aids
+
+if TYPE_CHECKING:
+    from .run import Prepared
 
 _DEFAULTS = Settings()
 _LINE_MAGICS = ("torch_distribute", "torch_jobs", "torch_cancel", "torch_doctor")
@@ -53,6 +57,7 @@ class TorchDistribute(Magics):
     restarts = traitlets.Int(_DEFAULTS.restarts, min=0, help="Relaunches after a failure.")
     checkpoint_dir = traitlets.Unicode(None, allow_none=True, help="Where save_checkpoint lands.")
 
+    seed = traitlets.Int(None, allow_none=True, min=0, help="Seeds random, numpy and torch on every rank.")
     max_local_ranks = traitlets.Int(_DEFAULTS.max_local_ranks, min=1, help="Most ranks on one machine.")
     max_variable_bytes = traitlets.Int(_DEFAULTS.max_variable_bytes, min=1, help="Largest variable to send.")
     max_log_bytes = traitlets.Int(_DEFAULTS.max_log_bytes, min=1, help="Most output kept for one rank.")
@@ -82,10 +87,22 @@ class TorchDistribute(Magics):
     @no_var_expand
     @line_cell_magic
     def torch_distribute(self, line: str, cell: str | None = None) -> None:
+        with Interrupts() as interrupts:
+            prepared = interrupts.allow(lambda: self._prepare(line, cell))
+            if interrupts.count:
+                if prepared is not None:
+                    prepared.submission.payload.close()
+                raise JobCancelled("Interrupted before the job had started.")
+            if prepared is not None:
+                from . import run
+
+                run.launch(self.shell, prepared, interrupts)
+
+    def _prepare(self, line: str, cell: str | None) -> Prepared | None:
         from . import run
 
         chosen = options.parse(line, self.shell.user_ns, cell=cell is not None)
-        run.run(self.shell, chosen, self.settings(chosen.settings), cell)
+        return run.prepare_job(self.shell, chosen, self.settings(chosen.settings), cell)
 
     torch_distribute.__doc__ = options.help_text()
 
@@ -120,6 +137,7 @@ def load(shell: Any) -> None:
         raise LaunchError("spark_torch_magic needs Linux or macOS. On Windows, run the kernel in WSL.")
     magics = TorchDistribute(shell)
     shell.register_magics(magics)
+    typing_aids.install(shell)
     if sparkmagic.is_kernel_of(shell):
         print(sparkmagic.WARNING, file=sys.stderr)
     if magics.warm_on_load and not (magics.cold or magics.spark):
@@ -137,6 +155,7 @@ def _warm_up(magics: TorchDistribute) -> None:
 
 
 def unload(shell: Any) -> None:
+    typing_aids.uninstall(shell)
     manager = shell.magics_manager
     for name in _LINE_MAGICS:
         manager.magics["line"].pop(name, None)

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from .. import view
 from ..cell import prepare
 from ..cell.notebook import Notebook
 from ..cell.save import save_script
 from ..cell.submission import Submission
+from ..cell.wanted import suggest
 from ..errors import LaunchError
 from ..job import registry
 from ..job.handle import Job
+from ..job.interrupts import Interrupts, plain_interrupt
 from ..placement.choice import place
 from ..placement.gang import Placement
 from ..placement.planning import describe
 from ..placement.spark import session
+from ..runtime.system import disk
 from ..runtime.system.imports import is_a
 from ..runtime.system.sizes import format_size
 from ..settings import Settings
@@ -24,7 +29,17 @@ from . import sparkmagic
 from .options import Options
 
 
-def run(shell: Any, options: Options, settings: Settings, cell: str | None) -> None:
+class Prepared(NamedTuple):
+    """A job that is ready to launch."""
+
+    options: Options
+    submission: Submission
+    placement: Placement
+    settings: Settings
+
+
+def prepare_job(shell: Any, options: Options, settings: Settings, cell: str | None) -> Prepared | None:
+    """Do all that comes before the launch, which an interrupt may cut short. A dry run ends here, with None."""
     if cell is None and options.save_script:
         raise LaunchError("--save-script is for cells: a script that is run by its path is saved already.")
     if options.data and options.save_script:
@@ -34,16 +49,20 @@ def run(shell: Any, options: Options, settings: Settings, cell: str | None) -> N
         raise LaunchError(sparkmagic.WARNING)
     for name in options.data:
         if name not in shell.user_ns:
-            raise LaunchError(f"--data {name}: the notebook has no such name.{prepare.suggest(name, shell.user_ns)}")
+            raise LaunchError(f"--data {name}: the notebook has no such name.{suggest(name, shell.user_ns)}")
     settings = dataclasses.replace(settings, data={name: shell.user_ns[name] for name in options.data})
     placement = place(settings)
     wanted = prepare.Names(options.out, options.gather, options.inputs, options.data)
+    notebook, plan = Notebook(shell), placement.plan
     if cell is None:
-        submission = prepare.from_file(options.script or "", options.script_args, wanted, placement.plan)
+        submission = prepare.from_file(options.script or "", options.script_args, notebook, wanted, plan, settings)
     else:
-        measure_only = options.dry_run and not options.save_script
-        submission = prepare.from_cell(
-            cell, Notebook(shell), wanted, placement.plan, settings.max_variable_bytes, measure_only
+        is_saved = bool(options.save_script)
+        measure_only = options.dry_run and not is_saved
+        submission = disk.with_room(
+            lambda: prepare.from_cell(
+                cell, notebook, wanted, plan, settings, is_saved=is_saved, measure_only=measure_only
+            )
         )
     if in_sparkmagic:
         submission.notices.append(sparkmagic.WARNING)
@@ -53,27 +72,52 @@ def run(shell: Any, options: Options, settings: Settings, cell: str | None) -> N
     if options.dry_run:
         submission.payload.close()
         print(_dry_run_report(submission, placement, settings))
-        return
+        return None
+    return Prepared(options, submission, placement, settings)
+
+
+def launch(shell: Any, prepared: Prepared, interrupts: Interrupts) -> None:
+    options, submission, placement, settings = prepared
+    namespace = shell.user_ns
+    at_launch = {name: _mark(namespace[name]) for name in (*options.out, *options.gather) if name in namespace}
 
     def bind_job(job: Job) -> None:
         if options.job:
-            shell.user_ns[options.job] = job
+            namespace[options.job] = job
 
     def bind_results(values: list[dict[str, Any]]) -> list[str]:
         bound = {name: values[0][name] for name in options.out}
         bound |= {name: [each[name] for each in values] for name in options.gather}
-        notices = _left_behind(shell.user_ns, bound)
-        shell.user_ns.update(bound)
+        notices = [
+            f"`{name}` was assigned while this job ran, and the job's result has replaced that newer value. To keep "
+            "both, use two names."
+            for name in bound
+            if name in namespace and not (name in at_launch and at_launch[name]() is namespace[name])
+        ]
+        at_launch.clear()
+        notices += _left_behind(namespace, bound)
+        namespace.update(bound)
         return notices
 
     job = registry.start(submission, placement, settings, bind_job, bind_results)
-    if options.background:
+    if options.background and not interrupts.count:
         view.watch_in_background(job, settings.display)
+        if not interrupts.count:
+            return
+        job._kill()
     else:
-        interrupted = view.watch(job, settings.display)
-        job.result()
-        if interrupted:
-            raise KeyboardInterrupt  # Too late to cancel the job, but Run All must stop.
+        view.watch(job, settings.display, interrupts)
+    job.result()
+    if interrupts.count:
+        raise plain_interrupt(f"Job {job.id} had finished already, so its names are bound.")  # Run All must stop.
+
+
+def _mark(value: object) -> Callable[[], object]:
+    """Remember an object, if possible without keeping it alive: it may be a model that the user deletes."""
+    try:
+        return weakref.ref(value)
+    except TypeError:
+        return lambda: value
 
 
 def _left_behind(namespace: dict[str, Any], bound: dict[str, Any]) -> list[str]:

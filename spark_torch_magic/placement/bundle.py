@@ -6,9 +6,10 @@ import ast
 import contextlib
 import functools
 import os
+import re
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib import machinery
 from pathlib import Path
 
@@ -23,6 +24,9 @@ from ..runtime.system.processes import PACKAGE_FOLDER
 _NEVER_SENT = {"cloudpickle", "py4j", "pyspark", "spark_torch_magic", "tensorflow", "torch"}
 _LARGEST_DATA_FILE = 1 << 20
 _MOST_FILES_IN_A_PACKAGE = 20_000
+# What tools leave in a folder, and no program reads.
+_LITTER = re.compile(r"__pycache__|\.(git\w*|ipynb_checkpoints|DS_Store|\w+_cache|idea|vscode|venv)")
+_COMPILED = "{} is not sent, since it has code that was compiled for this machine. Install it where the ranks run."
 
 
 @functools.cache
@@ -39,50 +43,72 @@ def runtime() -> dict[str, Path]:
     }
 
 
-def own_modules(task: Task, search_path: Sequence[str]) -> dict[str, Path]:
-    """The user's modules and packages that the task imports, directly or through each other."""
+def own_modules(task: Task, search_path: Sequence[str], notify: Callable[[str], None]) -> dict[str, Path]:
+    """List the user's modules and packages that the task imports, directly or through each other."""
     path = [os.path.dirname(os.path.realpath(task.path)), *search_path] if task.path else list(search_path)
     files: dict[str, Path] = {}
     pending, seen = list(task.modules), {*_NEVER_SENT, *sys.builtin_module_names}
     for name in pending:
         if name not in seen:
             seen.add(name)
-            for relative, file in _files_of(name, path, task.module_files.get(name)).items():
+            for relative, file in _files_of(name, path, task.module_files.get(name), notify).items():
                 files.setdefault(relative, file)
                 if file.suffix == ".py":
                     pending.extend(_imports_in(file))
     return files
 
 
-def _files_of(name: str, path: list[str], loaded_from: str | None) -> dict[str, Path]:
+def _files_of(name: str, path: list[str], loaded_from: str | None, notify: Callable[[str], None]) -> dict[str, Path]:
     spec = machinery.PathFinder.find_spec(name, path)
     origin = loaded_from or (spec.origin if spec else None)
     if origin is None:  # A folder with no __init__.py, which may as well be the user's data.
         folders = [each for each in (spec and spec.submodule_search_locations) or () if not imports.is_installed(each)]
-        return {key: file for each in folders for key, file in _walk(name, Path(each)) if file.suffix == ".py"}
-    if imports.is_installed(origin) or not origin.endswith(".py") or not os.path.isfile(origin):
+    elif imports.is_installed(origin) or not os.path.isfile(origin):
         return {}
-    if os.path.basename(origin) != "__init__.py":
+    elif os.path.basename(origin) == "__init__.py":
+        folders = [os.path.dirname(origin)]
+    elif origin.endswith(".py"):
         return {f"{name}.py": Path(origin)}
-    files = dict(_walk(name, Path(origin).parent))
-    if any(file.suffix == ".so" for file in files.values()):
-        return {}  # Built for this machine, so it has to be installed on the others.
-    return {
-        key: file for key, file in files.items() if file.suffix == ".py" or file.stat().st_size <= _LARGEST_DATA_FILE
-    }
+    else:
+        notify(_COMPILED.format(name))
+        return {}
+    files = {key: file for folder in folders for key, file in _walk(name, Path(folder))}
+    if origin and any(file.suffix == ".so" for file in files.values()):
+        notify(_COMPILED.format(name))
+        return {}
+    if not any(file.suffix == ".py" for file in files.values()):
+        return {}
+    largest, kind = (_LARGEST_DATA_FILE, "hidden or over 1 MiB") if origin else (-1, "it has no __init__.py")
+    left_out = [key for key, file in files.items() if _stays_behind(file, largest)]
+    if left_out:
+        listed = ", ".join(left_out[:3]) + (f" and {len(left_out) - 3:,} more" if len(left_out) > 3 else "")
+        notify(f"Left out of the package {name}, as {kind}: {listed}. Send what the job needs with --files.")
+    return {key: file for key, file in files.items() if not _stays_behind(file, largest)}
+
+
+def _stays_behind(file: Path, largest_data: int) -> bool:
+    return file.name.startswith(".") or (file.suffix != ".py" and file.stat().st_size > largest_data)
 
 
 def _walk(name: str, package: Path) -> Iterator[tuple[str, Path]]:
+    """List a package's files, and its hidden folders without what is in them."""
     count = 0
-    for folder, subfolders, names in os.walk(package):
-        subfolders[:] = [each for each in subfolders if each.isidentifier() and each != "__pycache__"]
+    for folder, subfolders, names in os.walk(package, followlinks=True):
+        # A link may lead back to a folder above it.
+        above = {os.path.realpath(each) for each in (Path(folder), *Path(folder).parents)}
+        names += [each for each in subfolders if each.startswith(".")]
+        subfolders[:] = [
+            each
+            for each in subfolders
+            if not (each.startswith(".") or _LITTER.fullmatch(each) or os.path.realpath(Path(folder, each)) in above)
+        ]
         if (count := count + len(names)) > _MOST_FILES_IN_A_PACKAGE:
             raise LaunchError(
                 f"The package {package} has over {_MOST_FILES_IN_A_PACKAGE:,} files, too many to send with a job. "
                 "Move the data out of it, or install it."
             )
-        for file in (Path(folder, each) for each in names if not each.startswith(".")):
-            if file.is_file():
+        for file in (Path(folder, each) for each in sorted(names) if not _LITTER.fullmatch(each)):
+            if file.is_file() or file.is_dir():
                 yield f"{name}/{file.relative_to(package)}", file
 
 

@@ -16,7 +16,7 @@ from typing import IO, Protocol
 from ..errors import DistributeError
 from ..runtime.protocol.messages import Close, DumpStacks, Ended, Event, Logged, Lost, Reply, Run, Stop, Task
 from ..runtime.protocol.plan import Plan
-from ..runtime.system import log
+from ..runtime.system import disk, log
 
 _MOST_QUEUED_EVENTS = 64
 
@@ -89,8 +89,10 @@ class Gang(ABC):
             self._live(first, payload)
         except DistributeError as error:
             self.events.put(Lost(str(error), "launch"))
+        except ConnectionError:
+            self.events.put(Lost("The agent was killed as the job began.", "killed"))
         except OSError as error:
-            self.events.put(Lost(str(error)))
+            self.events.put(Lost(disk.explain(error, self.folder), "launch" if disk.is_full(error) else "failure"))
         except Exception as error:
             self.events.put(Lost(log.describe(error)))
         finally:
@@ -111,6 +113,10 @@ class Placement(Protocol):
     plan: Plan
     name: str
     notices: list[str]
+
+    @property
+    def cluster(self) -> object:
+        """What the jobs that compete for the same task slots have in common. None for local ranks."""
 
     def open(self, attempt: int) -> Gang:
         """Make a gang. `attempt` counts the job's restarts."""

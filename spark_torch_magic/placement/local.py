@@ -16,7 +16,7 @@ from typing import IO
 from ..runtime.owner import agent_client, kernel_pool
 from ..runtime.protocol.frame_spec import DataError
 from ..runtime.protocol.messages import Close, DumpStacks, Ended, Launch, Lost, Placed, Reply, Run, Stop, Task
-from ..runtime.system import devices, environment, log
+from ..runtime.system import devices, disk, environment, log
 from ..runtime.system.network import LOOPBACK_INTERFACE
 from ..settings import Settings
 from . import dataframes
@@ -55,6 +55,7 @@ class LocalPlacement:
     """A job's plan for this machine, with the folder, path and environment that the kernel had when it began."""
 
     name = "local"
+    cluster = None
 
     def __init__(self, settings: Settings, gpus: Sequence[str] | None = None) -> None:
         self.settings = settings
@@ -88,7 +89,7 @@ class _LocalGang(Gang):
         self._attempt = attempt
         self._lock = threading.Lock()
         self._agent: agent_client.AgentLine | None = None
-        self._launched = False
+        self._is_launching = self._launched = False
         self._stopped = False
 
     def _live(self, first: Run, payload: IO[bytes]) -> None:
@@ -98,13 +99,13 @@ class _LocalGang(Gang):
             return
         self._agent = agent
         agent.claim(self.folder)
-        os.mkdir(self.folder, 0o700)
+        disk.with_room(lambda: os.mkdir(self.folder, 0o700))
         if placement.data_specs and not self._load_data(first.task):
             return
         with self._lock, socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
             if self._stopped:
                 return
-            master = listener.getsockname()
+            master, self._is_launching = listener.getsockname(), True
             launch = self._describe_launch(first.task, agent, master)
             store = [listener.fileno()] if settings.framework == "torch" else []
             agent.launch(launch, store)
@@ -119,7 +120,7 @@ class _LocalGang(Gang):
                     self.emit(event)
         except (EOFError, OSError):
             reason = f"The agent on {socket.gethostname()} was killed, and its ranks with it."
-            self.emit(Lost(f"{reason} {agent.last_words()}".strip()))
+            self.emit(Lost(f"{reason} {agent.last_words()}".strip(), "killed"))
 
     def _load_data(self, task: Task) -> bool:
         """Streams the DataFrames through the kernel into the ranks' shards."""
@@ -166,6 +167,9 @@ class _LocalGang(Gang):
         )
 
     def send(self, command: Stop | DumpStacks | Reply) -> None:
+        # Before the lock, which a launch holds for as long as a stuck agent does not read.
+        if isinstance(command, Stop) and self._is_launching and (agent := self._agent):
+            agent.watchdog.expect_end(command.grace)
         with self._lock:
             self._stopped = self._stopped or isinstance(command, Stop)
             if self._launched and self._agent is not None:

@@ -27,8 +27,12 @@ def _ranks_on_one_machine(settings: Settings, gpus: Sequence[str], machine: str)
     on_gpu = bool(gpus) if settings.use_gpu is None else settings.use_gpu
     if on_gpu and not gpus:
         raise LaunchError(
-            f"GPUs were asked for, but {machine} shows none. Check CUDA_VISIBLE_DEVICES and that torch is a "
-            "CUDA or ROCm build, or pass --cpu (use_gpu=False)."
+            f"GPUs were asked for, but {machine} shows none: spark.driver.resource.gpu.amount is unset, and it sees "
+            "none itself. Check CUDA_VISIBLE_DEVICES and that torch is a CUDA or ROCm build, or pass --cpu "
+            "(use_gpu=False)."
+            if settings.on_spark
+            else "GPUs were asked for, but this machine, the driver, shows none. Check CUDA_VISIBLE_DEVICES and that "
+            "torch is a CUDA or ROCm build, or pass --cpu (use_gpu=False)."
         )
     ranks = settings.num_processes or (len(gpus) if on_gpu else DEFAULT_CPU_RANKS)
     if on_gpu and ranks > len(gpus):
@@ -52,6 +56,7 @@ def plan_local(settings: Settings, visible_gpus: Sequence[str]) -> Plan:
     ranks, gpus = _ranks_on_one_machine(settings, visible_gpus, "this machine")
     return Plan(
         on_spark=False,
+        shares_files=True,
         nodes=1,
         # One TensorFlow worker drives all of a machine's GPUs.
         ranks_per_node=1 if gpus and settings.framework == "tensorflow" else ranks,

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import linecache
+import re
+from collections.abc import Callable
 from typing import Any
+
+_MATCHER = "spark_torch_magic"
 
 
 def cell_label(shell: Any, filename: str) -> str:
@@ -20,3 +24,33 @@ def cell_label(shell: Any, filename: str) -> str:
         if "\n".join(source.splitlines()).rstrip() == text:
             return f"Cell In[{shell.execution_count - age}]"
     return ""
+
+
+def add_completer(shell: Any, lines: re.Pattern[str], complete: Callable[[str, str], list[str]]) -> None:
+    """Have `complete(line so far, whole cell)` answer for such lines. Where it has nothing, IPython's own do."""
+    from IPython.core import completer, error  # A plain program reads this file too, and may have no IPython loaded.
+
+    if (api := getattr(completer, "context_matcher", None)) is None:  # Before 8.6, a completer sees only its line.
+
+        def hook(_: Any, event: Any) -> list[str]:
+            if found := lines.match(event.line) and complete(event.text_until_cursor, ""):
+                return found
+            raise error.TryNext
+
+        shell.set_hook("complete_command", hook, re_key=lines.pattern)
+        return
+
+    @api(identifier=_MATCHER, priority=1)
+    def matcher(context: Any) -> dict[str, Any]:
+        found = complete(context.text_until_cursor, context.full_text) if lines.match(context.text_until_cursor) else []
+        return {
+            "completions": [completer.SimpleCompletion(each, type="param") for each in found],
+            "suppress": bool(found),
+        }
+
+    shell.Completer.custom_matchers.append(matcher)
+
+
+def remove_completers(shell: Any) -> None:
+    matchers = shell.Completer.custom_matchers
+    matchers[:] = [each for each in matchers if getattr(each, "matcher_identifier", "") != _MATCHER]

@@ -8,6 +8,7 @@ and all that it may.
 
 from __future__ import annotations
 
+from ..job.interrupts import Interrupts
 from . import background, kernel_hook
 from .frontend import Frontend
 from .live import LiveView
@@ -19,31 +20,27 @@ from .watcher import Watcher
 __all__ = ["hears_clicks", "uninstall", "watch", "watch_in_background"]
 
 
-def watch(job: Watched, mode: str) -> bool:
+def watch(job: Watched, mode: str, interrupts: Interrupts | None = None) -> bool:
     """Show the job until it ends, and return whether the user interrupted. Never raises the job's error.
 
-    The first interrupt cancels the job; a later one kills it without grace.
+    The first interrupt cancels the job; a later one kills it without grace. `interrupts` has those so far.
     """
-    watcher = None
-    interrupts = obeyed = 0
-    while True:
-        # The outer handler takes an interrupt that lands in the inner one.
-        try:
-            while True:
-                try:
-                    if obeyed < interrupts:
-                        job.cancel()
-                        if interrupts > 1:
-                            job._kill()
-                        obeyed = interrupts
-                    watcher = watcher or Watcher(job, _view(job, mode, blocking=True), in_this_cell=True)
-                    watcher.start()
-                    watcher.join(meanwhile=kernel_hook.pump)
-                    return interrupts > 0
-                except KeyboardInterrupt:
-                    interrupts += 1
-        except KeyboardInterrupt:
-            interrupts += 1
+    if interrupts is None:
+        with Interrupts() as own:
+            return watch(job, mode, own)
+    watcher = Watcher(job, _view(job, mode, blocking=True), in_this_cell=True)
+    watcher.start()
+    obeyed = 0
+    while not watcher.finished:
+        if obeyed < (count := interrupts.count):
+            job.cancel()
+            if count > 1:
+                job._kill()
+            obeyed = count
+        interrupts.allow(watcher.wait_a_moment, obeyed)
+        kernel_hook.pump()
+    watcher.join()
+    return interrupts.count > 0
 
 
 def watch_in_background(job: Watched, mode: str) -> None:

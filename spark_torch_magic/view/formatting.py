@@ -5,14 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 
-from ..job.state import JobState, RankState
+from ..job.state import RESULT_RAISES, JobState, RankState
 from ..runtime.protocol.messages import Phase
 
+_MOST_FAILURE_CHARACTERS = 20_000
 _PHASES = {
-    Phase.WAITING_FOR_THE_LAST_JOB: "waiting for the last job's ranks to end",
+    Phase.WAITING_FOR_ANOTHER_JOB: "waiting for the last ranks of {jobs} to end",
     Phase.STARTING: "starting",
     Phase.STARTING_SPARK: "starting Spark",
-    Phase.WAITING_FOR_SLOTS: "waiting for {state.nodes} slots",
+    Phase.WAITING_FOR_SLOTS: "waiting for {state.nodes} slots{behind}",
     Phase.LOADING_VARIABLES: "loading variables",
     Phase.LOADING_DATA: "loading data",
     Phase.RUNNING: "running",
@@ -25,7 +26,9 @@ _PHASES = {
 
 def phase(state: JobState, which: Phase | None = None) -> str:
     """The words for a phase of this job, by default the one that it is in now."""
-    return _PHASES[which or state.phase].format(state=state)
+    ids = state.waits_for
+    jobs = f"job{'s' * (len(ids) > 1)} {ranges(ids)}"
+    return _PHASES[which or state.phase].format(state=state, jobs=jobs, behind=f", behind {jobs}" if ids else "")
 
 
 def count(number: int, noun: str) -> str:
@@ -76,6 +79,14 @@ def outcome(state: JobState) -> str:
         f"({count(len(state.ranks), 'rank')}, {state.place})"
     )
     return f"{line}: {state.failure}" if state.failure else line
+
+
+def unraised_failure(state: JobState) -> str:
+    """What follows the status line of a background job that failed, where no cell raises its error."""
+    if not state.failure_in_full:
+        return ""
+    rest = state.failure_in_full.partition("\n")[2].strip("\n")
+    return f"{rest[-_MOST_FAILURE_CHARACTERS:]}\n\n{RESULT_RAISES}".lstrip("\n")
 
 
 def usage(rank: RankState) -> list[str]:

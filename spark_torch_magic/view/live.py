@@ -64,7 +64,7 @@ class LiveView:
     def finish(self) -> None:
         try:
             chosen, stacks = (self._panel.chosen, self._panel.stacks) if self._panel else (None, "")
-            data = record.bundle(self._job._state, self._feeds, chosen, stacks)
+            data = record.bundle(self._job._state, self._feeds, chosen, stacks, in_background=not self._blocking)
             if self._blocking:
                 # As a display of its own, since consoles and some runners ignore updates.
                 if self._has_display:

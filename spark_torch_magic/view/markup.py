@@ -69,6 +69,11 @@ def note(text: str, colour: str) -> str:
     return f'<div class="stm-note" style="{style}">{escape(text[:MAX_NOTE_CHARACTERS])}</div>'
 
 
+def preformatted(text: str) -> str:
+    style = f"margin-top:6px;padding:4px 8px;background-color:{TINT}"
+    return f'<div class="stm-stacks" style="{style}"><pre>{escape(text)}</pre></div>' if text else ""
+
+
 def stacks(by_rank: Mapping[int, str], elapsed: float) -> str:
     groups = formatting.grouped_stacks(by_rank)
     most = MAX_STACKS_CHARACTERS // max(1, len(groups))

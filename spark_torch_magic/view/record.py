@@ -19,9 +19,13 @@ DISPLAY_BYTES = 4 << 20
 MOST_READ_BYTES = 64 * 1024
 MOST_TAIL_BYTES = 16 * 1024
 PLAIN_TAIL_LINES = 20
+# Said beforehand, since a scheduler has stopped recording by the time that it ends the kernel.
+_UNFINISHED = "If this is the last word, the kernel's exit cancelled the job. Its wait() or result() lets it finish."
 
 
-def bundle(state: JobState, feeds: Feeds, chosen: list[int] | None = None, extra: str = "") -> dict[str, str]:
+def bundle(
+    state: JobState, feeds: Feeds, chosen: list[int] | None = None, extra: str = "", *, in_background: bool = False
+) -> dict[str, str]:
     """The record of a job. `chosen` ranks are in view; the others are folded away."""
     shown = markup.with_culprit(state, markup.first_choice(state) if chosen is None else chosen)
     shown.sort(key=lambda number: number != state.failed_rank)
@@ -37,10 +41,12 @@ def bundle(state: JobState, feeds: Feeds, chosen: list[int] | None = None, extra
         each = (_card(state.ranks[n], tails[n], galleries[n], n == state.failed_rank) for n in numbers)
         return f'<div class="stm-cards">{"".join(each)}</div>'
 
+    afterword = (formatting.unraised_failure(state) if state.done else _UNFINISHED) if in_background else ""
     parts = [
         STYLE_SHEET,
         f'<div class="stm-top">{markup.title(state)}</div>',
         markup.notes(state),
+        markup.preformatted(afterword),
         extra,
         chart.html(state.metrics, saved=True),
         markup.grid(state, shown),
@@ -50,7 +56,7 @@ def bundle(state: JobState, feeds: Feeds, chosen: list[int] | None = None, extra
         summary = f'<summary style="{MUTED}">{formatting.count(len(others), "other rank")}</summary>'
         parts.append(f"<details>{summary}{cards(others)}</details>")
     html = f'<div class="{" ".join(markup.ROOT_CLASSES)} stm-record">{"".join(parts)}</div>'
-    return {"text/plain": _plain(state, tails), "text/html": html}
+    return {"text/plain": "\n".join(filter(None, [_plain(state, tails), afterword])), "text/html": html}
 
 
 def _tail(feed: Feed, sharers: int, *, final: bool) -> list[Line]:
@@ -127,7 +133,7 @@ class PinnedView:
         self._feeds = Feeds()
         self._display_id = uuid.uuid4().hex
         self._drawn: object = None
-        frontend.display({"text/plain": f"{state.title} runs in the background"}, self._display_id)
+        frontend.display({"text/plain": f"{state.title} runs in the background. {_UNFINISHED}"}, self._display_id)
 
     def tick(self) -> None:
         state = self._state
@@ -138,7 +144,7 @@ class PinnedView:
             self.finish()
 
     def finish(self) -> None:
-        record = bundle(self._state, self._feeds)
+        record = bundle(self._state, self._feeds, in_background=True)
         self._frontend.update(record, self._display_id)
         self.pause = max(0.25, len(record["text/html"]) / 100_000)  # At most about 100 kB a second.
 

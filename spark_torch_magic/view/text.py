@@ -81,6 +81,7 @@ class TextView:
         self._frontend = frontend
         self._on_terminal = not frontend.in_kernel and bool(sys.stdout and sys.stdout.isatty())
         self._coloured = frontend.in_kernel or self._on_terminal
+        self._is_in_background = not may_redraw
         self._redraws = may_redraw and (self._on_terminal or frontend.in_browser)
         self._feeds = Feeds()
         self._allowances: dict[int, _Allowance] = {}
@@ -88,7 +89,7 @@ class TextView:
         self._display_allowance = _Allowance(DISPLAY_BURST_BYTES, DISPLAY_BYTES_PER_SECOND)
         self._notices_said = 0
         self._stall_said = ""
-        self._phases_to_say = {Phase.WAITING_FOR_THE_LAST_JOB, Phase.WAITING_FOR_SLOTS, Phase.LOADING_DATA}
+        self._phases_to_say = {Phase.WAITING_FOR_ANOTHER_JOB, Phase.WAITING_FOR_SLOTS, Phase.LOADING_DATA}
         self._waiting: list[str] = []
         self._footer: list[str] = []
 
@@ -111,6 +112,8 @@ class TextView:
         else:
             self._waiting += [f"[job] {line}" for line in chart.summary(self._state.metrics)]
         self._waiting.append(formatting.outcome(self._state))
+        if self._is_in_background and (detail := formatting.unraised_failure(self._state)):
+            self._waiting.append(detail)
         self._flush([])
 
     def repeat(self) -> None:

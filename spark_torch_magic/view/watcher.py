@@ -15,7 +15,7 @@ JOIN_SLICE = 0.05
 
 
 class Watcher:
-    """Runs a view on a thread of its own. `start` and `join` can be interrupted anywhere and called again."""
+    """Runs a view on a thread of its own."""
 
     def __init__(self, job: Watched, view: View, *, in_this_cell: bool) -> None:
         self.job = job
@@ -23,30 +23,22 @@ class Watcher:
         self.finished = False
         # ipykernel keeps the cell that output belongs to in a context variable.
         self._context = contextvars.copy_context() if in_this_cell else contextvars.Context()
-        self._thread: threading.Thread | None = None
-        self._started = False
-        # Bare locks, since an interrupt inside Event.wait can leave the event's own lock held.
-        self._claim = threading.Lock()
+        self._thread = threading.Thread(target=self._run, name=f"torch-distribute-view-{job._state.id}", daemon=True)
+        # A bare lock, since an interrupt inside Event.wait can leave the event's own lock held.
         self._running = threading.Lock()
         self._running.acquire()
 
     def start(self) -> None:
-        if not self._started:
-            name = f"torch-distribute-view-{self.job._state.id}"
-            threading.Thread(target=self._run, name=name, daemon=True).start()
-            self._started = True
+        self._thread.start()
 
-    def join(self, meanwhile: Callable[[], None] = lambda: None) -> None:
-        while not self.finished:
-            if not self._running.acquire(timeout=JOIN_SLICE):
-                meanwhile()
-        if self._thread is not None:
-            self._thread.join()
+    def wait_a_moment(self) -> None:
+        """Return when the view has finished, or soon anyway. It can be interrupted anywhere."""
+        self._running.acquire(timeout=JOIN_SLICE)
+
+    def join(self) -> None:
+        self._thread.join()
 
     def _run(self) -> None:
-        if not self._claim.acquire(blocking=False):
-            return  # An interrupted `start` had already made a thread.
-        self._thread = threading.current_thread()
         try:
             self._context.run(self._follow)
         finally:
@@ -57,7 +49,7 @@ class Watcher:
         state = self.job._state
         working = True
         while not state.done:
-            self.job.wait(self.view.pause)
+            self.job._wait(self.view.pause)
             if working and not state.done:
                 working = _survives(self.view.tick)
         _survives(self.view.finish)

@@ -95,6 +95,7 @@ def test_an_unpicklable_variable_is_refused_by_name_and_attribute(kernel):
     kernel.run("""
         import socket, threading, types
         trainer = types.SimpleNamespace(parts={"guard": threading.Lock()})
+        trainer.parts["guard"].acquire()
         line = socket.socket()
         def uses_line(): return line
     """)
@@ -169,8 +170,6 @@ def test_what_cannot_travel_is_pointed_out(kernel):
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
         class Net(nn.Linear): pass
-        @torch.compile
-        def fast(x): return x
         threshold = 1
     """)
     text = kernel.run(
@@ -179,7 +178,6 @@ def test_what_cannot_travel_is_pointed_out(kernel):
     assert "register_hook" in text
     assert "`optimizer` still holds the parameters of the old `model`" in text
     assert "overridden" not in text
-    assert "without the decorator" in kernel.fail("%%torch_distribute\nfast(1)", "LaunchError").message
     assert "Add --in threshold" in kernel.fail("%%torch_distribute\neval('threshold')", "RankError").traceback
     assert "no keyboard" in kernel.fail("%%torch_distribute\ninput()", "RankError").traceback
     assert len(kernel.fail("%%torch_distribute\ndef f(): f()\nf()", "RankError").traceback) < 1000
@@ -228,12 +226,11 @@ def test_a_bad_out_name_is_refused_before_launch_where_that_can_be_known(kernel)
 def test_values_that_did_come_back_stay_reachable_and_nothing_is_bound(kernel):
     cell = """
         %%torch_distribute --out bad,good,unset --job job
-        import threading
-        good, bad = 1, {"lock": threading.Lock()}
+        good, bad = 1, {"rows": (row for row in [])}
         if rank == 1: unset = 1
     """
     message = kernel.fail(cell, "RankError").message
-    assert "`bad['lock']` is a _thread.lock" in message
+    assert "`bad['rows']` is a generator" in message
     assert "`unset` was never set" in message
     assert kernel.value("job.results[0], 'good' in dir()") == ({"good": 1}, False)
 

@@ -1,7 +1,19 @@
 """Each library takes seconds to import, so a job checks many things, and Spark's kernel is shared."""
 
+import os
+from unittest import mock
+
 import pytest
 from helpers.places import open_place
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _offline_hub(tmp_path_factory):
+    """These tests make their own models and metrics, and leave nothing in the user's cache."""
+    with mock.patch.dict(
+        os.environ, HF_HOME=str(tmp_path_factory.mktemp("hub")), HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1"
+    ):
+        yield
 
 
 @pytest.fixture(scope="session")

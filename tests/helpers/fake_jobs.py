@@ -47,6 +47,8 @@ class FakeJob:
         self._ended.wait(timeout)
         return self.state.status
 
+    _wait = wait
+
     def stacks(self):
         return {rank.rank: "in <backward>" if rank.rank == 1 else "in all_reduce" for rank in self.state.ranks}
 

@@ -22,7 +22,7 @@ class HeldGang:
 
     def run(self, cell, *gather):
         names, notebook = prepare.Names(gather=gather), Notebook(current_shell())
-        submission = prepare.from_cell(cell, notebook, names, self.placement.plan, 1 << 30, False)
+        submission = prepare.from_cell(cell, notebook, names, self.placement.plan, self.settings)
         task = self.gang.run(submission.task, submission.payload)
         self._submissions[task] = submission
         return task
@@ -35,7 +35,7 @@ class HeldGang:
         self._follow(lambda: len(self.of(task, m.Returned | m.Raised)) == self.placement.plan.world_size)
         returned = {event.rank: event for event in self.of(task, m.Returned)}
         ranks = [RankState(rank, None) for rank in range(self.placement.plan.world_size)]
-        values, _ = read_values(self._submissions[task], returned, self.gang.folder, ranks)
+        values, _ = read_values(self._submissions[task], returned, self.gang.folder, ranks, print)
         raised = {event.rank: event.summary for event in self.of(task, m.Raised)}
         return [raised.get(rank, each) for rank, each in enumerate(values)]
 

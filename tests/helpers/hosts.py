@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import shutil
 import subprocess
 import uuid
@@ -48,3 +49,10 @@ def network(count):
             _ip("-n", host.namespace, "address", "add", f"{host.address}/24", "dev", "net0")
             _ip("-n", host.namespace, "link", "set", "net0", "up")
         yield hosts
+
+
+def with_small_disks(*folders, megabytes):
+    """A prefix for a command that then has a disk of its own on each of these folders."""
+    require(os.geteuid() == 0 and shutil.which("unshare"), "root and unshare")
+    mounts = "".join(f"mount -t tmpfs -o size={megabytes}m small {shlex.quote(str(each))} && " for each in folders)
+    return "unshare", "--mount", "sh", "-c", f'{mounts}exec "$@"', "sh"

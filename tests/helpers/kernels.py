@@ -110,6 +110,12 @@ class Kernel:
         content = {"comm_id": button, "data": {"method": "custom", "content": {"event": "click"}}}
         self.client.shell_channel.send(self.client.session.msg("comm_msg", content))
 
+    def completions(self, code, cursor=None):
+        request = self.client.complete(code, cursor)
+        while (reply := self.client.get_shell_msg(timeout=180))["parent_header"]["msg_id"] != request:
+            pass
+        return reply["content"]["matches"]
+
     def interrupt(self):
         self.manager.interrupt_kernel()
 
@@ -144,6 +150,8 @@ class Kernel:
         )
 
     def close(self):
+        if "COVERAGE_PROCESS_CONFIG" in os.environ and self.manager.is_alive():  # A kernel may not get to its atexit.
+            self.client.execute("__import__('coverage').Coverage.current().save()", reply=True, timeout=30)
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=not self.manager.is_alive())
         try:

@@ -58,4 +58,4 @@ def assert_survives(place, seed, victims):
         wait_until(lambda: not victim.is_running() or victim.status() == psutil.STATUS_ZOMBIE)
 
     assert train(place, f"seed{seed}", strike) == place.undisturbed
-    assert any(notice.startswith("Restart 1") for notice in place.kernel.value("job._state.notices"))
+    assert any(notice.startswith("Restart 1") for notice in place.kernel.value("job.notices"))

@@ -15,12 +15,13 @@ import psutil
 from helpers.kernels import Kernel
 from helpers.support import marked_processes, require, wait_until
 
+# These JVMs live for a minute, so optimising, verifying and concurrent collection would only take cores from the tests.
+_SHORT_LIVED = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
 QUIET = {
     "spark.ui.showConsoleProgress": "false",
     "spark.sql.shuffle.partitions": "4",
-    # These JVMs live for a minute, so the optimising compiler would only take cores from the tests.
-    "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1",
-    "spark.executor.extraJavaOptions": "-XX:TieredStopAtLevel=1",
+    "spark.driver.extraJavaOptions": _SHORT_LIVED,
+    "spark.executor.extraJavaOptions": _SHORT_LIVED,
 }
 
 

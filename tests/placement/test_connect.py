@@ -6,7 +6,7 @@ import signal
 import pytest
 from helpers.places import SPARK_SLACK, Place
 from helpers.sparks import connect_kernel
-from helpers.support import assert_gone
+from helpers.support import assert_gone, worker_daemon_of
 
 pytestmark = [pytest.mark.spark, pytest.mark.connect]
 
@@ -97,3 +97,25 @@ def test_ranks_stop_when_the_kernel_is_killed(tmp_path, connect_server):
         os.kill(kernel.pid, signal.SIGKILL)
         assert_gone(pids, SPARK_SLACK)
         place.assert_idle()
+
+
+def test_with_no_route_displays_do_not_crowd_out_the_results(client):
+    client.kernel.run("""
+        %%torch_distribute -n 1 --link none --out result --job job
+        for _ in range(1500): display({"text/plain": "big", "text/html": "x" * 1_000_000}, raw=True)
+        result = "kept"
+    """)
+    assert client.kernel.value("result, 1 <= len(job._state.ranks[0].displays) <= 4") == ("kept", True)
+
+
+def test_with_no_route_a_lost_worker_is_no_launch_error_and_is_restarted(client):
+    cell = """
+        %%torch_distribute -n 1 --link none --restarts 1 --grace 0 --job job
+        check_in("attempt" + os.environ["TORCHELASTIC_RESTART_COUNT"]); time.sleep(600)
+    """
+    reply = client.kernel.start(cell)
+    for attempt in ("attempt0", "attempt1"):
+        for worker in worker_daemon_of(client.pids(attempt)[0]).children():
+            worker.kill()
+    assert client.kernel.finish(reply).error == "DistributeError"
+    assert "Spark lost a Python worker" in reply.message

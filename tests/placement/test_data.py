@@ -67,3 +67,34 @@ def test_cancel_works_while_loading(kernel, where):
     kernel.interrupt()
     assert kernel.finish(reply).error == "JobCancelled"
     assert kernel.value("spark.range(0, 10, 1, 2).count()") == 10
+
+
+def test_ids_that_collide_and_labels_that_are_doubles_point_to_dtypes(kernel):
+    kernel.run("""
+        columns = "cast(id + 1e9 as decimal(18, 0)) as key", "id + 1e9 + 0.5d as amount", "id % 2d as label"
+        ids = spark.range(1000).selectExpr(*columns)
+    """)
+    cell = """
+        %%torch_distribute --data ids --job job
+        ids.loader(10, dtypes={"key": torch.int64})
+        nn.functional.cross_entropy(torch.ones(10, 2), next(iter(ids.loader(10)))["label"])
+    """
+    assert "dtypes={'COLUMN': torch.int64} to ids.loader" in kernel.fail(cell, "RankError").traceback
+    (notice,) = kernel.value("job.notices")
+    assert "pass dtypes={'key': torch.int64}" in notice
+
+
+def test_an_idle_cluster_that_is_slow_to_plan_is_not_said_to_lack_slots(kernel):
+    kernel.run("""
+        from spark_torch_magic.placement import dataframes
+        from unittest import mock
+        def planning(*arguments, real=dataframes.barrier_input):
+            time.sleep(2.5)
+            return real(*arguments)
+        (patch := mock.patch.object(dataframes, "barrier_input", planning)).start()
+    """)
+    try:
+        text = kernel.run("%%torch_distribute --data val_df\npass").text
+    finally:
+        kernel.run("patch.stop()")
+    assert ("loading data" in text, "slots" in text) == (True, False)

@@ -144,10 +144,10 @@ def test_a_job_outlasts_its_link_and_loses_no_line(standalone):
     kernel.run(COUNT)
     standalone.pids("rank0", "rank1")
     cut_the_link(standalone)
-    wait_until(lambda: kernel.value("any('link' in notice for notice in job._state.notices)"))
+    wait_until(lambda: kernel.value("any('link' in notice for notice in job.notices)"))
     (standalone.meeting_point / "enough.pids").touch()
     standalone.assert_no_line_lost()
-    assert kernel.value("len(job._state.notices)") == 1
+    assert kernel.value("len(job.notices)") == 1
 
 
 @pytest.mark.parametrize("is_cut", [False, True], ids=["over the link", "with the link cut"])

@@ -7,6 +7,7 @@ import stat
 
 import psutil
 import pytest
+from helpers.kernels import Kernel
 from helpers.places import Place
 from helpers.support import assert_gone, runtime_processes, wait_until, warm_processes
 
@@ -58,22 +59,6 @@ def test_a_second_interrupt_skips_the_grace_period(local):
     local.kernel.interrupt()
     assert local.kernel.finish(reply).error == "JobCancelled"
     assert_gone(pids)
-
-
-def test_a_failure_shows_while_the_other_ranks_use_their_grace_period(local):
-    cell = """
-        %%torch_distribute --grace 10m
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        check_in(f"rank{rank}")
-        dist.barrier()
-        assert rank == 0
-        time.sleep(600)
-    """
-    local.kernel.fail(cell, "RankError")
-    local.kernel.run("%%torch_distribute --background --job next_job\npass")
-    assert local.kernel.value("str(next_job.wait(0.5))") == "starting"
-    os.kill(local.pids("rank0")[0], signal.SIGKILL)
-    assert local.kernel.value("str(next_job.wait())") == "succeeded"
 
 
 def test_a_timeout_says_where_the_ranks_were(local):
@@ -371,3 +356,26 @@ def test_where_the_builtin_launcher_cannot_start_it_suggests_torchrun_which_can(
         "cannot start TensorFlow"
         in kernel.fail(cell.format("--launcher torchrun --framework tensorflow"), "LaunchError").message
     )
+
+
+def test_displays_that_the_kernel_is_too_slow_for_do_not_pile_up_in_the_agent(local):
+    kernel = local.kernel
+    kernel.run("""
+        %%torch_distribute -n 1 --background --job job --out growth
+        def agents_peak(): return int(open(f"/proc/{os.getppid()}/status").read().split("VmHWM:")[1].split()[0])
+        check_in("rank0")
+        while not os.path.exists("busy.pids"): time.sleep(0.01)
+        before = agents_peak()
+        for _ in range(300): display({"text/plain": "big", "text/html": "x" * 1_000_000}, raw=True)
+        growth = agents_peak() - before
+    """)
+    local.pids("rank0")
+    kernel.run("import ctypes; ctypes.PyDLL(None).system(b'touch busy.pids; sleep 2'); job.result()")  # Keeps the GIL.
+    assert kernel.value("growth") < 60_000
+
+
+@pytest.mark.slow
+def test_env_takes_any_text_where_the_locale_has_only_ascii(tmp_path):
+    with Kernel(tmp_path, {"LC_ALL": "C", "PYTHONUTF8": "0"}) as kernel:
+        kernel.run("%%torch_distribute -n 1 --env A=日本 --out got\nimport os; got = os.environb[b'A']")
+        assert kernel.value("got") == "日本".encode()

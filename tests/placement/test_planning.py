@@ -144,3 +144,17 @@ def test_a_shared_or_hidden_gpu_is_noticed():
     assert "both given" in _assign(("a", "0", None, ("GPU-x",)), ("b", "1", None, ("GPU-w", "GPU-x")))[1]
     with pytest.raises(ValueError, match="CUDA_VISIBLE_DEVICES there is ''"):
         _assign(("a", "0", "", ()))
+
+
+@pytest.mark.parametrize(
+    ("plan", "word"),
+    [
+        (lambda: Settings(0), "positive"),
+        (lambda: plan_local(Settings(1, use_gpu=True), []), "driver"),
+        (lambda: plan_spark(Settings(1, True, True), Cluster(True, driver_gpus=())), "unset"),
+        (lambda: plan_spark(Settings(1, True, True), Cluster(False)), "unset"),
+    ],
+)
+def test_the_constructors_errors_have_the_words_that_pysparks_own_tests_look_for(plan, word):
+    with pytest.raises((ValueError, RuntimeError), match=word):
+        plan()

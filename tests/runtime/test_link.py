@@ -1,19 +1,26 @@
 """The live link's parts, without Spark."""
 
+import contextlib
+import os
 import pickle
 import queue
 import socket
+import ssl
+import struct
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Client
 
 import pytest
 from helpers.support import require
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from spark_torch_magic.placement.spark.certificate import make_keys
 from spark_torch_magic.placement.spark.stage_errors import why_no_relay
 from spark_torch_magic.runtime.link import tcp
 from spark_torch_magic.runtime.link.channel import RECONNECTED, Channel
 from spark_torch_magic.runtime.link.relay import Relay
-from spark_torch_magic.runtime.protocol.messages import Output
+from spark_torch_magic.runtime.protocol.messages import Display, Output, SaveCheckpoint
 from spark_torch_magic.runtime.system import network
 
 STEPS = st.lists(st.sampled_from(["post", "send", "lose", "repeat", "acknowledge", "reconnect"]), max_size=40)
@@ -68,37 +75,60 @@ def test_with_no_link_each_rank_keeps_its_own_tail():
     assert [pickle.loads(frame).data for _, frame in channel.remainder()] == [b"quiet", b"97", b"98", b"99"]
 
 
+def test_with_no_link_only_the_newest_checkpoint_and_displays_wait(tmp_path):
+    channel = Channel(str(tmp_path), print)
+    for number in range(3):
+        (tmp_path / f"saved{number}").write_text(str(number))
+        channel.post(SaveCheckpoint(number=number, file=f"saved{number}"))
+        channel.post(Display(0, {"text/plain": str(number) * 11}))
+    channel.shed(5)
+    chunk, request, display = (pickle.loads(frame) for _, frame in channel.remainder())
+    assert (chunk.data, request.number, display.data["text/plain"][0]) == (b"2", 2, "2")
+    assert os.listdir(tmp_path) == ["saved2"]
+
+
 @pytest.mark.parametrize("host", ["127.0.0.1", "::1"])
-def test_callers_without_the_secret_are_dropped_and_disturb_nobody(host):
+def test_callers_without_the_keys_are_dropped_and_disturb_nobody(host):
     try:
         tcp.listen(host).close()
     except OSError:
         require(False, "IPv6 on loopback")
-    served = queue.SimpleQueue()
-    hub = tcp.Hub(host, b"secret", lambda node, line: served.put((node, line.recv())))
+    served, keys = queue.SimpleQueue(), make_keys()
+    hub = tcp.secure_hub(host, keys, lambda node, line: served.put((node, line.recv_bytes())))
+    # Anybody can have the certificate, which is public, but it proves nothing without its key.
+    keyless = ssl.create_default_context(cadata=keys.certificate.decode())
+    keyless.check_hostname, keyless.verify_mode = False, ssl.CERT_NONE
     try:
         with socket.create_connection((host, hub.port)), socket.create_connection((host, hub.port)) as garbage:
             garbage.sendall(b"\x7f" * 100)
             with pytest.raises(OSError, match="does not belong"):
-                tcp.dial(host, hub.port, b"wrong", 1, 5)
-            with tcp.dial(host, hub.port, b"secret", 2, 5) as line:
-                line.send("hello")
-                assert served.get(timeout=30) == (2, "hello")
+                tcp.dial(host, hub.port, make_keys(), 1, 5)
+            with (
+                keyless.wrap_socket(socket.create_connection((host, hub.port))) as stream,
+                contextlib.suppress(OSError),
+            ):
+                stream.sendall(struct.pack("!QiQ", 4, 3, 0))
+                stream.recv(1)
+            with contextlib.closing(tcp.dial(host, hub.port, keys, 2, 5)) as line:
+                line.send_bytes(message := os.urandom(5 << 20))
+                assert served.get(timeout=30) == (2, message)
         assert served.empty()
     finally:
         hub.close()
 
 
 def test_a_repeated_poll_gets_the_same_answer_and_delivers_once():
-    relay = Relay("127.0.0.1", b"secret", 1)
+    relay = Relay("127.0.0.1", keys := make_keys(), b"secret", 1)
 
-    def poll(number, packets):
-        with tcp.dial("127.0.0.1", relay.for_polls.port, b"secret", 0, 5) as line:
+    def poll(number, packets, secret=b"secret"):
+        with Client(("127.0.0.1", relay.for_polls.port), authkey=secret) as line:
             line.send_bytes(pickle.dumps((number, packets)))
             return pickle.loads(line.recv_bytes())
 
     try:
-        with tcp.dial("127.0.0.1", relay.for_tasks.port, b"secret", 0, 5) as task:
+        with pytest.raises(AuthenticationError):
+            poll(0, [], b"wrong")
+        with contextlib.closing(tcp.dial("127.0.0.1", relay.for_tasks.port, keys, 0, 5)) as task:
             task.send_bytes(b"up")
             number, answers = 0, []
             while (0, b"up") not in answers:

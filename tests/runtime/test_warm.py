@@ -14,6 +14,10 @@ LIBRARIES = {
     "chatty": "print('hello from import')",
     "ranked": "RANK = os.environ.get('RANK')",
     "holding": "FILE = open(__file__)",
+    "drawing": "import numpy; RNG = numpy.random.default_rng()",
+    "logged": "import logging; logging.basicConfig(format='theirs %(message)s')",
+    "seeding": "import torch; torch.manual_seed(0)",
+    "shuffling": "import random; FREE, FIXED = random.Random(), random.Random(1)",
     "configured": "LEVEL = os.environ.get('CONFIGURED_LEVEL')",
 }
 
@@ -72,11 +76,24 @@ def test_a_new_folder_and_a_module_that_shadows_a_loaded_one_take_effect(kernel)
 
 
 def test_libraries_are_learned_only_where_a_fork_cannot_tell(kernel):
-    setup, unsafe = "import threaded, chatty, ranked, holding", "(threaded, chatty, ranked, holding)"
+    unsafe = "threaded, chatty, ranked, holding, drawing, logged, seeding"
+    setup = f"import {unsafe}"
     gathered(kernel, "0", setup=setup)
     learn(kernel, "plain")  # Scouts work in order, so the others have had their turn.
-    probe = f"[each.IMPORTED_BY == os.getpid() for each in {unsafe}], ranked.RANK"
-    assert gathered(kernel, probe, setup=setup) == [([True] * 4, "0"), ([True] * 4, "1")]
+    probe = f"[each.IMPORTED_BY == os.getpid() for each in ({unsafe})], ranked.RANK"
+    assert gathered(kernel, probe, setup=setup) == [([True] * 7, "0"), ([True] * 7, "1")]
+
+
+def test_a_learned_librarys_own_generator_is_new_on_every_rank_and_an_edit_to_its_file_is_seen(kernel):
+    learn(kernel, "shuffling")
+    draws = "shuffling.FREE.random(), shuffling.FIXED.random()"
+    free, fixed = zip(
+        *(each for _ in range(2) for each in gathered(kernel, draws, setup="import shuffling")), strict=True
+    )
+    assert (len(set(free)), len(set(fixed))) == (4, 1)
+    with (kernel.folder / "site-packages" / "shuffling.py").open("a") as file:
+        file.write("EDITED = True\n")
+    assert gathered(kernel, "shuffling.EDITED", setup="import shuffling") == [True, True]
 
 
 def test_variables_that_are_read_at_import_take_effect(kernel):

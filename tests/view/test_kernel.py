@@ -182,7 +182,7 @@ def census():
 before, jobs = census(), weakref.WeakSet()
 for _ in range(20):
     jobs.add(job := FakeJob())
-    job.wait = lambda timeout, waits=iter([list, job.end]): next(waits)()  # One tick, then the end.
+    job._wait = lambda timeout, waits=iter([list, job.end]): next(waits)()  # One tick, then the end.
     view.watch(job, 'auto')
 del job
 gc.collect()

@@ -1,5 +1,6 @@
 import os
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -9,6 +10,7 @@ import pytest
 from helpers.fake_jobs import FIGURE, Clock, FakeJob, FakeShell, until
 
 from spark_torch_magic import view
+from spark_torch_magic.job.interrupts import Interrupts
 from spark_torch_magic.job.state import Status
 from spark_torch_magic.runtime.protocol.messages import Phase
 from spark_torch_magic.view.frontend import Frontend
@@ -173,24 +175,25 @@ print(view.watch(job, "text"), job.calls[-1])
     assert "cancelled" in outcome
 
 
-@pytest.mark.parametrize("line", range(1, 50, 2))
+@pytest.mark.parametrize("line", range(1, 100, 3))
 def test_an_interrupt_on_any_line_leaves_one_record(line, no_ipython, capsys):
     job, seen = FakeJob(), []
 
     def interrupt(frame, event, _):
-        # The lines of `watch` itself include its `try`, where Python never raises a real interrupt.
-        if event == "line" and frame.f_code.co_name != "watch":
+        if event == "line":
             seen.append(frame)
             if len(seen) == line:
-                raise KeyboardInterrupt
+                signal.raise_signal(signal.SIGINT)
         return interrupt if "spark_torch_magic" in frame.f_code.co_filename else None
 
-    before = sys.gettrace()
-    sys.settrace(interrupt)
-    try:
-        interrupted = view.watch(job, "text")
-    finally:
-        sys.settrace(before)
+    before, handler = sys.gettrace(), signal.signal(signal.SIGINT, signal.default_int_handler)
+    with Interrupts() as interrupts:
+        sys.settrace(interrupt)
+        try:
+            interrupted = view.watch(job, "text", interrupts)
+        finally:
+            sys.settrace(before)
+    signal.signal(signal.SIGINT, handler)
     assert interrupted
     assert job.calls == ["cancel"]
     assert capsys.readouterr().out.count("cancelled after") == 1

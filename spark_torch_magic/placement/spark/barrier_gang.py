@@ -16,7 +16,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 from ...errors import LaunchError
 from ...runtime.protocol import messages as m
-from ...runtime.protocol.orders import FILES_INPUT, PAYLOAD_INPUT, Door, Orders
+from ...runtime.protocol.orders import FILES_INPUT, PAYLOAD_INPUT, Door, Keys, Orders
 from ...runtime.spark_task.main import ROW_SCHEMA
 from ...runtime.system import log, network
 from ...runtime.system.sizes import format_size
@@ -80,7 +80,9 @@ class SparkGang(Gang):
     def _pack(self, run: m.Run, payload: IO[bytes], work_files: dict[str, Path]) -> dict[str, int]:
         """The descriptors of a task's inputs, by their names on the nodes."""
         archive = self._archives.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        inputs.write_archive(archive, run.task, self._placement.sys_path, work_files)
+        inputs.write_archive(
+            archive, run.task, self._placement.sys_path, work_files, lambda text: self.emit(m.Notice(text))
+        )
         # A slow node may still be reading it when the task has started elsewhere.
         own_payload = os.dup(payload.fileno())
         self._archives.callback(os.close, own_payload)
@@ -113,14 +115,16 @@ class SparkGang(Gang):
 
     def _run_stage(self, session: Session, names: Sequence[str], first: m.Run, files: dict[str, int]) -> bool:
         """Submit a stage and follow it. Returns False if its tasks gave up before launching, for want of a link."""
-        secret, nodes = secrets.token_bytes(32), self._placement.plan.nodes
+        from .certificate import make_keys  # Local jobs need not wait for this import.
+
+        keys, nodes = make_keys(), self._placement.plan.nodes
         stage = Stage(nodes, self.folder, files, self._later, self._settings.grace, self.emit)
         with contextlib.ExitStack() as stack:
-            opened = self._open_routes(session, names, secret, stage, stack)
+            opened = self._open_routes(session, names, keys, stage, stack)
             if not opened and not first.then_close:
                 raise LaunchError("Ranks can run more than one task only over a live link. Try --link auto.")
             log.debug(f"submitting {nodes} Spark tasks, with the routes {[route.door.route for route in opened]}")
-            orders = self._orders(session, secret, tuple(route.door for route in opened), first, files)
+            orders = self._orders(session, keys, tuple(route.door for route in opened), first, files)
             with self._lock:
                 if self._stopped.is_set():
                     return True
@@ -145,12 +149,12 @@ class SparkGang(Gang):
         return False
 
     def _open_routes(
-        self, session: Session, names: Sequence[str], secret: bytes, stage: Stage, stack: contextlib.ExitStack
+        self, session: Session, names: Sequence[str], keys: Keys, stage: Stage, stack: contextlib.ExitStack
     ) -> list[routes.Route]:
         opened = []
         for name in names:
             try:
-                opened.append(routes.open_route(name, session, secret, stage.channels))
+                opened.append(routes.open_route(name, session, keys, stage.channels))
                 stack.callback(opened[-1].close)
             except OSError as error:
                 log.debug(f"no {name} route: {error}")
@@ -159,7 +163,7 @@ class SparkGang(Gang):
         return opened
 
     def _orders(
-        self, session: Session, secret: bytes, ways: tuple[Door, ...], first: m.Run, files: dict[str, int]
+        self, session: Session, keys: Keys, ways: tuple[Door, ...], first: m.Run, files: dict[str, int]
     ) -> Orders:
         sizes = {name: os.fstat(descriptor).st_size for name, descriptor in files.items()}
         total, settings = sum(sizes.values()), self._settings
@@ -169,20 +173,23 @@ class SparkGang(Gang):
                 f"{format_size(LARGEST_CLOSURE)}. Use a live --link, or have the ranks read the data from storage."
             )
         carried_inputs = None
-        if not ways or total <= _LARGEST_CLOSURE_BESIDE_A_LINK:
+        # Spark's own traffic may not be encrypted. Through the relay, they would be part of that either way.
+        is_relayed = all(door.route == "spark" for door in ways)
+        if not ways or (is_relayed and total <= _LARGEST_CLOSURE_BESIDE_A_LINK):
             carried_inputs = {name: os.pread(descriptor, sizes[name], 0) for name, descriptor in files.items()}
         return Orders(
             first=first,
             plan=self._placement.plan,
             attempt=self._attempt,
             run_id=secrets.token_hex(8),
-            secret=secret,
-            env=dict(settings.env),
+            keys=keys,
+            env=self._placement.env,
             grace=settings.grace,
             warm_for=settings.warm_for,
             startup_timeout=settings.startup_timeout,
             doors=ways,
             inputs=carried_inputs,
+            notebook_folder=self._placement.notebook_folder,
             driver_host=self._placement.driver_host,
             on_one_machine=is_local_master(self._placement.master),
             watch_kernel=session.is_remote,
@@ -209,12 +216,15 @@ class SparkGang(Gang):
             if (now := time.monotonic()) < next_look or stage.routes:
                 return
             next_look = now + 1
+            has_data = bool(self._placement.data_specs)
             if job.has_running_tasks():
                 # With no link, this is the last that is heard until the end.
-                starting = m.Phase.LOADING_DATA if self._placement.data_specs else m.Phase.STARTING
+                starting = m.Phase.LOADING_DATA if has_data else m.Phase.STARTING
                 self.emit(m.Progress(starting if is_live else m.Phase.RUNNING))
-            else:
+            elif (is_busy := job.session.is_busy()) or (is_busy is None and not has_data):
                 causes = _WAITING if now - submitted_at > _EXPLAINED_WAIT else None
                 self.emit(m.Progress(m.Phase.WAITING_FOR_SLOTS, stall=causes))
+            else:  # Spark is planning, or between two stages of the query.
+                self.emit(m.Progress(m.Phase.LOADING_DATA if has_data else m.Phase.STARTING, may_wait=True))
 
         return report

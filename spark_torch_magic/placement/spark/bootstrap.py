@@ -77,16 +77,26 @@ def driver_call(secret: bytes) -> Any:
         command = [sys.executable, "-c", boot + "main(sys.argv[2])", path, folder]
         return subprocess.run(command, input=orders, stdout=subprocess.PIPE, start_new_session=True, timeout=60).stdout
 
-    def poll_relay(port, request):  # type: ignore[no-untyped-def]
+    def poll_relay(relay, request):  # type: ignore[no-untyped-def]
+        import os
+        import signal
+        import threading
         from multiprocessing.connection import Client
 
+        def wake_if_stopped():  # type: ignore[no-untyped-def]
+            while not is_answered.wait(2):
+                os.kill(pid, signal.SIGCONT)
+
+        (pid, port), is_answered = relay, threading.Event()
+        threading.Thread(target=wake_if_stopped, daemon=True).start()
         try:
             with Client(("127.0.0.1", port), authkey=secret) as relay:
-                relay.send_bytes(bytes(4))
                 relay.send_bytes(request)
                 return b"+" + relay.recv_bytes()
         except (EOFError, OSError):
             return b"-"
+        finally:
+            is_answered.set()
 
     class SparkTorchMagicRelay:
         """The table function. Its name shows in Spark's plans."""
@@ -99,12 +109,8 @@ def driver_call(secret: bytes) -> Any:
             from pyspark.sql.types import StringType, StructType
             from pyspark.sql.udtf import AnalyzeResult
 
-            port, request = pickle.loads(argument.value)
-            if port:
-                reply = poll_relay(port, request)
-            else:
-                runtime, host, nodes, patience = request
-                reply = start_relay(runtime, pickle.dumps((host, secret, nodes, patience)))
+            relay, request = pickle.loads(argument.value)
+            reply = poll_relay(relay, request) if relay else start_relay(request[0], pickle.dumps((secret, request[1])))
             metadata = {"reply": base64.b64encode(reply).decode()}
             return AnalyzeResult(StructType().add("reply", StringType(), True, metadata))
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
+import os
 import time
 
 from ...errors import LaunchError
 from ...runtime.system import devices
+from ...runtime.system.environment import FOLLOWING_VARIABLES
 from ...settings import Settings
 from .. import dataframes, local
 from ..gang import Gang
@@ -33,7 +36,9 @@ class SparkPlacement:
     ) -> None:
         self.settings = settings
         self.notices: list[str] = []
+        self.env = {**{name: os.environ[name] for name in FOLLOWING_VARIABLES if name in os.environ}, **settings.env}
         self.name = session.name if session else "Spark"
+        self.notebook_folder = (os.getcwd(), os.stat(".").st_ino)
         self.sys_path = local.search_path()
         self.files = inputs.find_files(settings.files)
         self.data_specs = dataframes.describe(settings.data)
@@ -45,6 +50,7 @@ class SparkPlacement:
             self.plan = plan_spark(
                 settings, Cluster(True, driver_gpus=tuple(local.visible_gpus(settings))), gpu_resource
             )
+            self.plan = dataclasses.replace(self.plan, shares_files=True)
             self._threads = max(self.plan.nodes, devices.usable_cores())
             self.master, self.driver_host = f"local[{self._threads}]", "127.0.0.1"
             self.notices.append(f"There is no SparkSession, so this job starts an embedded {self.master} one.")
@@ -53,9 +59,15 @@ class SparkPlacement:
         self.master, self.driver_host = session.conf("spark.master"), session.conf("spark.driver.host")
         self._check_settings(session, ssl_override or _SSL_OVERRIDES[settings.framework])
         cluster = describe_cluster(session, settings, gpu_resource)
-        self.plan = plan_spark(settings, cluster, gpu_resource)
+        shares_files = cluster.on_one_machine and not session.is_remote
+        self.plan = dataclasses.replace(plan_spark(settings, cluster, gpu_resource), shares_files=shares_files)
         self.notices += sharing_notices(self.plan) + unused_gpu_notices(self.plan, settings, cluster)
         self.awaits_slots(session)
+
+    @property
+    def cluster(self) -> object:
+        # A process has one classic SparkContext, whichever session reaches it.
+        return self.session.spark if self.session and self.session.is_remote else "classic"
 
     def _check_settings(self, session: sessions.Session, ssl_override: str) -> None:
         if session.is_on("spark.ssl.enabled"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import tarfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -33,8 +33,10 @@ def find_files(paths: Sequence[str]) -> dict[str, Path]:
     return found
 
 
-def write_archive(target: IO[bytes], task: Task, search_path: Sequence[str], files: dict[str, Path]) -> None:
-    modules = bundle.own_modules(task, search_path)
+def write_archive(
+    target: IO[bytes], task: Task, search_path: Sequence[str], files: dict[str, Path], notify: Callable[[str], None]
+) -> None:
+    modules = bundle.own_modules(task, search_path, notify)
     if task.path and os.path.isfile(task.path):
         modules[os.path.basename(task.path)] = Path(task.path)
     with tarfile.open(fileobj=target, mode="w", dereference=True) as archive:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import base64
+import dataclasses
 import pickle
+import secrets
 import threading
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 from ...runtime.link import relay, tcp
 from ...runtime.link.channel import Channel
-from ...runtime.protocol.orders import Door
+from ...runtime.protocol.orders import Door, Keys
 from ...runtime.system import log
 from . import bootstrap, stage_errors
 from .session import Session, is_local_master, spark_errors
@@ -31,19 +33,19 @@ class Route(Protocol):
     def close(self) -> None: ...
 
 
-def open_route(name: str, session: Session, secret: bytes, channels: Sequence[Channel]) -> Route:
+def open_route(name: str, session: Session, keys: Keys, channels: Sequence[Channel]) -> Route:
     """Open the route of this name, or raise OSError if this session cannot have it."""
-    return (DirectRoute if name == "direct" else RelayRoute)(session, secret, channels)
+    return (DirectRoute if name == "direct" else RelayRoute)(session, keys, channels)
 
 
 class DirectRoute:
     """A listener in the kernel, which tasks dial."""
 
-    def __init__(self, session: Session, secret: bytes, channels: Sequence[Channel]) -> None:
+    def __init__(self, session: Session, keys: Keys, channels: Sequence[Channel]) -> None:
         if (addresses := session.kernel_addresses()) is None:
             raise OSError("this machine has no address that executors would know")
         carriers = [tcp.Carrier(channel) for channel in channels]
-        self._hub = tcp.Hub(addresses[0], secret, lambda node, connection: carriers[node].carry(connection))
+        self._hub = tcp.secure_hub(addresses[0], keys, lambda node, connection: carriers[node].carry(connection))
         self.door = Door("direct", addresses[1], self._hub.port)
 
     def close(self) -> None:
@@ -53,7 +55,7 @@ class DirectRoute:
 class RelayRoute:
     """A relay beside Spark's driver, which tasks dial and a thread of the kernel polls."""
 
-    def __init__(self, session: Session, secret: bytes, channels: Sequence[Channel]) -> None:
+    def __init__(self, session: Session, keys: Keys, channels: Sequence[Channel]) -> None:
         self._session = session
         self._channels = channels
         self._closed = threading.Event()
@@ -61,20 +63,21 @@ class RelayRoute:
         host = "127.0.0.1" if on_one_machine else session.conf("spark.driver.host")
         bind = host if on_one_machine else session.conf("spark.driver.bindAddress", host)
         try:
-            self._function = bootstrap.driver_call(secret)
-            started = self._call(0, (bootstrap.runtime_zip(), bind, len(channels), relay.CLIENT_PATIENCE))
-            _, port, poll_port = started.split()
+            self._function = bootstrap.driver_call(secrets.token_bytes(32))
+            orders = (bind, dataclasses.astuple(keys), len(channels), relay.CLIENT_PATIENCE)
+            started = self._call(None, (bootstrap.runtime_zip(), orders))
+            pid, port, poll_port = started.split()
         except Exception as error:
             raise OSError(stage_errors.why_no_relay(error)) from None
-        self._poll_port = int(poll_port)
+        self._relay = (int(pid), int(poll_port))
         self.door = Door("spark", host.strip("[]"), int(port))
         self._thread = threading.Thread(target=self._poll, name="relay", daemon=True)
         self._thread.start()
 
-    def _call(self, port: int, request: Any) -> bytes:
+    def _call(self, running: tuple[int, int] | None, request: Any) -> bytes:
         from pyspark.sql.functions import lit
 
-        plan = self._function(lit(bytearray(pickle.dumps((port, request), 5))))
+        plan = self._function(lit(bytearray(pickle.dumps((running, request), 5))))
         if self._session.is_remote:  # The function takes the thread's active session, which may be another.
             plan = type(plan)(plan._plan, self._session.spark)
         return base64.b64decode(plan.schema[0].metadata["reply"])
@@ -84,7 +87,7 @@ class RelayRoute:
         while not self._closed.is_set():
             request = request or pickle.dumps((number, self._collect(number)), 5)
             try:
-                reply = self._call(self._poll_port, request)
+                reply = self._call(self._relay, request)
             except Exception as error:  # Whatever py4j or gRPC raises. The same poll is safe to repeat.
                 log.debug(f"a poll of the relay failed: {type(error).__name__}")
                 reply = b"-"
@@ -101,7 +104,7 @@ class RelayRoute:
                 self._closed.wait(_IDLE_PAUSE)  # Each poll costs the driver a query analysis.
         # It also leaves by itself, once nobody polls it.
         with log.ignoring(*spark_errors(), doing="dismissing the relay"):
-            self._call(self._poll_port, pickle.dumps((number, None)))
+            self._call(self._relay, pickle.dumps((number, None)))
 
     def _collect(self, turn: int) -> list[tuple[int, bytes]]:
         packets, size, count = [], 0, len(self._channels)

@@ -91,6 +91,10 @@ class Session:
     def has_running_tasks(self, tag: str) -> bool:
         raise NotImplementedError
 
+    def is_busy(self) -> bool | None:
+        """Whether any job's tasks are running, if that can be known."""
+        return None
+
     def cancel(self, tag: str) -> None:
         raise NotImplementedError
 
@@ -170,6 +174,14 @@ class Classic(Session):
             return any(stage and stage.numActiveTasks for stage in stages)
         except spark_errors():
             return True  # Not knowing is no reason to give up on a job.
+
+    def is_busy(self) -> bool | None:
+        with log.ignoring(*spark_errors(), doing="looking for running tasks"):
+            tracker = self.spark.sparkContext.statusTracker()
+            return any(
+                stage and stage.numActiveTasks for stage in map(tracker.getStageInfo, tracker.getActiveStageIds())
+            )
+        return None
 
     def cancel(self, tag: str) -> None:
         self.spark.sparkContext.cancelJobsWithTag(tag)

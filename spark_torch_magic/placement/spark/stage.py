@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import threading
 import time
@@ -23,7 +24,7 @@ _STOP_MARGIN = 1.5
 _CANCEL_PATIENCE = 10.0
 # When a task vanishes, Spark usually says why a moment later.
 _EXPLANATION_PATIENCE = 0.8
-_LINK_LOST = "The live link to an executor is down. Training goes on; output and results will follow."
+_LINK_LOST = "The live link to an executor is down. Training goes on; output, checkpoints and results are pending."
 
 
 class Parcel(NamedTuple):
@@ -160,8 +161,11 @@ class Stage:
                 self._vanished = self._vanished or (time.monotonic(), message)
             case m.Ended():
                 self._ended.add(node)
-            case m.Returned() | m.Request() if message.file and channel.failure:
-                self._emit(m.Lost(f"Could not store what rank {message.rank} sent: {channel.failure}."))
+            case m.Returned(rank, file) if fault := channel.failures.get(file):
+                problem = f"its values could not be stored: {fault}"
+                self._emit(m.Returned(rank, "", {"": problem}, task=message.task))
+            case m.Request() if fault := channel.failures.get(message.file):
+                self._emit(dataclasses.replace(message, fault=fault))
             case _:
                 if isinstance(message, m.Placed):
                     with self._lock:

@@ -46,13 +46,16 @@ def explain(error: BaseException) -> Lost:
         return Lost(
             f"An executor's container{where} was killed, most likely for using too much memory. Ranks live outside "
             "the JVM's heap, so raise spark.executor.memoryOverhead, not spark.executor.memory. YARN counts shared "
-            "pages once for each process: allow 1 GiB for each rank, on top of what it allocates."
+            "pages once for each process: allow 1 GiB for each rank, on top of what it allocates.",
+            "killed",
         )
     if match := _EXECUTOR_LOST.search(text):
         what = f"executor {match[1]}" if match[1] else "a Python worker of an executor"
-        return Lost(f"Spark lost {what}{where}. It was killed, ran out of memory or lost its machine: see its log.")
+        return Lost(
+            f"Spark lost {what}{where}. It was killed, ran out of memory or lost its machine: see its log.", "killed"
+        )
     if "maxResultSize" in text:
-        return Lost("The results are over spark.driver.maxResultSize. Raise that, or use a live --link.")
+        return Lost("The results are over spark.driver.maxResultSize. Raise that, or use a live --link.", "results")
     if "BarrierJobSlotsNumberCheckFailed" in text or "SPARK-24819" in text:
         return Lost("The cluster has fewer task slots than the job has tasks. Use fewer ranks.", "launch")
     if "SPARK-24942" in text:

@@ -20,7 +20,7 @@ class TaggedJob:
         self.finished = threading.Event()
         self.value: Any = None
         self.error: Exception | None = None
-        self._session = session
+        self.session = session
         self._tag = f"spark_torch_magic-{secrets.token_hex(8)}"
         self._canceller: threading.Thread | None = None
         threading.Thread(target=self._run, args=(description, work), name="spark job", daemon=True).start()
@@ -30,11 +30,11 @@ class TaggedJob:
         return self._canceller is not None
 
     def has_running_tasks(self) -> bool:
-        return self._session.has_running_tasks(self._tag)
+        return self.session.has_running_tasks(self._tag)
 
     def _run(self, description: str, work: Callable[[], Any]) -> None:
         try:
-            with self._session.tagged(self._tag, description):
+            with self.session.tagged(self._tag, description):
                 self.value = work()
         except Exception as error:
             self.error = error
@@ -51,5 +51,5 @@ class TaggedJob:
         # A cancel that reaches Spark before the job does is lost.
         while not self.finished.is_set():
             with log.ignoring(*spark_errors(), doing="cancelling a Spark job"):
-                self._session.cancel(self._tag)
+                self.session.cancel(self._tag)
             self.finished.wait(_CANCEL_INTERVAL)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import shutil
 import signal
@@ -9,7 +10,7 @@ from multiprocessing.connection import Connection, wait
 
 from ..protocol.messages import Launch, Ready
 from ..rank.patches import torch_extensions
-from ..system import log, processes, wire
+from ..system import log, preload, processes, wire
 from . import supervisor
 
 
@@ -35,7 +36,11 @@ def run(owner: Connection, ready: Ready, lifeline: int | None = None) -> None:
             owner.recv_bytes()
             processes.take_name("agent")
             log.hold("agent")
-            owner.send(ready)
+            helpers = (processes.identity(os.getppid()), processes.identity(os.getpid()))
+            # Asked only now, since this process may have been forked long ago.
+            owner.send(
+                dataclasses.replace(ready, helpers=helpers, recipe="" if preload.is_outdated() else ready.recipe)
+            )
             with open(folder_writer, "wb") as pipe:
                 pipe.write(os.fsencode(owner.recv()))
             launch: Launch = owner.recv()
@@ -49,7 +54,8 @@ def run(owner: Connection, ready: Ready, lifeline: int | None = None) -> None:
     with open(folder_reader, "rb") as pipe:
         folder = pipe.read()
     processes.take_name("keeper")
-    os.waitpid(pid, 0)
+    while os.WIFSTOPPED(os.waitpid(pid, os.WUNTRACED)[1]):
+        os.kill(pid, signal.SIGCONT)  # Its ranks would hang on it.
     processes.end_descendants()
     if folder:
         torch_extensions.release_abandoned(os.fsdecode(folder))

@@ -18,6 +18,7 @@ from ..system import log, processes
 
 # The length prefix of `multiprocessing.connection`, which the rank's end uses.
 _LENGTH = struct.Struct("!i")
+_READS_AT_ONCE = 32  # More than the socket can hold, but a rank may fill it as fast as we read.
 
 
 class RankProcess:
@@ -91,9 +92,11 @@ class RankProcess:
     def read_messages(self) -> list[bytes]:
         """Return the whole messages so far. It never blocks, since a rank can be stopped halfway through one."""
         try:
-            while data := self.channel.recv(1 << 18, socket.MSG_DONTWAIT):
+            for _ in range(_READS_AT_ONCE):
+                if not (data := self.channel.recv(1 << 18, socket.MSG_DONTWAIT)):
+                    self.channel_closed = True
+                    break
                 self._received += data
-            self.channel_closed = True
         except BlockingIOError:
             pass
         except OSError:

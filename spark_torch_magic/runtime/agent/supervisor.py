@@ -12,9 +12,9 @@ import contextlib
 import dataclasses
 import os
 import pickle
-import queue
 import resource
 import selectors
+import shutil
 import signal
 import socket
 import sys
@@ -30,14 +30,15 @@ from ..protocol.messages import (
     Close,
     DumpStacks,
     Ended,
-    Event,
     Exited,
+    KernelGone,
     Launch,
     Lost,
     Notice,
     Output,
     Raised,
     Reply,
+    Request,
     Returned,
     Run,
     Stacks,
@@ -45,8 +46,10 @@ from ..protocol.messages import (
 )
 from ..rank import lifecycle, uplink
 from ..rank.patches import torch_extensions
-from ..system import imports, log, processes, wire
+from ..system import disk, imports, log, processes, wire
+from .outbox import Outbox
 from .rank_process import RankProcess
+from .request_desk import RequestDesk
 from .store import serve_store
 from .torchrun_handle import Torchrun
 from .usage import UsageMeter
@@ -57,7 +60,6 @@ _ROOT_CAUSE_WAIT = 0.3
 # Reading after every print would cost training a context switch a line.
 _OUTPUT_PAUSE = 0.005
 _BUSY_PIPE_BYTES = 16 * 1024
-_MOST_QUEUED_EVENTS = 256
 _STACK_WAIT = 0.2
 _USAGE_INTERVAL = 1.0
 
@@ -73,14 +75,16 @@ class Agent:
         self._launch = launch
         self._listener = listener  # The store's socket, if this node has it.
         self._children: list[RankProcess] = []
-        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._events = Outbox(owner)
+        self._desk = RequestDesk(launch.folder, self._events.put)
         self._timers: list[tuple[float, Callable[[], object]]] = []
         self._torchrun: Torchrun | None = None
         self._stopping = False
+        self._keeper = os.getppid()
         self._meter = UsageMeter()
 
     def run(self) -> None:
-        sender = threading.Thread(target=self._send_events, daemon=True)
+        sender = threading.Thread(target=self._events.send_all, daemon=True)
         if self._launch.is_logged:
             log.forward(self._events.put)
         try:
@@ -90,7 +94,7 @@ class Agent:
                 sender.start()  # Only now: a fork must not copy a process that has threads.
             self._supervise()
         except Exception as error:
-            detail = str(error) if isinstance(error, OSError) else traceback.format_exc()
+            detail = disk.explain(error, self._launch.folder) if isinstance(error, OSError) else traceback.format_exc()
             self._events.put(Lost(f"The agent on {socket.gethostname()} could not go on: {detail}"))
         processes.end_descendants()
         torch_extensions.release_abandoned(self._launch.folder)  # Before a restart can meet them.
@@ -100,6 +104,8 @@ class Agent:
         with contextlib.suppress(ConnectionError):
             while os.read(self._owner.fileno(), 1 << 16):
                 pass
+        if os.getppid() != self._keeper:
+            shutil.rmtree(self._launch.folder, ignore_errors=True)
 
     def _start_ranks(self) -> None:
         processes.adopt_orphans()
@@ -133,7 +139,7 @@ class Agent:
         self._watch(self._owner.fileno(), self._on_command)
         for child in self._children:
             self._watch_output(child)
-            self._watch(child.channel.fileno(), partial(self._on_messages, child))
+            self._watch_channel(child)
         if self._torchrun:
             self._watch(self._torchrun.reports, self._on_exits)
         self._after(_USAGE_INTERVAL, self._report_usage)
@@ -165,14 +171,6 @@ class Agent:
             reason = f"The built-in launcher could not start the ranks' store on this torch: {error}"
             self._events.put(Lost(f"{reason.rstrip('.')}. Try --launcher torchrun.", "launch"))
 
-    def _send_events(self) -> None:
-        while True:
-            event = self._events.get()
-            with contextlib.suppress(ConnectionError):  # The loop hears of the owner's end too.
-                self._owner.send(event)
-            if isinstance(event, Ended):
-                return
-
     def _alive(self) -> list[RankProcess]:
         return [child for child in self._children if child.exit_code is None]
 
@@ -191,7 +189,7 @@ class Agent:
 
     def _on_output(self, child: RankProcess) -> None:
         # While the owner lags, the pipe fills up and holds the rank back, so nothing grows.
-        size = self._forward_output(child) if self._events.qsize() < _MOST_QUEUED_EVENTS else 0
+        size = self._forward_output(child) if self._events.has_room else 0
         if size < _BUSY_PIPE_BYTES:
             self._unwatch(child.output)
             if not child.output_closed:
@@ -202,13 +200,27 @@ class Agent:
             self._events.put(Output(child.rank, data, task=child.task))
         return len(data)
 
+    def _watch_channel(self, child: RankProcess) -> None:
+        if not child.channel_closed:
+            self._watch(child.channel.fileno(), partial(self._on_channel, child))
+
+    def _on_channel(self, child: RankProcess) -> None:
+        if self._events.has_room:
+            self._on_messages(child)
+        else:
+            self._unwatch(child.channel.fileno())
+            self._after(_OUTPUT_PAUSE, partial(self._watch_channel, child))
+
     def _on_messages(self, child: RankProcess) -> None:
         for message in child.read_messages():
             self._forward_output(child)  # What was printed first comes first.
             event = dataclasses.replace(pickle.loads(message), task=child.task)
             if isinstance(event, Raised):
                 event = dataclasses.replace(event, after_stop=self._stopping)
-            self._events.put(event)
+            if isinstance(event, Request):
+                self._desk.take(event, child)
+            else:
+                self._events.put(event)
             if isinstance(event, Raised | Returned):
                 self._on_task_end(child, event)
         if child.channel_closed:
@@ -282,7 +294,7 @@ class Agent:
             descriptors = wire.receive_descriptors(self._owner) if isinstance(command, Run) else []
         except (EOFError, OSError):
             self._unwatch(self._owner.fileno())
-            command = Stop(self._launch.grace)
+            command = KernelGone()
         match command:
             case Run():
                 self._accept(command, descriptors[0])
@@ -292,8 +304,11 @@ class Agent:
                     self._advance(child)
             case Stop(grace):
                 self._stop(grace)
-            case Reply(rank):
-                next(child for child in self._children if child.rank == rank).send(command)
+            case KernelGone():
+                self._desk.carry_on_alone()
+                self._stop()
+            case Reply():
+                self._desk.deliver(command)
             case DumpStacks(request):
                 for child in self._alive():
                     child.request_dump()
@@ -326,6 +341,7 @@ class Agent:
             # Ranks only: a DataLoader worker's death would raise inside its rank's SIGTERM handler.
             working = [child.pid for child in self._alive() if not child.is_leaving]
             processes.send_signal(working, signal.SIGTERM)
+            processes.send_signal(working, signal.SIGCONT)
             if not all(working):  # torchrun has yet to start them, so there is nothing to tidy up.
                 grace = 0
         self._after(self._launch.grace if grace is None else grace, self._kill)

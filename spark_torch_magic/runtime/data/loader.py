@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
@@ -24,8 +25,8 @@ Source = tuple[Any, Any]
 class Columns:
     """Opens a shard's columns, each once."""
 
-    def __init__(self, frame: str, shard: MappedShard, surveys: dict[str, Any]) -> None:
-        self._frame, self._shard, self._surveys = frame, shard, surveys
+    def __init__(self, frame: str, shard: MappedShard, surveys: dict[str, Any], notify: Callable[[str], None]) -> None:
+        self._frame, self._shard, self._surveys, self._notify = frame, shard, surveys, notify
         self._schema = next(shard.batches()).schema
         self._opened: dict[tuple[str, Any], Any] = {}
 
@@ -54,12 +55,29 @@ class Columns:
         if wanted is None:
             # int64 is what losses and embeddings take.
             wanted = {"f": torch.get_default_dtype(), "i": torch.int64, "b": torch.bool}[stored.kind]
+            is_wide = stored == np.float64 and (pa.types.is_decimal(kind) or wanted != torch.float64)
+            if is_wide and any(_collide(items, wanted) for items in readers.items_of(self._shard, column)):
+                self._notify(
+                    f"{title} ({column.spark_type}) has whole numbers that become equal as {wanted}. To keep them "
+                    f"apart, pass dtypes={{{column.name!r}: torch.int64}}."
+                )
         elif wanted == torch.int64 and pa.types.is_decimal(kind) and kind.scale == 0:
             stored = np.dtype(np.int64)  # Long ids would lose digits in a float64.
         if (column.key, stored) not in self._opened:
             shape = tuple(length or 0 for length in lengths)
             self._opened[column.key, stored] = readers.open_numbers(self._shard, column, shape, stored)
         return self._opened[column.key, stored], wanted
+
+
+def _collide(items: Any, dtype: Any) -> bool:
+    """Whether these are all whole numbers, and fewer of them differ once they are of `dtype`."""
+    extremes = pc.min_max(items).as_py()
+    if not len(items) or not max(abs(extremes["min"]), abs(extremes["max"])) > 2 / torch.finfo(dtype).eps:
+        return False
+    values = torch.tensor(items.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
+    # From 2**53 on every double is whole, however it was meant.
+    is_whole = (values == values.round()) & ((values.abs() < 2.0**53) | pa.types.is_decimal(items.type))
+    return bool(is_whole.all()) and len(values.to(dtype).unique()) < len(items.unique())
 
 
 class Rows(Dataset):

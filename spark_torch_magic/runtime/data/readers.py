@@ -148,6 +148,11 @@ def open_numbers(shard: MappedShard, column: ColumnSpec, shape: tuple[int, ...],
     return Numbers(shard.path, dtype, shape, starts, places)
 
 
+def items_of(shard: MappedShard, column: ColumnSpec) -> Iterator[Any]:
+    """Yield a column's numbers as flat Arrow arrays."""
+    return (_items(chunk, column) for chunk in shard.chunks(column.key))
+
+
 def _items(chunk: Any, column: ColumnSpec) -> Any:
     if column.is_vector:
         chunk = chunk.field("values")

@@ -130,7 +130,7 @@ class Shard:
         if not chosen:
             raise DataError(f"There is no column of {self._spec.name} to load. Name at least one in columns=.")
 
-        self._columns = self._columns or Columns(self._spec.name, self._file, self._surveys)
+        self._columns = self._columns or Columns(self._spec.name, self._file, self._surveys, self._notify)
         sources = {column.name: self._columns.open(column, dtypes.get(column.name)) for column in chosen}
         dataset = Rows(len(self), sources, as_samples=dataloader_options.get("collate_fn") is not None)
         length = self._even_length(batch_size, bool(dataloader_options.get("drop_last"))) if even else len(self)

@@ -6,6 +6,8 @@ again, and what arrives twice is skipped. What never got through returns in the 
 
 from __future__ import annotations
 
+import contextlib
+import io
 import os
 import pickle
 import threading
@@ -13,9 +15,11 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
 
-from ..protocol.messages import Output, SaveCheckpoint, Usage
+from ..protocol.messages import Display, Output, SaveCheckpoint, Usage, bulk_of
+from ..system import disk
 
 HEARTBEAT = 0.5
 # As a packet: a new connection is up, and what was sent on the old one may be lost.
@@ -23,6 +27,7 @@ RECONNECTED = b""
 _CHUNK_BYTES = 1 << 20
 _PACKET_BYTES = 2 << 20
 _WINDOW_BYTES = 8 << 20
+_DISPLAY_SHARE = 2  # A few figures outweigh a whole log.
 
 
 @dataclass(frozen=True)
@@ -39,19 +44,21 @@ class _Upload:
     """A file that waits to be sent, a chunk at a time."""
 
     name: str
-    source: str | int  # A path or a descriptor.
+    source: IO[bytes] | int  # Ours, and open so that its name may go meanwhile; or somebody else's descriptor.
     size: int
     offset: int = 0
 
     def next_chunk(self) -> _Chunk:
-        if isinstance(self.source, int):
-            data = os.pread(self.source, _CHUNK_BYTES, self.offset)
-        else:
-            with open(self.source, "rb") as file:
-                data = os.pread(file.fileno(), _CHUNK_BYTES, self.offset)
+        data = os.pread(
+            self.source if isinstance(self.source, int) else self.source.fileno(), _CHUNK_BYTES, self.offset
+        )
         chunk = _Chunk(self.name, self.offset, data)
         self.offset = self.offset + len(data) if data else self.size
         return chunk
+
+    def __del__(self) -> None:
+        if not isinstance(self.source, int):
+            self.source.close()
 
 
 class Channel:
@@ -62,9 +69,9 @@ class Channel:
 
     def __init__(self, folder: str, deliver: Callable[[Any], None]) -> None:
         self.heard_at: float | None = None
-        self.failure: OSError | None = None  # From writing a file.
+        self.failures: dict[str, str] = {}  # Why a file could not be written, by its name.
         self.is_receiving_file = False
-        self.output_bytes = 0  # Waiting to be sent.
+        self.output_bytes = 0  # Of output and displays that wait to be sent.
         self._folder = folder
         self._deliver = deliver
         self._changed = threading.Condition()
@@ -86,16 +93,16 @@ class Channel:
         with self._changed:
             if name := getattr(message, "file", ""):
                 self.post_file(name, os.path.join(self._folder, name))
-            if isinstance(message, Output):
-                self.output_bytes += len(message.data)
+            self.output_bytes += bulk_of(message)
             (self._waiting.appendleft if urgent else self._waiting.append)(message)
             self._changed.notify_all()
 
     def post_file(self, name: str, source: str | int) -> None:
         with self._changed:
             if name not in self._files_posted:
+                size = os.stat(source).st_size
+                self._waiting.append(_Upload(name, source if isinstance(source, int) else io.FileIO(source), size))
                 self._files_posted.add(name)
-                self._waiting.append(_Upload(name, source, os.stat(source).st_size))
 
     @property
     def upload_bytes(self) -> int:
@@ -110,18 +117,20 @@ class Channel:
         """With no link, keep each rank's newest output and the newest checkpoint. True if output went."""
         with self._changed:
             kept: deque[Any] = deque()
-            later, superseded = Counter[int](), set[str]()
+            later, superseded = Counter[tuple[int, type]](), set[str]()
             has_checkpoint, before = False, self.output_bytes
             for item in reversed(self._waiting):
-                if isinstance(item, Output):
-                    if later[item.rank] > bytes_per_rank:
-                        self.output_bytes -= len(item.data)
+                if isinstance(item, Output | Display):
+                    if later[item.rank, type(item)] > bytes_per_rank * (
+                        _DISPLAY_SHARE if isinstance(item, Display) else 1
+                    ):
+                        self.output_bytes -= bulk_of(item)
                         continue
-                    later[item.rank] += len(item.data)
+                    later[item.rank, type(item)] += bulk_of(item)
                 elif isinstance(item, SaveCheckpoint):
                     if has_checkpoint:
                         superseded.add(item.file)
-                        os.unlink(os.path.join(self._folder, item.file))
+                        Path(self._folder, item.file).unlink(missing_ok=True)
                         continue
                     has_checkpoint = True
                 elif isinstance(item, Usage) or (isinstance(item, _Upload) and item.name in superseded):
@@ -138,8 +147,7 @@ class Channel:
                 self._waiting.popleft()
         else:
             self._waiting.popleft()
-            if isinstance(item, Output):
-                self.output_bytes -= len(item.data)
+            self.output_bytes -= bulk_of(item)
         return pickle.dumps(item, 5)
 
     @property
@@ -198,12 +206,19 @@ class Channel:
             if not self.is_receiving_file:
                 self._deliver(message)
                 return
-            try:
-                os.makedirs(self._folder, 0o700, exist_ok=True)
-                with open(os.path.join(self._folder, message.name), "ab" if message.offset else "wb") as file:
-                    file.write(message.data)
-            except OSError as error:
-                self.failure = error
+            if message.name not in self.failures:
+                try:
+                    disk.with_room(lambda: self._write(message))
+                except OSError as error:
+                    self.failures[message.name] = disk.explain(error, self._folder)
+                    with contextlib.suppress(OSError):
+                        os.unlink(os.path.join(self._folder, message.name))
+
+    def _write(self, chunk: _Chunk) -> None:
+        os.makedirs(self._folder, 0o700, exist_ok=True)
+        with open(os.path.join(self._folder, chunk.name), "r+b" if chunk.offset else "wb") as file:
+            file.seek(chunk.offset)
+            file.write(chunk.data)
 
     def remainder(self) -> Iterator[tuple[int, bytes]]:
         """Every numbered frame that may not have arrived. No packet is made after this."""

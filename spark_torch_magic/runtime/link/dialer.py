@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable
-from multiprocessing.connection import Connection
 
 from ..protocol.orders import Door, Orders
 from ..system import log
 from . import tcp
 from .channel import Channel
+from .tls import SecureLine
 
 # As a packet, from a relay: nobody has polled it for too long.
 CLIENT_GONE = b"gone"
@@ -32,7 +33,7 @@ class Dialer:
         for door in orders.doors:
             seconds = _LAST_DOOR_SECONDS if door is orders.doors[-1] else _DIAL_SECONDS
             try:
-                connection = tcp.dial(door.host, door.port, orders.secret, node, seconds)
+                connection = tcp.dial(door.host, door.port, orders.keys, node, seconds)
             except OSError as error:
                 log.debug(f"no {door.route} route at {door.host}, port {door.port}: {error}")
                 continue
@@ -49,17 +50,17 @@ class Dialer:
         else:
             self._channel.receive(packet)
 
-    def _keep_up(self, door: Door, connection: Connection | None) -> None:
+    def _keep_up(self, door: Door, connection: SecureLine | None) -> None:
         while True:
             if connection is not None:
-                with connection:
+                with contextlib.closing(connection):
                     self._carrier.carry(connection)
             if self._closed.wait(_REDIAL_PAUSE):
                 return
             if connection is not None:
                 log.debug("the live link broke; dialling again")
             try:
-                connection = tcp.dial(door.host, door.port, self._orders.secret, self._node, _LAST_DOOR_SECONDS)
+                connection = tcp.dial(door.host, door.port, self._orders.keys, self._node, _LAST_DOOR_SECONDS)
             except OSError as error:
                 connection = None
                 # A cut link is silent. A refusal comes from the kernel's machine, where nobody listens now.

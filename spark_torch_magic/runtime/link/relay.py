@@ -15,6 +15,7 @@ from collections import deque
 from multiprocessing.connection import Connection
 
 from ..protocol.messages import Logged
+from ..protocol.orders import Keys
 from ..system import log, processes
 from ..system.network import own_address
 from . import tcp
@@ -60,7 +61,7 @@ class _Mailbox:
 class Relay:
     """Holds packets between the tasks' connections and the kernel's polls."""
 
-    def __init__(self, host: str, secret: bytes, nodes: int) -> None:
+    def __init__(self, host: str, keys: Keys, secret: bytes, nodes: int) -> None:
         self.changed = threading.Condition()
         self.incoming: deque[tuple[int, bytes]] = deque()
         self.client_is_gone = False
@@ -69,8 +70,8 @@ class Relay:
         self._last_poll = (-1, b"")
         self._polled_at = time.monotonic()
         self._dismissed = threading.Event()
-        self.for_tasks = tcp.Hub(host, secret, lambda node, line: self._mailboxes[node].carrier.carry(line))
-        self.for_polls = tcp.Hub("127.0.0.1", secret, self._serve_poll)
+        self.for_tasks = tcp.secure_hub(host, keys, lambda node, line: self._mailboxes[node].carrier.carry(line))
+        self.for_polls = tcp.loopback_hub(secret, self._serve_poll)
 
     def run(self, patience: float) -> None:
         while not self._dismissed.wait(0.2):
@@ -83,8 +84,8 @@ class Relay:
         with self.changed:
             self.incoming.append((OWN_LOG, pickle.dumps(line)))
 
-    def _serve_poll(self, _: int, connection: Connection) -> None:
-        with log.ignoring(EOFError, OSError, doing="answering a poll"):
+    def _serve_poll(self, connection: Connection) -> None:
+        with connection, log.ignoring(EOFError, OSError, doing="answering a poll"):
             number, packets = pickle.loads(connection.recv_bytes())
             connection.send_bytes(b"" if packets is None else self._poll(number, packets))
             if packets is None:
@@ -109,20 +110,20 @@ class Relay:
 
 
 def main(folder: str) -> None:
-    """Reads its orders from standard input, and prints its address and ports."""
+    """Reads its orders from standard input, and prints its pid and ports."""
+    shutil.rmtree(folder, ignore_errors=True)  # All of our code has been imported from it.
     if os.fork():
         os._exit(0)  # Whoever started us need not stay to reap us.
     try:
         processes.take_name("relay")
-        host, secret, nodes, patience = pickle.load(sys.stdin.buffer)
+        secret, (host, keys, nodes, patience) = pickle.load(sys.stdin.buffer)
         address = own_address(host, ())
-        relay = Relay(address, secret, nodes)
+        relay = Relay(address, Keys(*keys), secret, nodes)
         log.hold("relay")
         log.forward(relay.hold_line)
         log.debug(f"waiting for {nodes} Spark tasks at {address}, port {relay.for_tasks.port}")
-        print(address, relay.for_tasks.port, relay.for_polls.port, flush=True)
+        print(os.getpid(), relay.for_tasks.port, relay.for_polls.port, flush=True)
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         relay.run(patience)
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
         os._exit(0)

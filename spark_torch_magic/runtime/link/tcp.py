@@ -1,8 +1,10 @@
-"""TCP connections between hosts. Each end proves that it has the job's secret before anything is unpickled."""
+"""TCP connections between hosts. Each end proves that it belongs to the job before anything is unpickled."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import os
 import socket
 import struct
 import threading
@@ -11,9 +13,11 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Protocol
 
+from ..protocol.orders import Keys
 from ..system import log, wire
 from ..system.network import endpoint
 from .channel import HEARTBEAT, RECONNECTED
+from .tls import SecureLine
 
 _HANDSHAKE_SECONDS = 10.0
 _SILENCE_SECONDS = 10.0
@@ -30,45 +34,68 @@ def listen(host: str) -> socket.socket:
     return listener
 
 
-def set_timeout(connection: Connection, seconds: float) -> None:
-    """0 for none. In the kernel, not in Python, since `Connection` reads the bare descriptor."""
-    with wire.as_socket(connection) as channel:
-        interval = struct.pack("ll", int(seconds), int(seconds % 1 * 1e6))
-        channel.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, interval)
+def set_timeout(stream: socket.socket, seconds: float) -> None:
+    """Limit each wait for data, but not for room to send. 0 is no limit."""
+    stream.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", int(seconds), int(seconds % 1 * 1e6)))
 
 
-def _wrap(stream: socket.socket, seconds: float) -> Connection:
+def hang_up(stream: socket.socket) -> None:
+    """Wake whoever is blocked on a connection, here and at the other end. Closing it would not."""
+    with contextlib.suppress(OSError):
+        stream.shutdown(socket.SHUT_RDWR)
+
+
+def _prepare(stream: socket.socket) -> socket.socket:
     stream.setblocking(True)
     stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    connection = Connection(stream.detach())
-    wire.keep_from_forks(connection)
-    set_timeout(connection, seconds)
-    return connection
+    wire.keep_from_forks(stream)
+    set_timeout(stream, _HANDSHAKE_SECONDS)
+    return stream
 
 
-def dial(host: str, port: int, secret: bytes, node: int, seconds: float) -> Connection:
-    connection = _wrap(socket.create_connection((host, port), seconds), _HANDSHAKE_SECONDS)
+def dial(host: str, port: int, keys: Keys, node: int, seconds: float) -> SecureLine:
+    stream = _prepare(socket.create_connection((host, port), seconds))
     try:
-        answer_challenge(connection, secret)
-        deliver_challenge(connection, secret)
-        connection.send_bytes(_NODE.pack(node))
-    except (OSError, *_HANDSHAKE_ERRORS) as error:
-        connection.close()
+        line = SecureLine(stream, keys, is_server=False)
+        line.send_bytes(_NODE.pack(node))
+    except (OSError, EOFError) as error:
+        stream.close()
         raise OSError(f"{endpoint(host, port)} does not belong to this job") from error
-    return connection
+    return line
+
+
+def secure_hub(host: str, keys: Keys, serve: Callable[[int, SecureLine], None]) -> Hub:
+    """Listen for `dial`, and call `serve(node, line)` for each caller that has the keys."""
+
+    def admit(stream: socket.socket) -> Callable[[], None]:
+        line = SecureLine(stream, keys, is_server=True)
+        return functools.partial(serve, _NODE.unpack(line.recv_bytes())[0], line)
+
+    return Hub(host, admit)
+
+
+def loopback_hub(secret: bytes, serve: Callable[[Connection], None]) -> Hub:
+    """Listen on this machine for callers that have only the standard library, and `secret` as their `authkey`."""
+
+    def admit(stream: socket.socket) -> Callable[[], None]:
+        connection = Connection(os.dup(stream.fileno()))
+        deliver_challenge(connection, secret)
+        answer_challenge(connection, secret)
+        return functools.partial(serve, connection)
+
+    return Hub("127.0.0.1", admit)
 
 
 class Hub:
-    """Listens, and calls `serve(node, connection)` on a thread of its own for each caller with the secret."""
+    """Listens, and gives each caller a thread. There `admit` checks the caller, and returns what serves it."""
 
-    def __init__(self, host: str, secret: bytes, serve: Callable[[int, Connection], None]) -> None:
+    def __init__(self, host: str, admit: Callable[[socket.socket], Callable[[], None]]) -> None:
         self._listener = listen(host)
         wire.keep_from_forks(self._listener)
         self.port: int = self._listener.getsockname()[1]
-        self._secret = secret
-        self._serve = serve
+        self._admit = admit
         self._handshakes = threading.Semaphore(_MOST_HANDSHAKES)
-        self._connections: set[Connection] = set()
+        self._streams: set[socket.socket] = set()
         self._lock = threading.Lock()
         self._closed = False
         threading.Thread(target=self._accept, name="hub", daemon=True).start()
@@ -77,39 +104,37 @@ class Hub:
         with self._listener:
             while not self._closed:
                 with contextlib.suppress(OSError):  # `close` wakes us so, and a caller may hang up at once.
-                    stream, _ = self._listener.accept()
-                    connection = _wrap(stream, _HANDSHAKE_SECONDS)
+                    stream = _prepare(self._listener.accept()[0])
                     if self._handshakes.acquire(blocking=False):
-                        threading.Thread(target=self._admit, args=(connection,), name="link", daemon=True).start()
+                        threading.Thread(target=self._attend, args=(stream,), name="link", daemon=True).start()
                     else:
-                        connection.close()
+                        stream.close()
 
-    def _admit(self, connection: Connection) -> None:
+    def _attend(self, stream: socket.socket) -> None:
         try:
             try:
                 with self._lock:
                     if self._closed:
                         return
-                    self._connections.add(connection)
-                deliver_challenge(connection, self._secret)
-                answer_challenge(connection, self._secret)
-                (node,) = _NODE.unpack(connection.recv_bytes(_NODE.size))
+                    self._streams.add(stream)
+                serve = self._admit(stream)
             except (OSError, *_HANDSHAKE_ERRORS) as error:
                 log.debug(f"dropped a caller at port {self.port}: {type(error).__name__}")
                 return
             finally:
                 self._handshakes.release()
-            self._serve(node, connection)
+            serve()
         finally:
             with self._lock:
-                self._connections.discard(connection)
-                connection.close()
+                self._streams.discard(stream)
+                hang_up(stream)
+                stream.close()
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            for connection in self._connections:
-                wire.hang_up(connection)
+            for stream in self._streams:
+                hang_up(stream)
         try:
             self._listener.shutdown(socket.SHUT_RDWR)
         except OSError:  # Only Linux wakes `accept` that way.
@@ -131,13 +156,13 @@ class Carrier:
         self._end = end
         self._turn = threading.Lock()
         self._lock = threading.Lock()
-        self._newest: Connection | None = None
+        self._newest: SecureLine | None = None
 
-    def carry(self, connection: Connection) -> None:
+    def carry(self, connection: SecureLine) -> None:
         """Carry packets until the connection breaks, falls silent, or is replaced."""
         self.hang_up(successor=connection)
         with self._turn:
-            set_timeout(connection, _SILENCE_SECONDS)
+            set_timeout(connection.stream, _SILENCE_SECONDS)
             self._end.receive(RECONNECTED)
             broken = threading.Event()
             writer = threading.Thread(target=self._write, args=(connection, broken), name="link", daemon=True)
@@ -149,21 +174,21 @@ class Carrier:
                         self._end.receive(connection.recv_bytes())
             finally:
                 broken.set()
-                wire.hang_up(connection)
+                hang_up(connection.stream)
                 writer.join()
                 with self._lock:
                     self._newest = None if self._newest is connection else self._newest
 
-    def hang_up(self, successor: Connection | None = None) -> None:
+    def hang_up(self, successor: SecureLine | None = None) -> None:
         with self._lock:
             if self._newest is not None:
-                wire.hang_up(self._newest)
+                hang_up(self._newest.stream)
             self._newest = successor
 
-    def _write(self, connection: Connection, broken: threading.Event) -> None:
+    def _write(self, connection: SecureLine, broken: threading.Event) -> None:
         try:
             while not broken.is_set():
                 if (packet := self._end.next_packet(HEARTBEAT / 5)) is not None:
                     connection.send_bytes(packet)
         except OSError:
-            wire.hang_up(connection)
+            hang_up(connection.stream)

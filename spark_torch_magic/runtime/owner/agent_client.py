@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import hashlib
+import itertools
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import IO
 
 from ..protocol.messages import RECIPE_VARIABLE, Command, Ended, Event, Imported, Launch, Ready
-from ..system import imports, log, processes, wire
+from ..system import environment, imports, log, processes, wire
+from .watchdog import Watchdog
 
 # Read by the interpreter or by native libraries as they load, where no recording sees it.
 _READ_NATIVELY = re.compile(
@@ -24,8 +29,8 @@ _READ_NATIVELY = re.compile(
     r"|CUDA|CUBLAS|CUDNN|HIP|ROCR|ARROW|GLOG)_.*|KMP_(?!DUPLICATE_LIB_OK|INIT_AT_FORK).*|PYTHON.*|LANG|TZ"
 )
 _READ_AS_TORCH_LOADS = re.compile(r"OMP_|MKL_|PYTORCH_\w*ALLOC_CONF")
-_ASSIGNED_VARIABLE = re.compile(r"""(?:environ\[|environ\.setdefault\(|putenv\()\s*["'](\w+)["']\s*(?:,|\]\s*=[^=])""")
 _CANCEL_CHECK_SECONDS = 0.05
+_TICKS_BEFORE_WAKING = 10
 _WARM_TRIES = 4
 
 
@@ -85,6 +90,7 @@ class WarmProcess(abc.ABC):
     """An owner's handle on a warm process, which may still be importing."""
 
     connection: Connection
+    host: str  # The identity of the process that it leaves with.
     ready = Ready({})
 
     def fork_agent(self) -> Connection:
@@ -111,8 +117,9 @@ class WarmProcess(abc.ABC):
 class AgentLine:
     """The owner's end of one agent."""
 
-    def __init__(self, connection: Connection, parent: Interpreter | WarmProcess) -> None:
+    def __init__(self, connection: Connection, parent: Interpreter | WarmProcess, helpers: Sequence[str] = ()) -> None:
         self.connection = connection
+        self.watchdog = Watchdog(helpers, connection.poll)
         self._parent = parent
         self._has_ended = False
         self._imported: tuple[str, ...] = ()
@@ -124,7 +131,7 @@ class AgentLine:
         """
         if not isinstance(self._parent, WarmProcess):
             return True
-        assigned = set(_ASSIGNED_VARIABLE.findall(script)) - {"CUDA_VISIBLE_DEVICES"}
+        assigned = environment.assigned_in(script) - {"CUDA_VISIBLE_DEVICES"}
         return any(name in self._parent.ready.env_read or _READ_AS_TORCH_LOADS.match(name) for name in assigned)
 
     def claim(self, folder: str) -> None:
@@ -145,7 +152,10 @@ class AgentLine:
     def receive(self) -> Event | None:
         """Return the next event, or None if it was meant for us. Raises EOFError or OSError if the agent was killed."""
         event: Event = self.connection.recv()
+        self.watchdog.heard_at = time.monotonic()
         self._has_ended = isinstance(event, Ended)
+        if self._has_ended:
+            self.watchdog.stand_down()  # The agent stays while its owner reads the results.
         if isinstance(event, Imported):
             self._imported = event.modules
             return None
@@ -158,12 +168,14 @@ class AgentLine:
 
     def close(self) -> None:
         """Hang up, and wait until no rank is left."""
+        self.watchdog.expect_exit()
         if not (self._has_ended and isinstance(self._parent, WarmProcess)):
             with contextlib.suppress(EOFError, OSError):
                 with wire.as_socket(self.connection) as channel:
                     channel.shutdown(socket.SHUT_WR)
                 while True:
                     self.connection.recv_bytes()
+        self.watchdog.dismiss()
         self.connection.close()
         if isinstance(self._parent, WarmProcess):
             self._parent.release(self._imported)
@@ -183,31 +195,49 @@ def open_agent(
             break
         connection = warm.fork_agent()
         try:
-            connection.send_bytes(b"")
-            while not connection.poll(_CANCEL_CHECK_SECONDS):
-                if cancelled():
-                    connection.close()
-                    warm.release(())
-                    return None
-            warm.ready = connection.recv()
+            ready = _await_ready(connection, cancelled, functools.partial(processes.continue_helpers_of, warm.host))
+            if ready is None:
+                connection.close()
+                warm.release(())
+                return None
+            warm.ready = ready
         except (EOFError, OSError):
             log.debug("the warm process has died")
             warm.pass_over(has_died=True)
         else:
             if warm.fits(env, recipe_for(env, idle_timeout)):
-                return AgentLine(connection, warm)
+                return AgentLine(connection, warm, ready.helpers)
             log.debug("the warm process was made for other packages or variables")
             warm.pass_over(has_died=False)
         connection.close()
 
     log.debug("starting a cold agent")
     keeper = Interpreter("agent.keeper", env)
-    line = AgentLine(keeper.connection, keeper)
+
+    def signal_all(number: int) -> None:
+        processes.send_signal([*processes.descendants(keeper.process.pid), keeper.process.pid], number)
+
     try:
-        keeper.connection.send_bytes(b"")
-        keeper.connection.recv()
+        ready = _await_ready(keeper.connection, cancelled, lambda: signal_all(signal.SIGCONT))
     except (EOFError, OSError):
-        words = line.last_words()
-        line.close()
-        raise OSError(f"{sys.executable} could not start an agent: {words}") from None
-    return line
+        words = os.pread(keeper.output.fileno(), 4000, 0).decode(errors="replace").strip()
+        keeper.close()
+        raise OSError(f"{sys.executable} could not start an agent: {words or 'it was killed.'}") from None
+    if ready is None:
+        signal_all(signal.SIGKILL)
+        keeper.close()
+        return None
+    return AgentLine(keeper.connection, keeper, ready.helpers)
+
+
+def _await_ready(connection: Connection, cancelled: Callable[[], bool], wake: Callable[[], None]) -> Ready | None:
+    """Call an agent, and wait for its first word. None if cancelled."""
+    connection.send_bytes(b"")
+    ticks = itertools.count(1)
+    while not connection.poll(_CANCEL_CHECK_SECONDS):
+        if cancelled():
+            return None
+        if next(ticks) % _TICKS_BEFORE_WAKING == 0:
+            wake()
+    ready: Ready = connection.recv()
+    return ready

@@ -29,6 +29,7 @@ class SharedWarmProcess(agent_client.WarmProcess):
 
     def __init__(self, env: Mapping[str, str], private: Collection[str], idle_timeout: float | None) -> None:
         self._env = env
+        self.host = processes.identity(os.getppid())
         self._private = private
         self._idle_timeout = idle_timeout
         self._child: subprocess.Popen[bytes] | None = None
@@ -38,7 +39,7 @@ class SharedWarmProcess(agent_client.WarmProcess):
         if self._idle_timeout is None or not _can_fork:
             return None
         _started[:] = [process for process in _started if process.poll() is None]
-        host, self._child = processes.identity(os.getppid()), None
+        host, self._child = self.host, None
         # The runtime's zip is named after its content.
         key = agent_client.digest(host, processes.PACKAGE_FOLDER.parent.name, self._env["CUDA_VISIBLE_DEVICES"])
         for _ in range(_CLAIM_TRIES):

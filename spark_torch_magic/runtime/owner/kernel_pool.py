@@ -23,7 +23,8 @@ class _Own(agent_client.Interpreter, agent_client.WarmProcess):
     def __init__(self, env: Mapping[str, str], idle_timeout: float, recipe: str) -> None:
         self.ready = Ready({}, recipe)
         self.spare: Connection | None = None
-        super().__init__("warm.server", env, idle_timeout, processes.identity(os.getpid()))
+        self.host = processes.identity(os.getpid())
+        super().__init__("warm.server", env, idle_timeout, self.host)
         log.debug(f"started warm process {self.process.pid}")
 
     def fork_agent(self) -> Connection:

@@ -1,12 +1,12 @@
 """Named Python values in a file: the notebook's variables on the way out, results on the way back.
 
-Format 1: a header line; one pickle of `(name, value)` after another, all sharing a memo, so two names for
-one object stay one object; large buffers, each on a page boundary; a JSON index; the index's length.
+Format 2: a header line; one pickle of `(name, value)` after another, all sharing a memo, so two names for one object
+stay one object; blocks of memory, the large ones on page boundaries; a JSON index; the index's length.
+A saved script has its own copy of this code, so none ever meets a payload of another format.
 """
 
 from __future__ import annotations
 
-import contextvars
 import io
 import json
 import mmap
@@ -14,45 +14,29 @@ import pickle
 import struct
 import sys
 import types
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 import cloudpickle
 
-from . import reducers, tensors
+from . import arrays, compiled, helpers, memory, reducers, tensors
+from .context import Context, Piece, loading
 
-HEADER = b"spark_torch_magic payload 1\n"
+__all__ = ["Context", "TooLarge", "Unsendable", "Writer", "dumps", "is_definition", "load", "load_mapped", "loads"]
+
+HEADER = b"spark_torch_magic payload 2\n"
 _PYTHON = "{}.{}".format(*sys.version_info)
 _PAGE = 4096
 _INDEX_LENGTH = struct.Struct("<Q")
-_OUT_OF_BAND_BYTES = 1 << 20
-
-
-@dataclass(frozen=True)
-class Context:
-    """What both sides have already, and so travels by reference."""
-
-    # Functions whose globals are this dict get the other side's, so that all code shares one namespace.
-    namespace: dict[str, Any] | None = None
-    # Notebook classes and functions. Loading a copy of a class would overwrite the original's methods.
-    originals: Sequence[Any] = ()
-    device: str = "cpu"
-
-
-_loading: contextvars.ContextVar[Context] = contextvars.ContextVar("loading")
+_LARGE_BYTES = 1 << 20
 
 
 def _namespace() -> dict[str, Any] | None:
-    return _loading.get().namespace
+    return loading.get()[0].namespace
 
 
 def _original(index: int) -> Any:
-    return _loading.get().originals[index]
-
-
-def _storage(data: Any, was_on_gpu: bool) -> Any:
-    return tensors.rebuild_storage(data, _loading.get().device if was_on_gpu else "cpu")
+    return loading.get()[0].originals[index]
 
 
 class _NamespaceReference:
@@ -98,8 +82,15 @@ class _CountingFile:
 class Writer(cloudpickle.Pickler):
     """Writes a payload: call `add` for each value, then `finish`. With no file, it only measures."""
 
+    sends_parameter_gradients = True
+
     def __init__(self, file: IO[bytes] | None, context: Context) -> None:
         self._file = _CountingFile(file)
+        self._only_measures = file is None
+        self._shares_files = context.shares_files
+        self._ledger = memory.Ledger(context)
+        self._lazily_copied: dict[int, Any] = {}
+        self._cells: dict[int, tuple[types.CellType, types.CellType]] = {}
         self._buffers: list[memoryview] = []
         # The callback must not refer to `self`: a cycle would keep the user's tensors alive.
         super().__init__(self._file, protocol=5, buffer_callback=_collector(self._buffers))
@@ -112,7 +103,8 @@ class Writer(cloudpickle.Pickler):
 
     def add(self, name: str, value: object, limit: float = float("inf")) -> int:
         """Add a value, and return the bytes that it takes. Raises Unsendable, TooLarge or the disk's OSError."""
-        start, first_buffer = self._file.size, len(self._buffers)
+        start, first_buffer, noted = self._file.size, len(self._buffers), self._ledger.needed
+        self._ledger.limit = limit
         self._file.limit, self._latest = start + limit, value
         try:
             self.dump((name, value))
@@ -122,7 +114,8 @@ class Writer(cloudpickle.Pickler):
             if error is self._file.failure:
                 raise
             raise Unsendable(self._latest, str(error) or type(error).__name__) from error
-        size = self._file.size - start + sum(len(buffer) for buffer in self._buffers[first_buffer:])
+        size = self._file.size - start + self._ledger.needed - noted
+        size += sum(len(buffer) for buffer in self._buffers[first_buffer:])
         if size > limit:
             raise TooLarge
         self._file.limit = float("inf")
@@ -130,28 +123,74 @@ class Writer(cloudpickle.Pickler):
         return size
 
     def finish(self) -> None:
-        extents = []
-        for buffer in self._buffers:
-            self._file.write(bytes(-self._file.size % _PAGE))
-            extents.append((self._file.size, len(buffer), isinstance(buffer.obj, tensors.StorageBytes)))
-            self._file.write(buffer)
-        index = json.dumps({"python": _PYTHON, "values": self._count, "buffers": extents}).encode()
-        self._file.write(index + _INDEX_LENGTH.pack(len(index)))
-        self._buffers.clear()
+        blocks: list[tuple[int, int, bool]] = []
+        pieces = {}
+        for lead, span, members in () if self._only_measures else self._ledger.blocks():
+            plain = span.pack() if span.pack else span
+            start = self._write_block(lead, memory.at(plain.start, plain.size))
+            pieces.update({number: (len(blocks), offset, plain is not span) for number, offset in members})
+            blocks.append((start, lead + plain.size, span.is_storage))
+        index = {
+            "python": _PYTHON,
+            "values": self._count,
+            "buffers": [(self._write_block(0, buffer), len(buffer), False) for buffer in self._buffers],
+            "blocks": blocks,
+            "pieces": [pieces[number] for number in sorted(pieces)],
+        }
+        text = json.dumps(index).encode()
+        self._file.write(text + _INDEX_LENGTH.pack(len(text)))
+        for holder in (self._buffers, self._ledger.spans, self._lazily_copied, self._cells):
+            holder.clear()
         self.clear_memo()
+
+    def _write_block(self, lead: int, data: memoryview) -> int:
+        if lead + len(data) >= _LARGE_BYTES:
+            self._file.write(bytes(-self._file.size % _PAGE))
+        start = self._file.size
+        self._file.write(bytes(lead))
+        self._file.write(data)
+        return start
 
     def reducer_override(self, item: Any) -> Any:
         self._latest = item
         if (index := self._original_index.get(id(item))) is not None:
             return _original, (index,)
-        if (reduced := reducers.reduce(item) or tensors.reduce_storage(item, _storage)) is not None:
+        if shared := arrays.lazily_copied(item):
+            if item.ndim == 1:  # A column can hold the very array of its frame, which pickle would keep as one.
+                return reducers.itself, (item.copy(deep=True),)
+            self._lazily_copied.update({id(array): array for array in shared})
+        return (
+            tensors.reduce_storage(item, self._ledger)
+            or arrays.reduce_array(item, self._ledger, can_overlap=id(item) not in self._lazily_copied)
+            or reducers.reduce(item)
+            or tensors.reduce_with_gradient(item, of_parameters=self.sends_parameter_gradients)
+            or compiled.reduce(item)
+            or helpers.reduce(item, self._shares_files)
+            or self._reduce_by_cloudpickle(item)
+        )
+
+    def _reduce_by_cloudpickle(self, item: Any) -> Any:
+        reduced = super().reducer_override(item)
+        if (
+            type(item) is not types.FunctionType
+            or not item.__closure__
+            or reduced is NotImplemented
+            or len(reduced) < 3
+        ):
             return reduced
-        return super().reducer_override(item)
+        # It would give each function new cells, so that two closures over one `nonlocal` no longer shared it.
+        make, (*arguments, blanks), *rest = reduced
+        pairs = zip(item.__closure__, blanks, strict=True)
+        return (
+            make,
+            (*arguments, tuple(self._cells.setdefault(id(cell), (cell, blank))[1] for cell, blank in pairs)),
+            *rest,
+        )
 
 
 def _collector(buffers: list[memoryview]) -> Any:
     def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
-        if len(raw := buffer.raw()) < _OUT_OF_BAND_BYTES:
+        if len(raw := buffer.raw()) < _LARGE_BYTES:
             return True
         buffers.append(raw)
         return False
@@ -172,38 +211,55 @@ def _read_index(file: Any) -> dict[str, Any]:
     return index
 
 
-def _unpickle(file: Any, count: int, buffers: list[Any], context: Context) -> Iterator[tuple[str, Any]]:
+def _unpickle(file: Any, fetch: Callable[[int, int, bool], Any], context: Context) -> Iterator[tuple[str, Any]]:
+    """`fetch` takes a block's place, its size and whether it is one storage, and returns its memory."""
+    index = _read_index(file)
+    buffers, blocks = ([fetch(*extent) for extent in index[kind]] for kind in ("buffers", "blocks"))
+    pieces = [Piece(blocks[block], offset, is_packed) for block, offset, is_packed in index["pieces"]]
     file.seek(len(HEADER))
     unpickler = pickle.Unpickler(file, buffers=buffers)
-    for _ in range(count):
-        token = _loading.set(context)
+    for _ in range(index["values"]):
+        token = loading.set((context, pieces))
         try:
             entry = unpickler.load()
         finally:
-            _loading.reset(token)
+            loading.reset(token)
         yield entry
 
 
+def _allocate(size: int, is_storage: bool) -> tuple[Any, Any]:
+    """Return an owner of new memory, and that memory as a writable buffer."""
+    return tensors.allocate_storage(size) if is_storage else (bytearray(size),) * 2
+
+
 def load_mapped(descriptor: int, context: Context) -> Iterator[tuple[str, Any]]:
-    """Load each name and value, leaving large buffers in the file.
+    """Load each name and value, leaving large blocks in the file.
 
     A node's ranks share those until one of them writes to a page.
     """
     mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
-    index, whole = _read_index(mapping), memoryview(mapping)
-    buffers = [whole[start : start + size] for start, size, _ in index["buffers"]]
-    return _unpickle(mapping, index["values"], buffers, context)
+    whole = memoryview(mapping)
+
+    def fetch(start: int, size: int, is_storage: bool) -> Any:
+        if size >= _LARGE_BYTES:
+            return whole[start : start + size]
+        owner, target = _allocate(size, is_storage)
+        target[:] = whole[start : start + size]
+        return owner
+
+    return _unpickle(mapping, fetch, context)
 
 
 def load(file: io.BufferedIOBase, context: Context) -> Iterator[tuple[str, Any]]:
-    """Load each name and value, reading large buffers straight into the memory that the values will own."""
-    index, buffers = _read_index(file), []
-    for start, size, is_storage in index["buffers"]:
-        owner, memory = tensors.allocate_storage(size) if is_storage else (bytearray(size),) * 2
+    """Load each name and value, reading blocks straight into the memory that the values will own."""
+
+    def fetch(start: int, size: int, is_storage: bool) -> Any:
+        owner, target = _allocate(size, is_storage)
         file.seek(start)
-        file.readinto(memory)
-        buffers.append(owner)
-    return _unpickle(file, index["values"], buffers, context)
+        file.readinto(target)
+        return owner
+
+    return _unpickle(file, fetch, context)
 
 
 def dumps(value: object, context: Context, limit: float = float("inf")) -> bytes:

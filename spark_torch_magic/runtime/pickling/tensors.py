@@ -1,30 +1,19 @@
-"""Pickles tensor storage as plain buffers. torch's own way copies it twice, and unshares views."""
+"""Pickles tensors as views of the payload's memory. torch's own way copies twice, unshares views and drops `.grad`."""
 
 from __future__ import annotations
 
-import ctypes
-import pickle
+import functools
 import sys
-from collections.abc import Callable
+import warnings
 from typing import Any
 
 from ..system import processes
+from ..system.imports import is_a
+from . import memory
+from .context import loading
 
 
-class StorageBytes:
-    """Marks the ctypes arrays that expose a storage's memory."""
-
-    storage: Any
-
-
-def _memory_of(storage: Any) -> Any:
-    array_type = type("Bytes", (ctypes.c_ubyte * storage.nbytes(), StorageBytes), {})
-    memory = array_type.from_address(storage.data_ptr())  # type: ignore[attr-defined]
-    memory.storage = storage
-    return memory
-
-
-def reduce_storage(item: Any, rebuild: Callable[[Any, bool], Any]) -> tuple[Any, ...] | None:
+def reduce_storage(item: Any, ledger: memory.Ledger) -> tuple[Any, ...] | None:
     """Return how to rebuild a storage that has data, or None for anything else."""
     if type(item).__module__ != "torch.storage":
         return None
@@ -33,8 +22,36 @@ def reduce_storage(item: Any, rebuild: Callable[[Any, bool], Any]) -> tuple[Any,
         return _typed, (item._untyped_storage, item.dtype)
     if type(item) is not torch.UntypedStorage or item.device.type == "meta":
         return None
-    data = pickle.PickleBuffer(_memory_of(item.cpu())) if item.nbytes() else b""
-    return rebuild, (data, item.device.type == "cuda")
+    return _rebuild, (ledger.add(_span_of(item)) if item.nbytes() else None, item.nbytes(), item.device.type == "cuda")
+
+
+def _span_of(storage: Any) -> memory.Span:
+    size = storage.nbytes()
+    if storage.device.type == "cpu":
+        return memory.Span(storage, storage.data_ptr(), size, size, is_storage=True)
+    return memory.Span(storage, 0, size, size, True, functools.partial(_fetch, storage), can_overlap=False)
+
+
+def _fetch(storage: Any) -> memory.Span:
+    return _span_of(storage.cpu())
+
+
+def reduce_with_gradient(item: Any, *, of_parameters: bool) -> tuple[Any, ...] | None:
+    """Return how to rebuild a tensor that has a `.grad`, or None for anything else."""
+    if not is_a(item, "torch", "Tensor") or not (item.is_leaf or item.retains_grad) or item.grad is None:
+        return None
+    if not of_parameters and is_a(item, "torch.nn", "Parameter"):
+        return None
+    reduced = item.__reduce_ex__(5)
+    return (
+        (*reduced, (item.grad.detach() if item.grad.grad_fn else item.grad,), None, None, _set_gradient)
+        if len(reduced) == 2
+        else None
+    )
+
+
+def _set_gradient(tensor: Any, state: tuple[Any]) -> None:
+    (tensor.grad,) = state
 
 
 def _typed(storage: Any, dtype: Any) -> Any:
@@ -43,27 +60,27 @@ def _typed(storage: Any, dtype: Any) -> Any:
     return torch.TypedStorage(wrap_storage=getattr(storage, "_untyped_storage", storage), dtype=dtype, _internal=True)
 
 
-def allocate_storage(size: int) -> tuple[Any, Any]:
-    """A new storage, and its memory as a writable buffer."""
+def allocate_storage(size: int) -> tuple[Any, memoryview]:
+    """Return a new storage, which can be resized like any other, and its memory as a writable buffer."""
     import torch
 
     storage = torch.UntypedStorage(size)
     processes.prefer_huge_pages(storage.data_ptr(), size)
-    return storage, _memory_of(storage)
+    return storage, memory.at(storage.data_ptr(), size)
 
 
-def rebuild_storage(data: Any, device: str) -> Any:
+def _rebuild(whereabouts: memory.Whereabouts | None, size: int, was_on_gpu: bool) -> Any:
     import torch
 
-    if isinstance(data, torch.UntypedStorage):
-        storage = data
-    elif isinstance(data, memoryview):
-        storage = torch.frombuffer(data, dtype=torch.uint8).untyped_storage()
-    else:
-        # A small one is copied, so that it owns its memory and can be resized like any other.
-        storage = torch.UntypedStorage(len(data))
-        ctypes.memmove(storage.data_ptr(), bytes(data), len(data))
-    if device != "cpu":
+    piece = memory.find(whereabouts) if whereabouts else None
+    storage = piece.owner if piece else torch.UntypedStorage(0)
+    if piece and not isinstance(storage, torch.UntypedStorage):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # About a read-only file, as the user was told when it was first mapped.
+            storage = torch.frombuffer(
+                piece.owner, dtype=torch.uint8, count=size, offset=piece.offset
+            ).untyped_storage()
+    if was_on_gpu and (device := loading.get()[0].device) != "cpu":
         storage = storage.cuda(torch.device(device).index)
     # Typed, as torch's own unpickling gives: that is what its tensor rebuilders expect.
     return _typed(storage, torch.uint8)

@@ -22,6 +22,16 @@ def file_name(task: int, name: str) -> str:
 
 
 @dataclass(frozen=True)
+class Limits:
+    """What the system holds for a process, and its children inherit. What is empty stays as it is."""
+
+    umask: int | None = None
+    resources: dict[int, tuple[int, int]] = field(default_factory=dict)
+    cores: tuple[int, ...] = ()
+    niceness: int = 0
+
+
+@dataclass(frozen=True)
 class Task:
     """What every rank runs: a cell, a function or a file. Not to be confused with Spark's tasks, which are nodes."""
 
@@ -37,6 +47,11 @@ class Task:
     module_files: dict[str, str] = field(default_factory=dict)
     # JSON that each rank writes to the gang's folder. That file's path is its last argument.
     config: str = field(default="", repr=False)
+    seed: int | None = None
+    limits: Limits = field(default_factory=Limits)
+    shares_files: bool = False  # The ranks are on the kernel's machine.
+    checkpoints: tuple[str, int, int] | None = None  # The folder, how many it keeps, and its inode.
+    watched_env: tuple[str, ...] = ()  # Variables whose values on the ranks the kernel wants to compare with its own.
 
 
 @dataclass(frozen=True)
@@ -52,7 +67,7 @@ class RankSpec:
 class Phase(enum.Enum):
     """What a job is doing, in finer steps than its status. `view.formatting` has the words for each."""
 
-    WAITING_FOR_THE_LAST_JOB = enum.auto()
+    WAITING_FOR_ANOTHER_JOB = enum.auto()
     STARTING = enum.auto()
     STARTING_SPARK = enum.auto()
     WAITING_FOR_SLOTS = enum.auto()
@@ -72,6 +87,7 @@ class Ready:
     # The variables that its libraries read while they were imported, with the values that fit.
     env_read: dict[str, tuple[str | None, ...]] = field(repr=False)
     recipe: str = ""  # What the owner that started the warm process put in RECIPE_VARIABLE.
+    helpers: tuple[str, ...] = ()  # The identities of the keeper and the agent.
 
 
 RECIPE_VARIABLE = "SPARK_TORCH_MAGIC_RECIPE"
@@ -119,6 +135,11 @@ class Stop:
 
 
 @dataclass(frozen=True)
+class KernelGone:
+    """Tells an agent to stop its ranks, and to answer their last requests itself."""
+
+
+@dataclass(frozen=True)
 class DumpStacks:
     """Ask where each rank is. `Stacks` with the same number answers it."""
 
@@ -136,7 +157,7 @@ class Reply:
     value: Any = None
 
 
-Command = Run | Close | Stop | DumpStacks | Reply
+Command = Run | Close | Stop | KernelGone | DumpStacks | Reply
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,9 +187,10 @@ class Loaded(Event):
 
 @dataclass(frozen=True)
 class Started(Event):
-    """A rank is about to run the user's code."""
+    """A rank is about to run the user's code. `env` has a digest of each watched variable that it has."""
 
     rank: int
+    env: dict[str, str] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True)
@@ -224,6 +246,7 @@ class Request(Event):
     rank: int = 0
     number: int = 0
     file: str = ""
+    fault: str = ""  # Why the file did not arrive.
 
 
 @dataclass(frozen=True)
@@ -244,12 +267,26 @@ class LoadCheckpoint(Request):
 
 
 @dataclass(frozen=True)
+class Postponed(Request):
+    """A Spark task has answered a request itself, so the user is still to be told how that ended."""
+
+    request: int
+
+
+@dataclass(frozen=True)
+class MakeRoom(Request):
+    """Free what can be spared in the temporary folder. The reply says whether there was anything."""
+
+
+@dataclass(frozen=True)
 class Returned(Event):
     """A rank has finished a task. `file` has the values that were wanted, and `problems` says why any is missing."""
 
     rank: int
     file: str
     problems: dict[str, str]
+    # The path and source of modules that the values need, and that the kernel may be unable to import.
+    modules: dict[str, tuple[str, bytes]] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True)
@@ -306,16 +343,28 @@ class Progress(Event):
     route: str | None = None
     spark_ui: str | None = None
     stall: str | None = None  # Why nothing is happening; shown until something does.
+    may_wait: bool = False  # For all that is known, it is waiting for slots instead.
 
 
 @dataclass(frozen=True)
 class Lost(Event):
-    """The gang cannot go on, through no fault of a rank. The kind "launch" says that the reason has its remedy."""
+    """The gang cannot go on, through no fault of a rank.
+
+    The kind "launch" says that the reason has its remedy, "killed" and "vanished" that a process or a Spark task was
+    lost, and "results" that the ranks had finished.
+    """
 
     reason: str
-    kind: Literal["launch", "failure", "cancelled", "vanished"] = "failure"
+    kind: Literal["launch", "failure", "cancelled", "killed", "vanished", "results"] = "failure"
 
 
 @dataclass(frozen=True)
 class Ended(Event):
     """The last event of an agent or a gang: its processes are gone."""
+
+
+def bulk_of(event: object) -> int:
+    """The bytes of output or of a display that an event holds. Other events are small, or few."""
+    if isinstance(event, Display):
+        return sum(map(len, event.data.values()))
+    return len(event.data) if isinstance(event, Output) else 0

@@ -26,6 +26,14 @@ class Door:
 
 
 @dataclass(frozen=True)
+class Keys:
+    """The certificate and key, as PEM, that every end of one stage's connections shows and expects."""
+
+    certificate: bytes
+    private: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
 class Orders:
     """All that a Spark task needs in order to start.
 
@@ -36,13 +44,14 @@ class Orders:
     plan: Plan
     attempt: int
     run_id: str
-    secret: bytes = field(repr=False)
+    keys: Keys
     env: dict[str, str] = field(repr=False)
     grace: float
     warm_for: float | None
     startup_timeout: float
     doors: tuple[Door, ...]  # To be tried in order.
     inputs: dict[str, bytes] | None = field(repr=False)  # None: too large for a closure, so ask the kernel.
+    notebook_folder: tuple[str, int]  # Its path and inode.
     driver_host: str
     on_one_machine: bool
     # A Connect server does not cancel the job of a client that died, so tasks must notice themselves.

@@ -14,9 +14,11 @@ class RunningTask:
 
     id: int = 0
     payload: int | None = None  # A descriptor. A saved script's payload is a file beside it.
+    shares_files: bool = False
     manifest: Manifest = field(default_factory=Manifest)
 
 
 task = RunningTask()
 device: str | None = None
 shards: dict[str, Any] = {}
+search_path: list[str] = []  # `sys.path` before any of the user's code.

@@ -9,12 +9,13 @@ import pickle
 import signal
 import sys
 import types
+import warnings
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from ..protocol.messages import Imported, Launch, RankSpec, Run, Started, file_name
-from ..system import imports, log, preload, processes, wire
-from . import current, display, execution, exiting, failure, patches, tensorflow_workers, uplink
+from ..system import environment, imports, log, preload, process_settings, processes, wire
+from . import current, display, execution, exiting, failure, following, patches, tensorflow_workers, uplink
 from .results import collect
 
 # Ignored by default, so it cannot kill a rank that has not registered its handler yet.
@@ -63,7 +64,7 @@ class _Rank:
         loaded_before = len(sys.modules)
         while (assignment := self._line.next_task()) is not None:
             run, payload = assignment
-            current.task = current.RunningTask(run.id, payload)
+            current.task = current.RunningTask(run.id, payload, run.task.shares_files)
             code = self._perform(run)
             if run.then_close:
                 break
@@ -90,7 +91,9 @@ class _Rank:
             exiting.finish_queued_work()
             line.wait_for_gpu_values()
             display.show_open_figures()
-            returned = collect.collect(run, namespace, line)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # The user's "error" filter is for their own code.
+                returned = collect.collect(run, namespace, line)
             if run.then_close:
                 tensorflow_workers.finish_together()
             patches.report_missed()
@@ -115,8 +118,15 @@ class _Rank:
         namespace["__file__"] = path
         sys.argv = [path, *task.args, *self._write_config(run)]
         imports.add_own_modules(task.module_files, os.path.dirname(os.path.realpath(path)) if task.path else None)
+        process_settings.write_limits(task.limits)
+
+        def on_start() -> None:
+            if task.kind != "cell":  # A cell's script has its seed, so that it holds once saved too.
+                following.seed(task.seed)
+            self._line.send(Started(self._spec.rank, environment.digests(task.watched_env)))
+
         try:
-            execution.run(task, path, namespace, lambda: self._line.send(Started(self._spec.rank)))
+            execution.run(task, path, namespace, on_start)
         except SystemExit as request:
             if request.code not in (None, 0):
                 raise
@@ -142,7 +152,7 @@ class _Rank:
 
         module = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
         imports.use_path(launch.sys_path)
-        current.device = spec.device
+        current.device, current.search_path = spec.device, list(sys.path)
         if launch.data_specs:
             from ..data.shard import open_shards
 

@@ -11,7 +11,7 @@ from typing import Any
 from ..pickling import payload
 from ..pickling.manifest import MANIFEST
 from ..system import imports, stacks
-from . import cuda, current, exiting, groups, notebook_objects, patches, tensorflow_workers
+from . import cuda, current, exiting, following, groups, notebook_objects, patches, tensorflow_workers, uplink
 from .patches import python_multiprocessing
 
 PAYLOAD_FILE = "train_payload.bin"
@@ -25,7 +25,7 @@ def restore_variables(namespace: dict[str, Any], device: str = "cpu") -> None:
     descriptor, task.payload = task.payload, None
     if descriptor is None:
         descriptor = os.open(os.path.join(os.path.dirname(namespace["__file__"]), PAYLOAD_FILE), os.O_RDONLY)
-    context = payload.Context(namespace, device=current.device or device)
+    context = payload.Context(namespace, device=current.device or device, notify=uplink.notify)
     for name, value in payload.load_mapped(descriptor, context):
         if name == MANIFEST:
             task.manifest = value
@@ -48,10 +48,16 @@ def restore_variables(namespace: dict[str, Any], device: str = "cpu") -> None:
     # With this, multiprocessing does not run the script again in the workers that it spawns.
     namespace["__spec__"] = importlib.machinery.ModuleSpec("__main__", None)
     python_multiprocessing.install(namespace)
+    notebook_objects.adopt(list(namespace.values()), int(os.environ.get("WORLD_SIZE", 1)))
+
+
+def follow_notebook(namespace: dict[str, Any], seed: int | None = None) -> None:
+    """Take on the notebook's settings. This comes last, so that they affect only the user's code."""
+    following.follow_notebook(current.task.manifest)
     if any(imports.is_a(value, "torch.optim.lr_scheduler", "LRScheduler") for value in namespace.values()):
         # An optimizer is pickled without the mark that its scheduler looks for.
         warnings.filterwarnings("ignore", r"Seems like `optimizer.step\(\)` has been overridden")
-    notebook_objects.adopt(list(namespace.values()), int(os.environ.get("WORLD_SIZE", 1)))
+    following.seed(seed)
 
 
 def _rank_numbers() -> dict[str, int]:
@@ -59,7 +65,7 @@ def _rank_numbers() -> dict[str, int]:
     return {name: int(os.environ.get(name.upper(), default)) for name, default in alone.items()}
 
 
-def enter_cell(namespace: dict[str, Any], *, gpu: bool, backend: str) -> None:
+def enter_cell(namespace: dict[str, Any], *, gpu: bool, backend: str, seed: int | None = None) -> None:
     """Bind the notebook's variables and the rank's own names, and make the process group."""
     import torch
 
@@ -71,6 +77,7 @@ def enter_cell(namespace: dict[str, Any], *, gpu: bool, backend: str) -> None:
     restore_variables(namespace, str(device))
     if backend != "none":
         groups.make_default(backend)
+    follow_notebook(namespace, seed)
 
 
 def _set_up_saved_script(local_rank: int, gpu: bool, backend: str) -> str:
@@ -84,7 +91,9 @@ def _set_up_saved_script(local_rank: int, gpu: bool, backend: str) -> str:
     return f"cuda:{local_rank}" if gpu else "cpu"
 
 
-def enter_tensorflow_cell(namespace: dict[str, Any], *, gpu: bool, make_strategy: bool) -> None:
+def enter_tensorflow_cell(
+    namespace: dict[str, Any], *, gpu: bool, make_strategy: bool, seed: int | None = None
+) -> None:
     """Like `enter_cell`. The strategy comes first, so that models from the notebook are mirrored as they load."""
     if current.device is None:
         patches.install(on_gpu=gpu, shares_gpu=False, folder=None)
@@ -92,6 +101,7 @@ def enter_tensorflow_cell(namespace: dict[str, Any], *, gpu: bool, make_strategy
     if make_strategy:
         namespace["strategy"] = tensorflow_workers.enter_strategy()
     restore_variables(namespace)
+    follow_notebook(namespace, seed)
 
 
 def leave_cell() -> None:

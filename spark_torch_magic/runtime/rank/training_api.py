@@ -6,10 +6,13 @@ import contextlib
 import itertools
 import numbers
 import os
+import sys
 import time
 from typing import Any
 
-from ..protocol.messages import LoadCheckpoint, SaveCheckpoint, file_name
+from ..protocol.messages import LoadCheckpoint, MakeRoom, SaveCheckpoint, file_name
+from ..system import disk
+from ..system.checkpoint_folder import prune_resume_files
 from . import current, uplink
 from .gpu_values import GpuValue
 
@@ -38,7 +41,7 @@ def report(step: Any = None, **values: Any) -> None:
         step = next(_automatic_steps)
     elif isinstance(step, dict):
         raise TypeError("report() takes its values as keywords. For a dict, write report(**values).")
-    elif type(step) is not int:
+    elif type(step) is not int or abs(step) > 1 << 53:
         step = float(_number("step", step))
         step = int(step) if step.is_integer() else step
     line.report((step, time.time(), values), from_gpu=from_gpu)
@@ -46,6 +49,8 @@ def report(step: Any = None, **values: Any) -> None:
 
 def _number(name: str, value: Any) -> float | GpuValue:
     if type(value) is int:
+        if abs(value) > sys.float_info.max:
+            raise ValueError(f"report() keeps numbers as floats, and `{name}` is too large for one. Scale it down.")
         return float(value)
     if getattr(value, "is_cuda", False) and value.numel() == 1 and not value.is_complex():
         return GpuValue(value)  # Reading it here would make training wait for the GPU.
@@ -69,14 +74,18 @@ def save_checkpoint(obj: object) -> None:
         return
     name = file_name(current.task.id, f"checkpoint-{next(_saves)}.pt")
     path = os.path.join(line.folder, name)
-    try:
+
+    def write() -> None:
         with open(path, "wb") as file:
             torch.save(obj, file)
+
+    try:
+        disk.with_room(write, ask_for_room)
     except BaseException as error:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(path)
-        if isinstance(error.__context__, OSError):  # torch hides a full disk behind an error of its own.
-            raise error.__context__ from None
+        if isinstance(cause := error.__context__, OSError):  # torch hides a full disk behind an error of its own.
+            raise OSError(cause.errno, disk.explain(cause, line.folder)) from None
         raise
     line.ask(SaveCheckpoint(file=name))
 
@@ -86,10 +95,27 @@ def load_checkpoint() -> Any:
     import torch
 
     line = _line("load_checkpoint")
-    reply = line.ask(LoadCheckpoint(next(_loads)))
-    if not reply.file:
-        return None
-    return torch.load(os.path.join(line.folder, reply.file), map_location="cpu", weights_only=False)
+    request = LoadCheckpoint(next(_loads))
+    for is_last_try in (False, True):
+        if not (name := line.ask(request).file):
+            break
+        try:
+            file = open(os.path.join(line.folder, name), "rb")  # noqa: SIM115
+        except FileNotFoundError:  # A rank that is several checkpoints ahead has just removed it.
+            if is_last_try:
+                raise
+            continue
+        with file:
+            prune_resume_files(line.folder, keeping=name)
+            return torch.load(file, map_location="cpu", weights_only=False)
+    return None
+
+
+def ask_for_room() -> bool:
+    """Have the kernel free some of the temporary folder, if that is this machine's. Returns whether it did."""
+    with contextlib.suppress(RuntimeError):  # There is no link to it.
+        return bool(current.task.shares_files and uplink.current and uplink.current.ask(MakeRoom()).value)
+    return False
 
 
 def _line(function: str) -> uplink.Uplink:

@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from ..link.channel import Channel
 from ..owner.agent_client import AgentLine
@@ -20,14 +21,18 @@ _HELD_BYTES = 128 << 20  # The most output that a node keeps for a link that is 
 _TAIL_BYTES = 1 << 20  # What a rank's output may take of the task's rows.
 _ROOT_CAUSE_WAIT = 0.3
 _LOAD_SILENCE = 60.0
+_PENDING = "save_checkpoint returned while the notebook did not answer, so that checkpoint is pending."
 _NO_ROUTE = "{} need a live route to the notebook, and this job has none. Try --link direct or --link spark."
 
 
 class Forwarder:
     """Connects one task's agent to its channel."""
 
-    def __init__(self, channel: Channel, orders: Orders, stopped: threading.Event, tell_peers: Callable[[], None]):
+    def __init__(
+        self, channel: Channel, folder: str, orders: Orders, stopped: threading.Event, tell_peers: Callable[[], None]
+    ):
         self._channel = channel
+        self._folder = folder
         self._orders = orders
         self._stopped = stopped
         self._tell_peers = tell_peers
@@ -35,7 +40,9 @@ class Forwarder:
         self._agent: AgentLine | None = None
         self._raised: set[int] = set()
         self._unanswered: dict[tuple[int, int], m.Request] = {}
+        self._postponed: dict[tuple[int, int], m.Request] = {}
         self._closing_task: int | None = None
+        self._is_kernel_gone = False
 
     def launch(self, agent: AgentLine, launch: m.Launch, listener: list[int]) -> None:
         with self._lock:
@@ -48,17 +55,27 @@ class Forwarder:
         if not self._stopped.is_set():
             self.command(m.Stop(self._orders.grace))
 
+    def on_kernel_gone(self) -> None:
+        if not self._is_kernel_gone:
+            self._is_kernel_gone = True
+            self.command(m.KernelGone())
+        self.stop()
+
     def command(self, command: m.Command, payload: int | None = None) -> None:
+        # Before the lock, which is held for as long as a stuck agent does not read.
+        if isinstance(command, m.Stop) and (agent := self._agent):
+            agent.watchdog.expect_end(command.grace)
         with self._lock:
             if isinstance(command, m.Run) and command.then_close:
                 self._closing_task = command.id
             if isinstance(command, m.Stop):
                 self._stopped.set()
             if isinstance(command, m.Reply):
-                if self._unanswered.pop((command.rank, command.request), None) is None:
-                    return  # Answered here already, while the link was down.
-                if command.file and self._channel.failure:
-                    command = m.Reply(command.rank, command.request, f"No room for it here: {self._channel.failure}")
+                key = command.rank, command.request
+                if (request := self._unanswered.pop(key, None) or self._postponed.pop(key, None)) and request.file:
+                    Path(self._folder, request.file).unlink(missing_ok=True)
+                if fault := self._channel.failures.get(command.file):
+                    command = m.Reply(*key, fault)
             if self._agent is not None:
                 self._agent.send(command, payload)
         if isinstance(command, m.Stop):
@@ -68,16 +85,17 @@ class Forwarder:
         """Pass on the agent's events until its ranks are gone."""
         agent, channel = self._agent, self._channel
         assert agent is not None
-        stop_at, shed_at = float("inf"), 0.0
+        stop_at, shed_at, kept = float("inf"), 0.0, 0
         try:
             while True:
                 now, is_live = time.monotonic(), channel.heard_within(_LIVE_SILENCE)
                 if now >= stop_at:
                     self.stop()
-                if not is_live and now >= shed_at:
+                if not is_live and (now >= shed_at or channel.output_bytes > kept + _BACKLOG_BYTES):
                     shed_at = now + 1
                     self._answer_alone(is_linked)
                     self._shed(_HELD_BYTES // self._orders.plan.ranks_per_node if is_linked else _TAIL_BYTES)
+                    kept = channel.output_bytes
                 if is_live and channel.output_bytes > _BACKLOG_BYTES:
                     time.sleep(_TICK / 10)
                 elif agent.connection.poll(_TICK):
@@ -87,7 +105,7 @@ class Forwarder:
                     if event is not None:
                         stop_at = min(stop_at, now + self._pass_on(event, is_linked))
         except (EOFError, OSError):
-            channel.post(m.Lost(f"The agent on {socket.gethostname()} was killed, and its ranks with it."))
+            channel.post(m.Lost(f"The agent on {socket.gethostname()} was killed, and its ranks with it.", "killed"))
             stop_at = 0
         with self._lock:
             self._agent = None
@@ -98,6 +116,9 @@ class Forwarder:
     def _pass_on(self, event: m.Event, is_linked: bool) -> float:
         """Post an event, and return how soon the whole job must stop because of it."""
         if isinstance(event, m.Request):
+            # The agent answers these itself by now.
+            if self._is_kernel_gone or (event.file and not Path(self._folder, event.file).exists()):
+                return float("inf")
             self._unanswered[event.rank, event.number] = event
             if not is_linked:
                 self._answer_alone(is_linked)
@@ -114,9 +135,20 @@ class Forwarder:
             if not is_linked:
                 self.command(m.Reply(rank, number, _NO_ROUTE.format(request.subject)))
             elif request.can_wait:
-                self.command(m.Reply(rank, number))  # It waits in the channel, and training goes on.
+                self._postpone(request)
             elif not self._channel.heard_within(_LOAD_SILENCE):
                 self.command(m.Reply(rank, number, f"{request.subject} need the link to the notebook, which is down."))
+
+    def _postpone(self, request: m.Request) -> None:
+        """Let training go on, while the request waits in the channel."""
+        key = request.rank, request.number
+        with self._lock:
+            if self._is_kernel_gone or self._agent is None or self._unanswered.pop(key, None) is None:
+                return
+            self._postponed[key] = request
+            self._channel.post(m.Notice(_PENDING, task=request.task))
+            self._channel.post(m.Postponed(request.number, rank=request.rank, number=-1, task=request.task))
+            self._agent.send(m.Reply(*key))
 
     def shed_for_rows(self) -> None:
         if self._channel.heard_at is None:

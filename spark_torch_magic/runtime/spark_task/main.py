@@ -15,6 +15,7 @@ import itertools
 import os
 import pickle
 import queue
+import shutil
 import socket
 import threading
 import time
@@ -28,8 +29,8 @@ from ..owner import agent_client
 from ..owner.executor_pool import SharedWarmProcess
 from ..protocol import messages as m
 from ..protocol.frame_spec import DataError
-from ..protocol.orders import PAYLOAD_INPUT, Hello, InputsSent, Orders, Roster, Routed, WantInputs
-from ..system import environment, log, network
+from ..protocol.orders import FILES_INPUT, PAYLOAD_INPUT, Hello, InputsSent, Orders, Roster, Routed, WantInputs
+from ..system import disk, environment, log, network
 from . import gpus, node
 from .forwarder import Forwarder
 from .peers import Peers, Stopped
@@ -74,9 +75,10 @@ class Stub:
         self._inbox: queue.SimpleQueue[Roster | InputsSent] = queue.SimpleQueue()
         self._channel = Channel(self._folder, self._on_command)
         self._stopped = threading.Event()
-        self._peers = Peers(self.node, orders.secret, self._stopped, self._on_peer_stop)
-        self._forwarder = Forwarder(self._channel, orders, self._stopped, self._peers.stop_all)
-        self._link = Dialer(orders, self.node, self._channel, self._forwarder.stop)
+        self._peers = Peers(self.node, orders.keys, self._stopped, self._on_peer_stop)
+        self._forwarder = Forwarder(self._channel, self._folder, orders, self._stopped, self._peers.stop_all)
+        self._link = Dialer(orders, self.node, self._channel, self._forwarder.on_kernel_gone)
+        self.resources.callback(shutil.rmtree, self._folder, ignore_errors=True)  # In case the keeper was killed.
         self.resources.callback(self._link.close)
         self.resources.callback(self._peers.close)
 
@@ -93,7 +95,8 @@ class Stub:
             self._channel.post(m.Lost(str(error), "launch"))
             self._forwarder.stop()
         except (OSError, ValueError) as error:
-            self._channel.post(m.Lost(f"Task {self.node} on {socket.gethostname()}: {error}"))
+            reason = disk.explain(error, self._folder) if isinstance(error, OSError) else error
+            self._channel.post(m.Lost(f"Task {self.node} on {socket.gethostname()}: {reason}"))
             self._forwarder.stop()
         self._peers.wait_for_others(self._orders.grace + 5)
         log.hold(f"Spark task {self.node}")  # Nothing may follow `Ended`.
@@ -126,7 +129,7 @@ class Stub:
             os.mkdir(self._folder, 0o700)
             self._fetch_inputs()
             first = node.unpack(self._folder, orders.first)
-            given_files = node.work_files(self._folder)
+            written = node.WrittenFiles(orders, self._folder)
             self._load_data(batches)
             cold = agent.needs_fresh_ranks(first.task.script)
             launch = node.describe_launch(orders, first.task, hellos, self.node, devices, self._folder, env, cold)
@@ -138,13 +141,8 @@ class Stub:
             for spec in launch.ranks:
                 self._channel.post(m.Placed(spec.rank, hellos[self.node].host, spec.device, master))
         self._forwarder.follow(is_linked=self._link.route != "none")
-        self._name_lost_files(sorted(node.work_files(self._folder) - given_files))
-
-    def _name_lost_files(self, written: list[str]) -> None:
-        if written:
-            names = ", ".join(written[:3]) + (f" and {len(written) - 3:,} more" if len(written) > 3 else "")
-            remedy = "Use --out, save_checkpoint or an absolute path."
-            self._channel.post(m.Notice(f"Removed with the working folder of --files: {names}. {remedy}"))
+        if notice := written.notice():
+            self._channel.post(m.Notice(notice))
 
     def _say_hello(self, listeners: list[socket.socket], until_launch: contextlib.ExitStack) -> Hello:
         hello = node.describe_node(self._orders, self._context, self._link.route)
@@ -195,11 +193,15 @@ class Stub:
             while not isinstance(message := self._receive(_LARGE_DELIVERY_SILENCE), InputsSent):
                 if message is None:
                     raise OSError("The link to the notebook was lost while the job's variables were on their way.")
-            if self._channel.failure:
-                raise self._channel.failure
+            self._check_arrival(self._orders.first)
         for name, data in (self._orders.inputs or {}).items():
             with open(os.path.join(self._folder, name), "wb") as file:
                 file.write(data)
+
+    def _check_arrival(self, run: m.Run) -> None:
+        for name in (PAYLOAD_INPUT, FILES_INPUT):
+            if fault := self._channel.failures.get(m.file_name(run.id, name)):
+                raise OSError(fault)
 
     def _load_data(self, batches: Iterator[Any]) -> None:
         if not self._orders.data_specs:
@@ -230,8 +232,7 @@ class Stub:
             self._forwarder.command(command)
         elif not self._stopped.is_set():
             try:
-                if self._channel.failure:
-                    raise self._channel.failure
+                self._check_arrival(command)
                 self._hand_over(node.unpack(self._folder, command))
             except OSError as error:
                 self._channel.post(m.Lost(f"Task {self.node} on {socket.gethostname()}: {error}", task=command.id))

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import os
+import re
 import socket
 import sys
 import tarfile
@@ -16,6 +18,9 @@ from typing import Any
 from ..protocol.messages import Launch, Run, Task, file_name
 from ..protocol.orders import FILES_INPUT, MODULES_FOLDER, WORK_FOLDER, Hello, Orders
 from ..system import devices, environment, network, processes
+
+_MOST_FOLDERS, _MOST_FILES = 100, 1000
+_NOT_THE_JOBS = re.compile(r"__pycache__|\..*|stdout|stderr|(spark|blockmgr|artifacts|stm)[-_].*|.*\.jar")
 
 
 def scratch_folder(name: str) -> str:
@@ -73,11 +78,48 @@ def unpack(folder: str, run: Run) -> Run:
     return dataclasses.replace(run, task=_place_script(run.task, modules))
 
 
-def work_files(folder: str) -> set[str]:
-    """What is in the private working folder that a job with `--files` has."""
-    work = os.path.join(folder, WORK_FOLDER)
-    paths = (os.path.join(parent, name) for parent, _, names in os.walk(work) for name in names)
-    return {os.path.relpath(path, work) for path in paths if "__pycache__" not in path}
+def working_folder(orders: Orders, folder: str) -> str:
+    """The ranks' working folder: the private one of `--files`, the notebook's if it is here, or else Spark's."""
+    if os.path.exists(work := os.path.join(folder, WORK_FOLDER)):
+        return work
+    path, inode = orders.notebook_folder
+    with contextlib.suppress(OSError):
+        if orders.plan.shares_files and os.stat(path).st_ino == inode:
+            return path
+    return os.getcwd()
+
+
+class WrittenFiles:
+    """Finds what ranks write to a working folder that is not the notebook's, where the user would look in vain."""
+
+    def __init__(self, orders: Orders, folder: str) -> None:
+        self._cwd = working_folder(orders, folder)
+        self._is_private = self._cwd.startswith(folder)
+        self._is_notebooks = (self._cwd, os.stat(self._cwd).st_ino) == orders.notebook_folder
+        self._before = self._stamps()
+
+    def notice(self) -> str:
+        if not (written := sorted(name for name, _ in self._stamps() - self._before)):
+            return ""
+        names = ", ".join(written[:3]) + (f" and {len(written) - 3:,} more" if len(written) > 3 else "")
+        remedy = "Use --out, save_checkpoint or a path on a shared file system."
+        if self._is_private:
+            return f"Removed with the working folder of --files: {names}. {remedy}"
+        return f"Written to an executor's working folder, not to the notebook's: {names}. {remedy}"
+
+    def _stamps(self) -> set[tuple[str, int]]:
+        stamps = set()
+        # Spark's working folder can be anybody's home, so only its top is searched.
+        for parent, subfolders, names in itertools.islice(
+            os.walk(self._cwd), 0 if self._is_notebooks else _MOST_FOLDERS
+        ):
+            subfolders[:] = [name for name in subfolders if not _NOT_THE_JOBS.fullmatch(name)]
+            for path in (
+                os.path.join(parent, name) for name in names[:_MOST_FILES] if not _NOT_THE_JOBS.fullmatch(name)
+            ):
+                with contextlib.suppress(OSError):
+                    stamps.add((os.path.relpath(path, self._cwd), os.stat(path).st_mtime_ns))
+        return stamps
 
 
 def describe_launch(
@@ -97,7 +139,7 @@ def describe_launch(
     return Launch(
         ranks=environment.rank_specs(orders.plan, node, gpus, master, orders.run_id, orders.attempt, cluster),
         folder=folder,
-        cwd=str(work) if work.exists() else os.getcwd(),
+        cwd=working_folder(orders, folder),
         sys_path=tuple(map(os.path.abspath, [*map(str, path), *([str(work)] if work.exists() else []), *sys.path])),
         env=env,
         grace=orders.grace,

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import pickle
 import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
-from multiprocessing.connection import Connection
 from typing import Any
 
 from ..link import tcp
-from ..protocol.orders import Hello
-from ..system import log, network, wire
+from ..link.tls import SecureLine
+from ..protocol.orders import Hello, Keys
+from ..system import log, network
 
 _MEET_SECONDS = 30.0
 _TICK = 0.05
@@ -28,21 +29,21 @@ class Peers:
     `on_stop` gets the node that vanished, or None if a node asked everyone to stop.
     """
 
-    def __init__(self, node: int, secret: bytes, stopped: threading.Event, on_stop: Callable[[int | None], None]):
+    def __init__(self, node: int, keys: Keys, stopped: threading.Event, on_stop: Callable[[int | None], None]):
         self._node = node
-        self._secret = secret
+        self._keys = keys
         self._stopped = stopped
         self._on_stop = on_stop
         self._nodes = 1
         self._hub: tcp.Hub | None = None
-        self._lines: dict[int, Connection] = {}
+        self._lines: dict[int, SecureLine] = {}
         self._changed = threading.Condition()
         self._finished: set[int] = set()
         self._values: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
         self._has_told = False
 
     def listen(self, address: str) -> int:
-        self._hub = tcp.Hub(address, self._secret, self._serve)
+        self._hub = tcp.secure_hub(address, self._keys, self._serve)
         return self._hub.port
 
     def meet(self, hellos: Sequence[Hello], seconds: float) -> None:
@@ -51,7 +52,7 @@ class Peers:
         advice = "Executors must be able to reach each other on any TCP port."
         if self._node:
             try:
-                line = tcp.dial(first.address, first.peer_port, self._secret, self._node, seconds / 2)
+                line = tcp.dial(first.address, first.peer_port, self._keys, self._node, seconds / 2)
             except OSError as error:
                 raise OSError(f"Could not connect to {where}: {error}. {advice}") from None
             self._lines[0] = line
@@ -104,7 +105,7 @@ class Peers:
         with self._changed:
             self._finished.update(self._lines)
             for line in self._lines.values():
-                wire.hang_up(line)
+                tcp.hang_up(line.stream)
         if self._hub is not None:
             self._hub.close()
 
@@ -112,14 +113,14 @@ class Peers:
         with self._changed:
             for line in self._lines.values():
                 with log.ignoring(OSError, doing=f"telling another Spark task {kind!r}"):
-                    line.send((kind, value))
+                    line.send_bytes(pickle.dumps((kind, value)))
 
-    def _serve_and_close(self, line: Connection) -> None:
-        with line:
+    def _serve_and_close(self, line: SecureLine) -> None:
+        with contextlib.closing(line):
             self._serve(0, line)
 
-    def _serve(self, node: int, line: Connection) -> None:
-        tcp.set_timeout(line, 0)
+    def _serve(self, node: int, line: SecureLine) -> None:
+        tcp.set_timeout(line.stream, 0)
         with self._changed:
             self._lines[node] = line
             self._changed.notify_all()
@@ -127,7 +128,7 @@ class Peers:
             if self._has_told:
                 self._send_all("stop")
             while True:
-                kind, value = line.recv()
+                kind, value = pickle.loads(line.recv_bytes())
                 if kind == "value":
                     self._values.put((node, value))
                 elif kind == "stop":

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import json
+import os
+import re
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from ..protocol.messages import RankSpec
 from ..protocol.plan import Plan
@@ -17,6 +20,8 @@ RANK_VARIABLES = frozenset(
     | {"WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE", "TF_CONFIG"}
     | {f"TORCHELASTIC_{name}" for name in ("RESTART_COUNT", "MAX_RESTARTS", "RUN_ID", "USE_AGENT_STORE")}
 )
+# Lightning's `seed_everything` keeps its seed in these. Local ranks inherit them, so Spark's get them too.
+FOLLOWING_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")
 # What ipykernel sets for itself, with the values that it uses.
 _KERNEL_VARIABLES = {
     "CLICOLOR": "1",
@@ -47,7 +52,8 @@ def node_environment(
         # Left alone, gloo listens wherever the host name resolves, if it does.
         env.setdefault("GLOO_SOCKET_IFNAME", interface)
         env.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-    env.update(chosen)
+    # As UTF-8 bytes, which this process can pass on whatever its locale can encode.
+    env.update({name: os.fsdecode(value.encode(errors="surrogateescape")) for name, value in chosen.items()})
     env["CUDA_VISIBLE_DEVICES"] = ",".join(dict.fromkeys(gpus))
     if "HIP_VISIBLE_DEVICES" in env:  # ROCm prefers it.
         env["HIP_VISIBLE_DEVICES"] = env["CUDA_VISIBLE_DEVICES"]
@@ -102,3 +108,15 @@ def rank_specs(
             env["TF_CONFIG"] = json.dumps({"cluster": {"worker": workers}, "task": {"type": "worker", "index": rank}})
         specs.append(RankSpec(rank, device, {name: str(value) for name, value in env.items()}, plan.shares_gpus))
     return tuple(specs)
+
+
+def digests(names: Iterable[str]) -> dict[str, str]:
+    """Return a hash of each of these variables that is set, so that two machines can compare them unseen."""
+    return {name: hashlib.sha256(os.fsencode(os.environ[name])).hexdigest() for name in names if name in os.environ}
+
+
+def assigned_in(script: str) -> set[str]:
+    """Name the variables that a script sets itself."""
+    return set(
+        re.findall(r"""(?:environ\[|environ\.setdefault\(|putenv\()\s*["'](\w+)["']\s*(?:,|\]\s*=[^=])""", script)
+    )

@@ -6,13 +6,15 @@ import contextlib
 import importlib
 import multiprocessing
 import os
+import random
 import sys
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
-from . import log, processes
+from . import imports, log, processes
 from .environment import RANK_VARIABLES
 
 # Its owner handles forks, and the child does without it.
@@ -21,6 +23,9 @@ _HARMLESS_THREADS = {"jemalloc_bg_thd"}
 # Variables that imports have read, with the values that they saw. Other values need another process.
 _env_read: dict[str, str | None] = {}
 _env_written: dict[str, str] = {}
+_file_stamps: dict[str, tuple[int, int]] = {}
+# Generators that imports made without a seed. A new interpreter would give each another stream.
+_unseeded: weakref.WeakSet[random.Random] = weakref.WeakSet()
 
 
 @contextlib.contextmanager
@@ -46,10 +51,43 @@ def _recording_environment() -> Iterator[None]:
         _env_written.update({name: value for name, value in os.environ.items() if before.get(name) != value})
 
 
+@contextlib.contextmanager
+def _recording_generators() -> Iterator[None]:
+    real_seed = random.Random.seed
+
+    def seed(generator: random.Random, a: Any = None, *others: Any, **options: Any) -> None:
+        if type(generator).__hash__ is not None:
+            (_unseeded.add if a is None else _unseeded.discard)(generator)
+        real_seed(generator, a, *others, **options)
+
+    random.Random.seed = seed  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        random.Random.seed = real_seed  # type: ignore[method-assign]
+
+
 def load(name: str) -> None:
+    count = len(sys.modules)
     # A rank that needs a broken module will import it again, and report that properly.
-    with _recording_environment(), log.ignoring(Exception, doing=f"importing {name}"):
+    with _recording_environment(), _recording_generators(), log.ignoring(Exception, doing=f"importing {name}"):
         importlib.import_module(name)
+    for loaded in imports.installed_modules_after(count):
+        file = imports.file_of(sys.modules.get(loaded))
+        _file_stamps.setdefault(file, _stamp(file))
+
+
+def _stamp(file: str) -> tuple[int, int]:
+    try:
+        status = os.stat(file)
+    except OSError:
+        return 0, 0
+    return status.st_mtime_ns, status.st_size
+
+
+def is_outdated() -> bool:
+    """Whether the file of a module that was imported ahead has been edited since."""
+    return any(_stamp(file) != stamp for file, stamp in _file_stamps.items())
 
 
 def is_safe_to_fork() -> bool:
@@ -104,6 +142,8 @@ def become_fresh(env: Mapping[str, str]) -> None:
         del os.environ[name]
     os.environ.update({name: value for name, value in wanted.items() if os.environ.get(name) != value})
     multiprocessing.current_process().authkey = os.urandom(32)
+    for generator in _unseeded:
+        generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
     if torch := sys.modules.get("torch"):

@@ -108,6 +108,13 @@ def identity(pid: int | str) -> str:
     return f"{pid}-{int(fields[19])}" if fields and fields[0] != b"Z" else ""
 
 
+def started_at() -> float:
+    """When this process began, in seconds since the epoch. 0 where the system does not say."""
+    if not (fields := stat_fields("self")):
+        return 0.0
+    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + int(fields[19]) / os.sysconf("SC_CLK_TCK")
+
+
 def is_running(known: str) -> bool:
     return bool(known) and identity(known.partition("-")[0]) == known
 
@@ -120,11 +127,11 @@ def _parents() -> dict[int, int]:
     return {int(pid): int(parent) for pid, parent in map(str.split, table.splitlines())}
 
 
-def descendants() -> list[int]:
+def descendants(root: int | None = None) -> list[int]:
     children: dict[int, list[int]] = {}
     for pid, parent in _parents().items():
         children.setdefault(parent, []).append(pid)
-    found = children.pop(os.getpid(), [])
+    found = children.pop(root or os.getpid(), [])
     for pid in found:
         found.extend(children.pop(pid, []))
     return found
@@ -136,17 +143,32 @@ def send_signal(pids: list[int], number: int) -> None:
             os.kill(pid, number)
 
 
-def reap() -> tuple[dict[int, int], bool]:
-    """The exit codes of children that have ended, and whether any child remains."""
+def reap(*, continue_stopped: bool = False) -> tuple[dict[int, int], bool]:
+    """Return the exit codes of children that have ended, and whether any child remains."""
     codes: dict[int, int] = {}
     while True:
         try:
-            pid, status = os.waitpid(-1, os.WNOHANG)
+            pid, status = os.waitpid(-1, os.WNOHANG | (os.WUNTRACED if continue_stopped else 0))
         except ChildProcessError:
             return codes, False
         if not pid:
             return codes, True
-        codes[pid] = os.waitstatus_to_exitcode(status)
+        if os.WIFSTOPPED(status):
+            send_signal([pid], signal.SIGCONT)
+        else:
+            codes[pid] = os.waitstatus_to_exitcode(status)
+
+
+def continue_helpers_of(host: str) -> None:
+    """Undo a SIGSTOP of the warm processes that were started for `host`, and of their spare agents."""
+    for pid in _parents():
+        with contextlib.suppress(OSError):
+            if stat_fields(pid)[:1] == [b"T"] and Path(f"/proc/{pid}/cmdline").read_bytes().endswith(
+                f"\0{host}\0".encode()
+            ):
+                name = Path(f"/proc/{pid}/comm").read_text()
+                if name.startswith(("python", "stm-")) and not name.startswith("stm-rank"):
+                    os.kill(pid, signal.SIGCONT)
 
 
 def end_descendants(patience: float = 10.0) -> None:

@@ -62,12 +62,3 @@ def receive_descriptors(connection: Connection) -> list[int]:
     if not marker:
         raise EOFError
     return descriptors
-
-
-def hang_up(connection: Connection) -> None:
-    """Wake whoever is blocked on `connection`, here and at the other end. Closing it would not."""
-    try:
-        with as_socket(connection) as channel:
-            channel.shutdown(socket.SHUT_RDWR)
-    except OSError:
-        pass

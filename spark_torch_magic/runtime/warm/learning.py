@@ -5,18 +5,25 @@ A scout, which is a throwaway fork, imports them first. Only what it found harml
 
 from __future__ import annotations
 
+import logging
 import os
+import pickle
+import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
 
 from ..rank.patches.lightning import RANK_READERS
-from ..system import log, preload, processes, wire
+from ..system import log, preload, process_settings, processes, wire
 from ..system.environment import RANK_VARIABLES
 
 # These probe accelerators or hold native state in ways that a scout cannot see.
 _NEVER = {"deepspeed", "jax", "jaxlib", "keras", "tensorflow", "tf_keras", "mpi4py", "pyspark", "grpc"}
+
+
+# What these draw only names the session in telemetry, or is a key that a fork must share.
+_HARMLESS_DRAWS = {"diffusers", "huggingface_hub", "multiprocess", "multiprocessing", "transformers"}
 
 
 def _package(module: str) -> str:
@@ -36,6 +43,34 @@ def _load(module: str) -> None:
         preload.load(module)
     finally:
         del vars(os.environ)["get"]
+
+
+def _count_draws() -> list[str]:
+    """Return a list that gets the name of each package that asks the system for random bytes. For a scout only."""
+    packages: list[str] = []
+    real = os.urandom
+
+    def urandom(size: int) -> bytes:
+        frame = sys._getframe(1)
+        while frame.f_back and _package(frame.f_globals.get("__name__", "")) in ("random", "secrets", "uuid"):
+            frame = frame.f_back
+        if (package := _package(frame.f_globals.get("__name__", ""))) not in _HARMLESS_DRAWS:
+            packages.append(package)
+        return real(size)
+
+    vars(os)["urandom"] = vars(random)["_urandom"] = urandom  # numpy's generators are seeded through the second.
+    return packages
+
+
+def _process_state() -> object:
+    """What an import may change for the whole process."""
+    streams = [random.getstate()]
+    if numpy_random := sys.modules.get("numpy.random"):
+        streams.append(pickle.dumps(numpy_random.get_state()))  # type: ignore[arg-type]
+    if torch := sys.modules.get("torch"):
+        streams.append(torch.get_rng_state().tolist())
+    settings = repr(process_settings.read_changed()), process_settings.read_limits(), os.getcwd()
+    return streams, settings, logging.root.level, list(logging.root.handlers)
 
 
 class Learner:
@@ -92,15 +127,18 @@ class Learner:
         processes.take_name("scout")
         os.nice(10)
         self._in_scout()
-        files, printed = preload.open_files(), os.fstat(2).st_size
+        files, printed, draws = preload.open_files(), os.fstat(2).st_size, _count_draws()
         for position, name in enumerate(self._wanted):
             loaded = set(sys.modules) if name not in sys.modules else None
+            before = _process_state() if loaded else None
             _load(name)
             if loaded is not None and not (
                 preload.is_safe_to_fork()
                 and preload.open_files() <= files  # Every rank would share a file or socket.
                 and os.fstat(2).st_size == printed  # A warm run would not show the message.
                 and not preload.reads_rank_variables()
+                and not draws  # Every rank of every job would have the same numbers.
+                and _process_state() == before  # Jobs that never import it would be changed too.
                 and self._refused.isdisjoint(map(_package, sys.modules.keys() - loaded))
             ):
                 report.send(([n for n in self._wanted[:position] if _package(n) != _package(name)], _package(name)))

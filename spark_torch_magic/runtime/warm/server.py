@@ -65,7 +65,7 @@ class _Server:
         self._learner = Learner(in_scout=self._close)
 
     def serve(self, idle_timeout: float) -> None:
-        signal.signal(signal.SIGCHLD, lambda *_: processes.reap())
+        signal.signal(signal.SIGCHLD, lambda *_: processes.reap(continue_stopped=True))
         learner, last_used = self._learner, time.monotonic()
         while (self._listener or self._owners) and time.monotonic() < last_used + idle_timeout:
             # Frozen objects are left alone by a fork's collector, so their pages stay shared.

@@ -49,8 +49,8 @@ _watcher = _ImportWatcher()
 def when_imported(name: str, apply: Callable[[ModuleType], None], *, otherwise: str, is_optional: bool = False) -> None:
     """Patch a module now if it is loaded, or else as soon as somebody imports it.
 
-    `otherwise` tells the user what goes wrong without the patch. An optional module is one that only some versions
-    of its library have.
+    `otherwise` tells the user what goes wrong without the patch, if anything does. An optional module is one that
+    only some versions of its library have.
     """
     patch = _Patch(apply, otherwise, is_optional)
     if name in sys.modules:
@@ -107,6 +107,8 @@ def _warn(patch: _Patch, name: str, problem: str) -> None:
         + f" is not as spark_torch_magic expects ({name}: {problem}), so {patch.otherwise}."
     )
     log.debug(text)
+    if not patch.otherwise:
+        return
     if uplink.current is None:
         print(text, file=sys.stderr)
     uplink.notify(text)

@@ -2,6 +2,7 @@
 
 - `init_process_group` accepts that a cell has a group already, and always meets at the agent's store, under a prefix
   of its own. So code written for a script, or for another launcher's port, runs unchanged.
+- A group of other processes, as from `mp.spawn`, serves the port that it asks for.
 - Every group is kept alive, since freeing one can deadlock.
 - A group that asks for "nccl" gets gloo beside it in a cell, and in its place where ranks share a GPU.
 """
@@ -11,21 +12,26 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import multiprocessing
 import os
+import urllib.parse
 from datetime import timedelta
 from types import ModuleType
 from typing import Any
 
 from ...protocol.plan import GPU_BACKEND
+from ...system import processes
 from .. import groups
 from .applying import expect_parameters, replace, when_imported
 
 _DEFAULT_TIMEOUT = timedelta(minutes=30)
+_NO_OWN_GROUP = "a cell cannot call init_process_group itself"
 
 
 def install(shares_gpu: bool) -> None:
     groups.remember_store_address()
-    when_imported("torch.distributed", _patch_init, otherwise="a cell cannot call init_process_group itself")
+    when_imported("torch.distributed", functools.partial(_patch_init, rank_pid=os.getpid()), otherwise=_NO_OWN_GROUP)
+    vars(multiprocessing.current_process())["_config"]["spark_torch_magic"] = _Heirloom()
     otherwise = "freeing a DDP model may hang, and GPU groups take no CPU tensors"
     when_imported("torch.distributed", functools.partial(_patch_making, shares_gpu=shares_gpu), otherwise=otherwise)
 
@@ -55,7 +61,7 @@ def _patch_making(dist: ModuleType, shares_gpu: bool) -> None:
     c10d._new_process_group_helper = new_group
 
 
-def _patch_init(dist: ModuleType) -> None:
+def _patch_init(dist: ModuleType, rank_pid: int) -> None:
     if not dist.is_available():
         return
     real = dist.distributed_c10d.init_process_group
@@ -65,29 +71,81 @@ def _patch_init(dist: ModuleType) -> None:
     @functools.wraps(real)
     def init_process_group(*args: Any, **kwargs: Any) -> None:
         options = dict(signature.bind(*args, **kwargs).arguments)
+        is_rank = os.getpid() == rank_pid
         if groups.made_for_cell is not None and groups.made_for_cell is dist.group.WORLD:
             groups.made_for_cell = None
-            if _asks_for_nothing_new(dist, options):
+            if is_rank and _asks_for_nothing_new(dist, options):
                 return
             dist.destroy_process_group()
         address = groups.store_address
-        by_env = options.get("store") is None and options.get("init_method") in (None, "env://")
-        if (
-            address
-            and by_env
-            and not dist.is_initialized()
-            and options.get("world_size", -1) in (-1, address.world_size)
-        ):
+        if address is None or dist.is_initialized() or (place := _meeting_place(options)) is None:
+            real(**options)
+        elif (is_rank or place[1] == address.port) and options.get("world_size", -1) in (-1, address.world_size):
             # Without a prefix of its own, a second group would read the first one's stale addresses.
-            prefix = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(generations)}"
-            store = groups.connect_to_store(address, prefix, options.get("timeout") or _DEFAULT_TIMEOUT)
-            options.update(store=store, init_method=None, world_size=address.world_size)
-            if options.get("rank", -1) == -1:
-                options["rank"] = address.rank
-        real(**options)
+            real(**_at_the_agents_store(options, address, next(generations)))
+        else:
+            if is_rank:
+                _refuse_absent_peers(options, address, place[0])
+            # Otherwise torch expects an agent at that port too, and nobody serves it.
+            os.environ["TORCHELASTIC_USE_AGENT_STORE"] = str(place[1] == address.port)
+            try:
+                real(**options)
+            finally:
+                os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
 
     for module in (dist.distributed_c10d, dist):
         replace(module, "init_process_group", init_process_group)
+
+
+def _meeting_place(options: dict[str, Any]) -> tuple[str, int] | None:
+    """The host and port that a call asks for, or None if it brings a store or a file."""
+    url = urllib.parse.urlparse(options.get("init_method") or "env://")
+    if options.get("store") is not None or url.scheme not in ("env", "tcp"):
+        return None
+    for name, value in urllib.parse.parse_qsl(url.query):
+        if name in ("rank", "world_size"):
+            options[name] = int(value)
+    if url.scheme == "tcp":
+        return url.hostname or "", url.port or 0
+    port = os.environ.get("MASTER_PORT", "")
+    return os.environ.get("MASTER_ADDR", ""), int(port) if port.isdecimal() else 0
+
+
+def _at_the_agents_store(options: dict[str, Any], address: groups.StoreAddress, generation: int) -> dict[str, Any]:
+    prefix = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{generation}"
+    store = groups.connect_to_store(address, prefix, options.get("timeout") or _DEFAULT_TIMEOUT)
+    rank = address.rank if options.get("rank", -1) == -1 else options["rank"]
+    if store.add(f"taken/{rank}", 1) > 1:
+        raise ValueError(f"Two ranks call init_process_group with rank={rank}. Leave `rank` out, or give each its own.")
+    return {**options, "store": store, "init_method": None, "world_size": address.world_size, "rank": rank}
+
+
+def _refuse_absent_peers(options: dict[str, Any], address: groups.StoreAddress, host: str) -> None:
+    """torch would wait half an hour for them."""
+    size = options.get("world_size", -1)
+    if (
+        size > address.world_size
+        and host in ("localhost", "127.0.0.1", "::1", address.host)
+        and not processes.descendants()
+    ):
+        raise ValueError(
+            f"init_process_group waits for world_size={size} processes, and this job has {address.world_size}. "
+            f"Pass -n {size}, or leave out `world_size` and `rank`."
+        )
+
+
+class _Heirloom:
+    """Goes along with every process that multiprocessing spawns, and patches `init_process_group` there."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _install_in_child, (groups.store_address,)
+
+
+def _install_in_child(address: groups.StoreAddress | None) -> _Heirloom:
+    if groups.store_address is None:
+        groups.store_address = address
+        when_imported("torch.distributed", functools.partial(_patch_init, rank_pid=0), otherwise=_NO_OWN_GROUP)
+    return _Heirloom()
 
 
 def _asks_for_nothing_new(dist: ModuleType, options: dict[str, Any]) -> bool:

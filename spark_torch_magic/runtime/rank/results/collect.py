@@ -7,20 +7,28 @@ import difflib
 import functools
 import os
 import sys
+from importlib import machinery
+from pathlib import Path
 from typing import IO, Any
 
 from ...pickling import blame, payload, reducers
-from ...protocol.messages import Notice, Returned, Run, file_name
-from .. import current, tensorflow_workers
+from ...protocol.messages import Notice, Returned, Run, Task, file_name
+from ...system import disk, imports
+from .. import current, tensorflow_workers, training_api
 from ..uplink import Uplink
 from . import gather, sharded, unwrap
+
+TRAINER_REMEDY = "Ask for what you need of it instead, such as the model, or `history = {name}.state.log_history`."
 
 
 class _ResultWriter(payload.Writer):
     """Pickles results without their wrappers, and with whole tensors in place of sharded ones."""
 
-    def __init__(self, file: IO[bytes] | None, whole: dict[int, Any]) -> None:
-        super().__init__(file, payload.Context(originals=current.task.manifest.originals))
+    sends_parameter_gradients = False  # They would double the size of every model.
+
+    def __init__(self, file: IO[bytes] | None, whole: dict[int, Any], shares_files: bool = False) -> None:
+        super().__init__(file, payload.Context(originals=current.task.manifest.originals, shares_files=shares_files))
+        self.packages: set[str] = set()  # Those that the kernel will have to import.
         self._whole = whole
 
     def reducer_override(self, item: Any) -> Any:
@@ -30,7 +38,10 @@ class _ResultWriter(payload.Writer):
             # Pickled as the item itself, not as an argument, so that its parts may refer back to it.
             make, arguments, *rest = reducers.reduce(copy) or copy.__reduce_ex__(5)
             return functools.partial(make), arguments, *rest  # pickle would check a bare `__newobj__`'s class.
-        return super().reducer_override(item)
+        reduced = super().reducer_override(item)
+        if reduced is NotImplemented and payload.is_definition(item):
+            self.packages.add(str(item.__module__).partition(".")[0])
+        return reduced
 
 
 def collect(run: Run, namespace: dict[str, Any], line: Uplink) -> Returned:
@@ -44,7 +55,13 @@ def collect(run: Run, namespace: dict[str, Any], line: Uplink) -> Returned:
     whole = gather.whole_tensors(run.id, namespace, [*task.out, *task.gather], values)
     if line.rank and tensorflow_workers.has_peers():
         _read_along([namespace[name] for name in task.out if name in namespace])
-    return _write_all(file_name(run.id, f"result-{line.rank}.bin"), values, problems, whole, line)
+    file = file_name(run.id, f"result-{line.rank}.bin")
+    try:
+        return disk.with_room(lambda: _write_all(file, values, problems, whole, line, task), training_api.ask_for_room)
+    except OSError as error:  # No failure of the task, which a restart would repeat.
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(os.path.join(line.folder, file))
+        return Returned(line.rank, "", {"": f"its values could not be written: {disk.explain(error, line.folder)}"})
 
 
 def _read_along(values: list[Any]) -> None:
@@ -55,15 +72,17 @@ def _read_along(values: list[Any]) -> None:
 
 
 def _write_all(
-    file: str, values: dict[str, Any], problems: dict[str, str], whole: dict[int, Any], line: Uplink
+    file: str, values: dict[str, Any], problems: dict[str, str], whole: dict[int, Any], line: Uplink, task: Task
 ) -> Returned:
     as_weights: dict[str, str] = {}
     while values:
-        name, problem = _write(os.path.join(line.folder, file), values, whole)
+        with open(os.path.join(line.folder, file), "wb") as target:
+            writer = _ResultWriter(target, whole, task.shares_files)
+            name, problem = _write(writer, values)
         if not problem:
             for notice in [text for name, text in as_weights.items() if name in values]:
                 line.send(Notice(notice))
-            return Returned(line.rank, file, problems)
+            return Returned(line.rank, file, problems, _found_on_the_way(writer.packages - task.module_files.keys()))
         if name not in as_weights and sharded.may_exist():
             as_weights[name] = f"`{_shown(name)}` came back with a full state dict in place of its model: {problem}."
             values[name] = unwrap.with_state_dicts(values[name])
@@ -74,18 +93,39 @@ def _write_all(
     return Returned(line.rank, "", problems)
 
 
-def _write(path: str, values: dict[str, Any], whole: dict[int, Any]) -> tuple[str, str]:
-    with open(path, "wb") as file:
-        writer = _ResultWriter(file, whole)
-        for name, value in values.items():
-            try:
-                writer.add(name, value)
-            except unwrap.Fragment as error:
-                return name, f"`{_shown(name)}` {error}"
-            except payload.Unsendable as error:
-                return name, blame.explain(_shown(name), value, error)
-        writer.finish()
+def _write(writer: _ResultWriter, values: dict[str, Any]) -> tuple[str, str]:
+    """Write every value, or return the name of the first that cannot be, and why."""
+    for name, value in values.items():
+        try:
+            writer.add(name, value)
+        except unwrap.Fragment as error:
+            return name, f"`{_shown(name)}` {error}"
+        except payload.Unsendable as error:
+            if imports.is_a(value, "transformers.trainer", "Trainer"):
+                remedy = TRAINER_REMEDY.format(name=_shown(name)).removesuffix(".")
+                return name, f"`{_shown(name)}` is a Trainer, which cannot leave its rank. {remedy}"
+            return name, f"{blame.explain(_shown(name), value, error)}. Ask for the parts that you need instead"
+    writer.finish()
     return "", ""
+
+
+def _found_on_the_way(packages: set[str]) -> dict[str, tuple[str, bytes]]:
+    """Return the loaded modules of packages that only the task itself made importable, as `trust_remote_code` does."""
+    foreign = {
+        name
+        for name in packages - {"__main__", "spark_torch_magic", *sys.stdlib_module_names}
+        if not imports.is_installed(imports.file_of(sys.modules.get(name)))
+        and machinery.PathFinder.find_spec(name, current.search_path) is None
+    }
+    found = {}
+    for name, module in sys.modules.copy().items() if foreign else ():
+        if (
+            name.partition(".")[0] in foreign
+            and (file := imports.file_of(module)).endswith(".py")
+            and os.path.isfile(file)
+        ):
+            found[name] = (file, Path(file).read_bytes())
+    return found
 
 
 def _shown(name: str) -> str:

@@ -1,0 +1,56 @@
+"""What earlier cells did to the notebook's process, where only their text can tell."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from .scopes import Definition, dotted_name
+
+_WORTH_PARSING = re.compile(r"seed|umask|setrlimit|\.\w+(\[.*\])?\s*[-+*/|]?=[^=]")
+
+
+class Deeds(NamedTuple):
+    """The dotted names that cells have called, and those of the attributes that they have assigned to."""
+
+    calls: frozenset[str] = frozenset()
+    assigned: frozenset[str] = frozenset()
+
+
+def read_deeds(cells: Iterable[str]) -> Deeds:
+    found = [_deeds_of(cell) for cell in cells]
+    return Deeds(*(frozenset[str]().union(*column) for column in zip(Deeds(), *found, strict=True)))
+
+
+@functools.lru_cache(maxsize=10_000)
+def _deeds_of(cell: str) -> Deeds:
+    if not _WORTH_PARSING.search(cell):
+        return Deeds()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            tree = ast.parse(cell)
+        except (SyntaxError, ValueError, RecursionError):
+            return Deeds()
+    calls, assigned = set(), set()
+    for node in _run_at_once(tree):
+        if isinstance(node, ast.Call):
+            calls.add(dotted_name(node))
+        elif isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
+            target: ast.expr = node
+            while isinstance(target, ast.Subscript):
+                target = target.value
+            if isinstance(target, ast.Attribute):
+                assigned.add(dotted_name(target))
+    return Deeds(frozenset(calls), frozenset(assigned))
+
+
+def _run_at_once(tree: ast.AST) -> Iterator[ast.AST]:
+    pending = [tree]
+    while pending:
+        yield (node := pending.pop())
+        pending += [child for child in ast.iter_child_nodes(node) if not isinstance(child, Definition | ast.Lambda)]

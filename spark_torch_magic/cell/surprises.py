@@ -1,0 +1,152 @@
+"""Notices about the notebook's process, where a job would otherwise differ from a plain cell and say nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+import types
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+
+from ..runtime.protocol.messages import Limits
+from ..runtime.protocol.plan import Plan
+from ..runtime.system import environment, process_settings
+from ..settings import Settings
+from . import history, own_modules
+from .notebook import Notebook
+from .submission import WatchedVariable
+
+_SEEDERS = r"manual_seed(_all)?|seed_everything|seed_all|set_seed|set_random_seed|fix_seed"
+_SEEDING_CALL = re.compile(rf"(torch\.(cuda\.|random\.)?)?manual_seed\w*|(\w+\.)*(random\.seed|(?!manual)({_SEEDERS}))")
+# What these assignments change follows by itself, or is the kernel's own.
+_FOLLOWS = re.compile(
+    r"(torch\.backends\.(cudnn\.(enabled|benchmark|deterministic|allow_tf32)|cuda\.matmul\.allow_tf32)"
+    r"|pandas\.options\..*|matplotlib\..*rcParams|os\.environ|sys\.(?!argv).*|(IPython|spark_torch_magic)\..*)"
+)
+# The variables that a library reads, though no code of the user's names them.
+_LIBRARY_VARIABLES = {
+    "HF_|TRANSFORMERS_|TOKENIZERS_|ACCELERATE_": {"transformers", "datasets", "huggingface_hub", "accelerate", "peft"},
+    "WANDB_": {"wandb", "transformers", "lightning"},
+    "MLFLOW_": {"mlflow", "transformers", "lightning"},
+    "TF_|KERAS_": {"tensorflow", "keras", "tf_keras"},
+    "NCCL_|GLOO_|TORCH_|PYTORCH_|CUBLAS_|CUDA_LAUNCH": None,  # Every job.
+}
+_SET_BY_US = {*environment.RANK_VARIABLES, "CUDA_VISIBLE_DEVICES", "MPLBACKEND", "OMP_NUM_THREADS", "PYTHONUNBUFFERED"}
+
+
+class Inspection:
+    """Compares what a job's code mentions with the state of the notebook's process."""
+
+    def __init__(self, notebook: Notebook, codes: Iterable[types.CodeType], modules: Iterable[str], text: str) -> None:
+        """`text` is the source of the job's cell or file."""
+        self._notebook = notebook
+        self._text = text
+        self._deeds = history.read_deeds(notebook.cells())
+        self._own = own_modules.loaded_for(packages := {name.partition(".")[0] for name in modules if name})
+        self._packages = packages | {name.partition(".")[0] for name in self._own}
+        self._words = _words_in(codes).union(*map(own_modules.words_of, self._own.values()))
+
+    def notices(self, plan: Plan, settings: Settings) -> list[str]:
+        """For a cell or a function. A file is a program of its own, and expects none of this."""
+        found = [*self._about_modules(), *self._about_torch()]
+        if settings.seed is None and self._is_notebook_seeded() and not self._mentions_seeding():
+            found.append(
+                "The notebook is seeded and this job is not, so each rank and run draws other random numbers, for "
+                "random_split too. Pass --seed N (seed=N), or seed in the code that the ranks run."
+            )
+        if not plan.shares_files and self._has_called("setrlimit") and "setrlimit" not in self._words:
+            found.append("The notebook's resource limits do not reach the executors. Call setrlimit in the cell.")
+        return found
+
+    def limits(self, plan: Plan) -> Limits:
+        """Executors keep their own, but for what the notebook has set on purpose."""
+        if not plan.on_spark or (plan.shares_files and self._has_called("setrlimit")):
+            return process_settings.read_limits()
+        return Limits(process_settings.read_umask() if self._has_called("umask") else None)
+
+    def watched_variables(self, plan: Plan, settings: Settings) -> dict[str, WatchedVariable]:
+        """The notebook's environment variables that the job may read, and that nothing sends to the executors."""
+        if not plan.on_spark:
+            return {}
+        cells, inherited = "\n".join(self._notebook.cells()), _inherited_environment()
+        prefixes = "|".join(key for key, users in _LIBRARY_VARIABLES.items() if users is None or users & self._packages)
+        sent = {*settings.env, *_SET_BY_US, *environment.FOLLOWING_VARIABLES, *environment.assigned_in(self._text)}
+        names = [
+            name
+            for name in os.environ.keys() - sent
+            if (name in self._words and name != "_") or (re.match(prefixes, name) and name in cells)
+        ]
+        return {
+            name: WatchedVariable(digest, is_changed=os.fsencode(f"{name}={os.environ[name]}") not in inherited)
+            for name, digest in environment.digests(names).items()
+        }
+
+    def _has_called(self, function: str) -> bool:
+        return any(call.rpartition(".")[2] == function for call in self._deeds.calls)
+
+    def _is_notebook_seeded(self) -> bool:
+        # torch's own choice of seed has 64 bits.
+        by_hand = (torch := sys.modules.get("torch")) is not None and torch.initial_seed() < 1 << 32
+        return by_hand or any(map(_SEEDING_CALL.fullmatch, self._deeds.calls))
+
+    def _mentions_seeding(self) -> bool:
+        return {"random", "seed"} <= self._words or any(
+            re.fullmatch(_SEEDERS, word) for word in self._words if "seed" in word
+        )
+
+    def _about_modules(self) -> Iterator[str]:
+        reassigned = set()
+        for target in sorted(self._deeds.assigned):
+            first, _, rest = target.partition(".")
+            root = self._notebook.namespace.get(first)
+            if not issubclass(type(root), types.ModuleType | type) or re.search(
+                rf"\b{re.escape(target)}\b[^=\n]*=[^=]", self._text
+            ):
+                continue
+            home = root.__name__ if isinstance(root, types.ModuleType) else root.__module__
+            is_used = home.partition(".")[0] in self._packages
+            if home == "sys":
+                is_used = len(sys.argv) > 1 and not self._words.isdisjoint({"argv", "parse_args", "parse_known_args"})
+            if is_used and home != "__main__" and not _FOLLOWS.fullmatch(f"{home}.{rest}"):
+                reassigned.add(home)
+                yield f"Ranks import {home} afresh, without the notebook's change to `{target}`. Make it in the cell."
+        for name, module in self._own.items():
+            if name not in reassigned and own_modules.is_outdated(module):
+                yield (
+                    f"The ranks run {name} as its file is now, but the notebook still has an older version. Use "
+                    f"importlib.reload({name}) or %autoreload, so that both run the same code."
+                )
+
+    def _about_torch(self) -> Iterator[str]:
+        """These two do not follow: they would stop a training cell, or put all ranks' tensors on one GPU."""
+        if (torch := sys.modules.get("torch")) is None:
+            return
+        if not torch.is_grad_enabled() and self._words.isdisjoint({"set_grad_enabled", "no_grad", "inference_mode"}):
+            yield "Gradients are off in the notebook, and on in this job. Call torch.set_grad_enabled in the cell."
+        holder = vars(torch).get("_GLOBAL_DEVICE_CONTEXT")  # `get_default_device` may start CUDA.
+        default = getattr(getattr(holder, "device_context", holder), "device", "cpu")
+        if str(default) != "cpu" and "set_default_device" not in self._words:
+            yield f"The notebook's default device, {default}, does not follow. Call set_default_device in the cell."
+
+
+def _words_in(codes: Iterable[types.CodeType]) -> set[str]:
+    """The names and the strings in some code."""
+    pending: list[object] = list(codes)
+    words: set[str] = set()
+    for item in pending:
+        if isinstance(item, types.CodeType):
+            words.update(item.co_names)
+            pending += item.co_consts
+        elif isinstance(item, tuple | frozenset):
+            pending += item
+        elif isinstance(item, str):
+            words.update([item, *re.findall(r"\$\{?(\w+)", item)])
+    return words
+
+
+def _inherited_environment() -> Collection[bytes]:
+    with contextlib.suppress(OSError):  # Only Linux keeps it.
+        return set(Path("/proc/self/environ").read_bytes().split(b"\0"))
+    return ()

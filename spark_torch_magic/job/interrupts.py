@@ -1,0 +1,67 @@
+"""Lets an interrupt land only where it cannot leave a job running unseen."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+
+class Interrupts:
+    """While entered, counts interrupts, and raises one only inside `allow`.
+
+    The handler that was there still runs, and a SIGINT counts only if that raises KeyboardInterrupt.
+    """
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._is_allowed = False
+        self._previous: Callable[..., object] | None = None
+
+    def __enter__(self) -> Interrupts:
+        if threading.current_thread() is threading.main_thread() and callable(
+            handler := signal.getsignal(signal.SIGINT)
+        ):
+            self._previous = handler
+            signal.signal(signal.SIGINT, self._hear)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._previous is not None:
+            signal.signal(signal.SIGINT, self._previous)
+
+    def _hear(self, *arguments: object) -> None:
+        assert self._previous is not None
+        try:
+            self._previous(*arguments)
+        except KeyboardInterrupt:
+            self.count += 1
+            if self._is_allowed:
+                self._is_allowed = False
+                raise
+
+    def allow(self, action: Callable[[], Result], known: int = 0) -> Result | None:
+        """Run `action`, unless or until there are more than `known` interrupts. It then returns None."""
+        try:
+            try:
+                self._is_allowed = True
+                if self.count == known:
+                    return action()
+            finally:
+                self._is_allowed = False
+        except KeyboardInterrupt:
+            self.count = max(self.count, known + 1)
+        except Exception:
+            if self.count == known:  # Otherwise some library has turned the interrupt into this.
+                raise
+        return None
+
+
+def plain_interrupt(text: str = "") -> KeyboardInterrupt:
+    """Make a KeyboardInterrupt that IPython shows without our frames."""
+    error = KeyboardInterrupt(*filter(None, [text]))
+    vars(error)["_render_traceback_"] = lambda: [f"\x1b[31mKeyboardInterrupt\x1b[0m{text and ': '}{text}"]
+    return error

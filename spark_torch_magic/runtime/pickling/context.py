@@ -1,0 +1,36 @@
+"""What the two sides of a payload have in common, and how the functions that rebuild its values find that."""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+@dataclass(frozen=True)
+class Context:
+    """What both sides have already, and so travels by reference."""
+
+    # Functions whose globals are this dict get the other side's, so that all code shares one namespace.
+    namespace: dict[str, Any] | None = None
+    # Notebook classes and functions. Loading a copy of a class would overwrite the original's methods.
+    originals: Sequence[Any] = ()
+    device: str = "cpu"
+    shares_files: bool = False  # A path surely means the same file on both sides.
+    notify: Callable[[str], None] = print  # Takes a line for the user.
+
+
+class Piece(NamedTuple):
+    """The loaded memory of one array or storage."""
+
+    owner: Any  # A buffer, or a torch storage that is all its own.
+    offset: int
+    is_packed: bool = False  # An array's elements in C order, without the gaps that it had.
+    is_frozen: bool = False  # A copy in place of a mapped file, so a write would be lost.
+    path: str = ""  # Of the file that `owner` maps.
+    file_offset: int = 0
+
+
+# While a value is being loaded: its context, and the pieces by their numbers.
+loading: contextvars.ContextVar[tuple[Context, Sequence[Piece]]] = contextvars.ContextVar("loading")

@@ -1,0 +1,43 @@
+"""A full temporary folder: making room in it, and saying what to do if that is not enough."""
+
+from __future__ import annotations
+
+import errno
+import os
+import socket
+from collections.abc import Callable
+from typing import TypeVar
+
+Result = TypeVar("Result")
+# Each frees what it can do without, and returns whether there was anything. The kernel's logs are one.
+reclaimers: list[Callable[[], bool]] = []
+
+
+def is_full(error: BaseException | None) -> bool:
+    """Whether this error, or one behind it, is for want of space."""
+    while error is not None and getattr(error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
+        error = error.__context__
+    return error is not None
+
+
+def reclaim() -> bool:
+    return any([reclaimer() for reclaimer in reclaimers])  # noqa: C419  All of them.
+
+
+def with_room(write: Callable[[], Result], make_room: Callable[[], bool] = reclaim) -> Result:
+    """Call `write`, and once more if the disk was full and room could be made."""
+    try:
+        return write()
+    except Exception as error:
+        if not (is_full(error) and make_room()):
+            raise
+    return write()
+
+
+def explain(error: OSError, gang_folder: str) -> str:
+    if not is_full(error):
+        return str(error)
+    return (
+        f"The temporary folder {os.path.dirname(gang_folder)} on {socket.gethostname()} is full ({error.strerror}). "
+        "Free some space there, or choose another: TMPDIR for the kernel, spark.local.dir for executors."
+    )

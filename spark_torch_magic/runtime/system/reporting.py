@@ -1,0 +1,157 @@
+"""The user's logging and warning filters, read as plain data in the kernel and set up again on a rank."""
+
+from __future__ import annotations
+
+import builtins
+import fcntl
+import logging
+import os
+import pickle
+import re
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from . import imports, log
+
+# Their loggers, under whatever name, are the kernel's own business.
+_KERNELS_PACKAGES = ("ipykernel", "IPython", "py4j", "pyspark", "spark_torch_magic", "tornado", "traitlets")
+WarningFilter = tuple[str, Any, tuple[str, str], Any, int]  # With the category as its module and name.
+
+
+class HandlerSpec(NamedTuple):
+    """One logging handler."""
+
+    kind: str  # "stdout", "stderr", "null", "file", or the name of a class that cannot follow.
+    level: int
+    layout: bytes  # Its formatter and filters, pickled.
+    path: str = ""
+    encoding: str | None = None
+
+
+class LoggerSpec(NamedTuple):
+    """One logger. The root's name is empty."""
+
+    name: str
+    level: int
+    propagates: bool
+    is_disabled: bool
+    handlers: list[HandlerSpec]
+    module: str  # The one whose import may set it up again, if any.
+    is_a_librarys: bool
+
+
+def read_loggers(shares_files: bool) -> list[LoggerSpec]:
+    specs = []
+    for name, logger in [("", logging.root), *logging.root.manager.loggerDict.copy().items()]:
+        if not isinstance(logger, logging.Logger) or not (logger.level or logger.handlers or not name):
+            continue
+        package = name.partition(".")[0]
+        homes = [package, *(type(each.formatter).__module__.partition(".")[0] for each in logger.handlers if name)]
+        if any(home in _KERNELS_PACKAGES for home in homes):
+            continue
+        module = next(
+            (each for each in (name, package, package.lower()) if each in sys.modules and each != "__main__"), ""
+        )
+        is_a_librarys = imports.is_installed(imports.file_of(sys.modules.get(module)))
+        # A library adds its own handlers on a rank too. A file is the user's doing.
+        handlers = [each for each in logger.handlers if not is_a_librarys or isinstance(each, logging.FileHandler)]
+        described = [_describe(handler, shares_files) for handler in handlers]
+        specs.append(
+            LoggerSpec(name, logger.level, logger.propagate, logger.disabled, described, module, is_a_librarys)
+        )
+    return specs
+
+
+def _describe(handler: logging.Handler, shares_files: bool) -> HandlerSpec:
+    layout = b""
+    with log.ignoring(Exception, doing="pickling a log formatter"):  # The user's own can raise anything.
+        layout = cloudpickle.dumps((handler.formatter, handler.filters))
+    if isinstance(handler, logging.FileHandler) and shares_files:
+        if handler.stream is not None and not handler.stream.closed:
+            # Opened with "w", the notebook's next line would overwrite those of the ranks.
+            fcntl.fcntl(handler.stream, fcntl.F_SETFL, fcntl.fcntl(handler.stream, fcntl.F_GETFL) | os.O_APPEND)
+        return HandlerSpec("file", handler.level, layout, handler.baseFilename, handler.encoding)
+    kind = "null" if isinstance(handler, logging.NullHandler) else type(handler).__name__
+    if type(handler) is logging.StreamHandler:
+        stream = str(getattr(handler.stream, "name", "")).strip("<>")
+        kind = stream if stream in ("stdout", "stderr") else kind
+    return HandlerSpec(kind, handler.level, layout)
+
+
+def write_logger(spec: LoggerSpec, notify: Callable[[str], None]) -> None:
+    logger, package = logging.getLogger(spec.name or None), spec.module.partition(".")[0]
+    # Like TORCH_LOGS or TRANSFORMERS_VERBOSITY, which the job may have been given.
+    has_variable = spec.is_a_librarys and any(
+        re.match(rf"{package.upper()}_(LOG|VERBOSITY)", name) for name in os.environ
+    )
+    if logger.level != spec.level and not has_variable:
+        logger.setLevel(spec.level)
+    handlers = [_build(handler, notify) for handler in spec.handlers]
+    if spec.is_a_librarys:
+        handlers += [each for each in logger.handlers if not (handlers and vars(each).get("_has_followed"))]
+    else:
+        logger.propagate, logger.disabled = spec.propagates, spec.is_disabled
+    logger.handlers[:] = handlers
+
+
+def _build(spec: HandlerSpec, notify: Callable[[str], None]) -> logging.Handler:
+    if spec.kind == "null":
+        return logging.NullHandler()
+    handler: logging.Handler = logging.StreamHandler(sys.stdout if spec.kind == "stdout" else sys.stderr)
+    if spec.kind == "file":
+        handler = logging.FileHandler(spec.path, "a", spec.encoding, delay=True)
+    vars(handler)["_has_followed"] = True
+    handler.setLevel(spec.level)
+    try:
+        handler.formatter, handler.filters = pickle.loads(spec.layout)
+    except (EOFError, ImportError, AttributeError):
+        handler.addFilter(_once(notify, "The notebook's log format cannot travel. Set up logging in the cell."))
+    if spec.kind not in ("stdout", "stderr", "file"):
+        text = f"Log lines go to the ranks' cards, not to the notebook's {spec.kind}. To use one, add it in the cell."
+        handler.addFilter(_once(notify, text))
+    return handler
+
+
+def _once(notify: Callable[[str], None], text: str) -> Callable[[object], bool]:
+    """Make a filter that passes every record, and gives a notice at the first."""
+    unsaid = [text]
+
+    def passes(_: object) -> bool:
+        while unsaid:
+            notify(unsaid.pop())
+        return True
+
+    return passes
+
+
+def read_warning_filters() -> list[WarningFilter]:
+    return [
+        (action, message, (category.__module__, category.__qualname__), module, line)
+        for action, message, category, module, line in list(warnings.filters)
+        if isinstance(category, type)
+    ]
+
+
+class _ByName(type):
+    """Makes categories that match by name, so that a filter needs no import of the library that it is about."""
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return any((each.__module__, each.__qualname__) == (cls.__module__, cls.__qualname__) for each in other.__mro__)
+
+
+def write_warning_filters(filters: list[WarningFilter]) -> None:
+    ours = list(warnings.filters)
+    theirs = [(action, message, _category(*category), *rest) for action, message, category, *rest in filters]
+    warnings.resetwarnings()  # This also forgets what has been shown.
+    # `--env PYTHONWARNINGS` comes first.
+    vars(warnings)["filters"][:] = dict.fromkeys([*ours, *theirs] if sys.warnoptions else [*theirs, *ours])
+
+
+def _category(module: str, name: str) -> Any:
+    if module == "builtins" and hasattr(builtins, name):
+        return getattr(builtins, name)
+    return _ByName(name, (Warning,), {"__module__": module, "__qualname__": name})

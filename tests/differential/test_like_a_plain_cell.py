@@ -1,0 +1,24 @@
+"""A distributed cell does what a plain cell would, or says why not. `frameworks/` runs the notebooks that need them."""
+
+from pathlib import Path
+
+import pytest
+from helpers.differential import assert_same_or_told, read_notebooks
+
+NOTEBOOKS = read_notebooks(*sorted(Path(__file__).parent.glob("*.ipy")))
+PLACES = [
+    pytest.param("local", marks=pytest.mark.slow),
+    pytest.param("cold", marks=[pytest.mark.slow, pytest.mark.long]),
+    pytest.param("spark-cluster", marks=pytest.mark.spark),
+]
+
+
+@pytest.mark.parametrize("_any_place", PLACES, indirect=True)
+@pytest.mark.parametrize("notebook", NOTEBOOKS)
+def test_a_notebook(_any_place, notebook, tmp_path):
+    assert_same_or_told(_any_place, notebook, tmp_path)
+    _any_place.assert_idle()
+
+
+def test_there_are_enough():
+    assert len(NOTEBOOKS) >= 40
