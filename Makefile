@@ -4,6 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 INSTALL := -m pip install --quiet --no-compile --constraint constraints.txt
 ASIDE := $(BIN)/python -m pip install --quiet --no-compile --upgrade --no-deps --target
 FRAMEWORKS := $(CURDIR)/.venv-frameworks/bin
+PYTEST := pytest --numprocesses 2 --dist loadgroup
 # Outputs are compared, so a first download must not draw bars.
 NBVAL := HF_HUB_DISABLE_PROGRESS_BARS=1 JAVA_TOOL_OPTIONS=-XX:TieredStopAtLevel=1 \
 	pytest --nbval --nbval-current-env --nbval-sanitize-with example_notebooks/sanitize.cfg
@@ -13,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export IPYKERNEL6_PATH := $(CURDIR)/.venv/ipykernel6
 export PYSPARK_CLIENT_PATH := $(CURDIR)/.venv/pyspark-client
 
-.PHONY: demo lab test quick lint soak faults coverage bench test-frameworks test-spark35 test-platforms test-torches test-gpu
+.PHONY: demo lab test test-long quick lint soak faults coverage bench test-frameworks test-spark35 test-platforms test-torches test-gpu
 .SECONDARY:
 
 demo: .venv/demo.stamp
@@ -24,10 +25,14 @@ lab: .venv/demo.stamp
 
 test: lint
 	$(NBVAL) --numprocesses 2 --dist loadscope $(wildcard example_notebooks/0[1-5]*.ipynb)
-	pytest --numprocesses 2 --dist loadgroup
+	$(PYTEST) -m "not long"
+
+test-long: .venv/peers.stamp .venv-frameworks/stamp
+	$(PYTEST) -m long
+	PATH="$(FRAMEWORKS):$$PATH" $(PYTEST) tests/frameworks -m long
 
 quick: lint
-	pytest -m "not (slow or spark or browser)"
+	$(PYTEST) -m "not (slow or long or spark or browser)"
 
 lint: .venv/peers.stamp
 	ruff check .
@@ -39,8 +44,8 @@ soak: .venv/peers.stamp
 	pytest tests/campaigns/soak.py
 
 test-frameworks: .venv-frameworks/stamp .venv/peers.stamp
-	PATH="$(FRAMEWORKS):$$PATH" pytest tests/frameworks
-	PATH="$(FRAMEWORKS):$$PATH" $(NBVAL) $(wildcard example_notebooks/0[6-9]*.ipynb)
+	PATH="$(FRAMEWORKS):$$PATH" $(PYTEST) tests/frameworks -m "not long"
+	PATH="$(FRAMEWORKS):$$PATH" $(NBVAL) --numprocesses 2 --dist loadscope $(wildcard example_notebooks/0[6-9]*.ipynb)
 
 bench: .venv/peers.stamp
 	python benchmarks/launch.py
@@ -48,29 +53,29 @@ bench: .venv/peers.stamp
 	python benchmarks/loader.py
 
 faults: .venv/peers.stamp
-	pytest tests/campaigns/faults.py
+	$(PYTEST) --quiet tests/campaigns/faults.py
 
 # Tracing slows the ranks, so a test that fails here need not be at fault.
 coverage: .venv/peers.stamp
 	rm -rf .venv/coverage && mkdir .venv/coverage
-	-COVERAGE_FILE=$(CURDIR)/.venv/coverage/data coverage run -m pytest --numprocesses 2 --dist loadgroup
+	-COVERAGE_FILE=$(CURDIR)/.venv/coverage/data coverage run -m $(PYTEST) -m "not long"
 	coverage combine --quiet --data-file .venv/coverage/data .venv/coverage
 	coverage report --data-file .venv/coverage/data --show-missing --skip-covered --ignore-errors
 
 # `make test-platforms PLATFORMS=colab` tests one.
 PLATFORMS ?= databricks or colab
 test-platforms: .venv/test.stamp
-	pytest --numprocesses 2 --dist loadgroup tests/platforms -k "$(PLATFORMS)"
+	$(PYTEST) tests/platforms -k "$(PLATFORMS)"
 
 test-torches: .venv/test.stamp
-	pytest --numprocesses 2 --dist loadgroup tests/platforms -k torch- -m "not spark"
+	$(PYTEST) tests/platforms -k torch- -m "not spark"
 
 test-gpu: .venv/test.stamp
 	pytest tests/gpu
 
 test-spark35: .venv/peers.stamp
 	$(ASIDE) .venv/pyspark35 pyspark==3.5.10 py4j==0.10.9.9 setuptools
-	PYTHONPATH=$(CURDIR)/.venv/pyspark35 pytest -m "spark and not connect and not namespaces"
+	PYTHONPATH=$(CURDIR)/.venv/pyspark35 pytest -m "spark and not (connect or namespaces or long)"
 
 .venv/pip.stamp:
 	$(PYTHON) -m venv .venv

@@ -1,4 +1,7 @@
+import collections
+
 import pytest
+from helpers.faults import COUNTS
 from helpers.kernels import Kernel
 from helpers.places import MASTERS, open_place
 from helpers.sparks import ConnectServer
@@ -14,6 +17,12 @@ PLACES = [
         for link in ("direct", "spark", "none")
     ),
 ]
+# These places differ from "local" only in how processes start, and each job there takes seconds.
+# So the contract's tests that do not depend on that are left to `make test-long`.
+SHORT_CUTS = {
+    "cold": ("test_ddp_trains", "test_own_modules", "test_a_killed_agent", "test_a_cancel_straight"),
+    "torchrun": ("test_ddp_trains", "test_the_error_is", "test_interrupt", "test_a_killed_agent", "sigkill"),
+}
 DATA_PLACES = ("spark-cluster", "connect-direct")
 
 
@@ -76,15 +85,29 @@ def pytest_collection_modifyitems(items):
 
     items[:] = filter(applies, items)
     for item in items:
+        if not any(part in item.name for part in SHORT_CUTS.get(_place_of(item), [""])):
+            item.add_marker(pytest.mark.long)
         # Tests that share a kernel or a server go to the same xdist worker.
         shares_server = "connect_server" in item.fixturenames or str(_place_of(item)).startswith("connect-")
         # Those across hosts share nothing, are the longest and come last, so they must not queue on one worker.
         own = item.path.stem
         if item.get_closest_marker("namespaces"):
             own = next((name for name in ("standalone", "small_disks") if name in item.fixturenames), item.name)
+        if part := item.get_closest_marker("part"):
+            own = part.args[0]
         if "package_set" in item.fixturenames:
             own = item.callspec.params["package_set"]
         item.add_marker(pytest.mark.xdist_group("connect" if shares_server else _place_of(item) or own))
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Print the figures of a fault campaign."""
+    reports = [report for outcome in ("passed", "failed") for report in terminalreporter.stats.get(outcome, ())]
+    struck = [value for report in reports for name, value in report.user_properties if name == "fault"]
+    for name in sorted({place for place, *_ in struck}):
+        endings = collections.Counter(ending for place, ending, _ in struck if place == name)
+        counts = {each: sum(place == name and each in problems for place, _, problems in struck) for each in COUNTS}
+        terminalreporter.write_line(f"{endings.total()} {name} jobs ended as {dict(endings)}, with {counts}")
 
 
 @pytest.fixture

@@ -83,9 +83,10 @@ def test_a_variable_that_does_not_reach_the_executors_is_named_and_not_sent(kern
 
 @in_both_places
 def test_a_log_file_gets_the_ranks_lines_where_it_can(kernel, place):
-    kernel.run(
-        "import logging; logging.basicConfig(filename='run.log', filemode='w', level='INFO', format='%(message)s')"
-    )
+    kernel.run("""
+        import logging
+        logging.basicConfig(filename='run.log', filemode='w', level='INFO', format='%(message)s', force=True)
+    """)
     assert notices(kernel, "pass") == []
     found = notices(kernel, "logging.info('from a rank')", "-n 1")
     kernel.run("logging.info('after')")

@@ -8,7 +8,7 @@ from helpers.differential import assert_same_or_told, read_notebooks
 NOTEBOOKS = read_notebooks(*sorted(Path(__file__).parent.glob("*.ipy")))
 PLACES = [
     pytest.param("local", marks=pytest.mark.slow),
-    pytest.param("cold", marks=[pytest.mark.slow, pytest.mark.long]),
+    pytest.param("cold", marks=pytest.mark.slow),
     pytest.param("spark-cluster", marks=pytest.mark.spark),
 ]
 

@@ -90,7 +90,8 @@ def build(name):
     subprocess.run([*create, "--prefix", folder, *from_conda], check=True)
     requirements = [f"{package}=={version}" for package, version in pins.items()]
     # pyspark 3.5 imports distutils, which Python 3.12 has only through setuptools. The README's cell needs tqdm.
-    requirements += ["setuptools<81", "tqdm", f"numpy=={wanted.numpy}"]
+    # An old cryptography stands for the one that a platform has.
+    requirements += ["setuptools<81", "tqdm", "cryptography==41.0.3", f"numpy=={wanted.numpy}"]
     # pandas 1.5 has no wheel for Python 3.12. Its build needs pkg_resources, and takes minutes when optimised.
     (limits := folder / "build-constraints.txt").write_text("setuptools<81")
     install = [find_uv_bin(), "pip", "install", "--quiet", "--python", python, "--build-constraints", limits]

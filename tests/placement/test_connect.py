@@ -47,8 +47,9 @@ def test_the_notebooks_tags_cancel_a_job_too(client):
 
 
 @pytest.mark.parametrize("link", ["direct", "spark"])
-def test_500_mib_go_there_and_back(client, link):
-    client.kernel.run("big = torch.arange(500 << 17)")
+@pytest.mark.parametrize("mebibytes", [40, pytest.param(500, marks=pytest.mark.long)])
+def test_more_than_a_window_or_a_grpc_message_goes_there_and_back(client, link, mebibytes):
+    client.kernel.run(f"big = torch.arange({mebibytes} << 17)")
     client.kernel.run(f"%%torch_distribute -n 1 --link {link} --out back\nback = big")
     assert client.kernel.value("torch.equal(big, back)")
 

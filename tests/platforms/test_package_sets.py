@@ -122,6 +122,27 @@ def test_the_newest_syntax_that_this_python_has_is_read_for_its_names(notebook):
     assert sorted(re.findall(r"^  (\w) .* B$", plan, re.MULTILINE)) == ["B", "E", "L"]
 
 
+def test_values_settings_and_typing_work_on_these_versions(notebook):
+    kernel = notebook.kernel
+    kernel.run("""
+        import logging, numpy
+        logging.getLogger("train").setLevel("INFO"); logging.getLogger("train").addHandler(logging.StreamHandler())
+        A = numpy.zeros(4); view, tensor = A[:2], torch.from_numpy(A)
+        out = numpy.memmap("out", "f4", "w+", shape=2)
+        w = torch.ones(1, requires_grad=True); w.sum().backward()
+        @torch.compile(backend="eager")
+        def fast(x): return x + 1
+    """)
+    kernel.run("""
+        # A comment first.
+        %%torch_distribute --seed 0 --job job --out got
+        logging.getLogger("train").info("logged"); tensor += 1; out[rank] = 1
+        got = view.tolist(), fast(w.grad).item()
+    """)
+    assert kernel.value("got, out.tolist(), job.logs(0), job.notices") == (([1, 1], 2), [1, 1], "logged\n", [])
+    assert "--checkpoint-dir" in kernel.completions("%%torch_distribute --ch")
+
+
 def test_a_click_on_cancel_ends_every_process(notebook):
     kernel = notebook.kernel
     # With over 8 ranks the panel has a text box too.
