@@ -3,12 +3,14 @@
 import contextlib
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
-pytestmark = pytest.mark.parametrize(
-    "_any_place", [pytest.param("spark-cluster", marks=pytest.mark.spark)], indirect=True
-)
+from spark_torch_magic.placement.spark import certificate
+from spark_torch_magic.runtime.spark_task.peers import Peers
+
 KNOWN = "a known text, which nobody should find; "
 # Sends the tasks to the proxy, and tells that where the kernel really listens.
 DETOUR = """
@@ -57,6 +59,7 @@ class Proxy:
         source.close()
 
 
+@pytest.mark.parametrize("_any_place", [pytest.param("spark-cluster", marks=pytest.mark.spark)], indirect=True)
 def test_the_link_shows_nothing_and_a_changed_byte_ends_that_connection_and_loses_nothing(place, tmp_path):
     kernel = place.kernel
     proxy = Proxy(kernel.folder / "door", change_after=200_000)
@@ -78,3 +81,27 @@ def test_the_link_shows_nothing_and_a_changed_byte_ends_that_connection_and_lose
     for direction, copies in (("down", 2), ("up", 3)):
         assert len(proxy.recorded[direction]) > copies * len(KNOWN) * 10_000
         assert KNOWN[:12].encode() not in proxy.recorded[direction]
+
+
+@pytest.mark.timeout(30)
+def test_a_changed_byte_between_two_tasks_loses_nothing_and_stops_neither(tmp_path):
+    keys, stops = certificate.make_keys(), []
+    tasks = [Peers(node, keys, threading.Event(), stops.append) for node in range(2)]
+    (tmp_path / "door").write_text(str(tasks[0].listen("127.0.0.1")))
+    proxy = Proxy(tmp_path / "door", change_after=20_000)
+    port = proxy.listener.getsockname()[1]
+    hellos = [SimpleNamespace(node=node, host="here", address="127.0.0.1", peer_port=port) for node in range(2)]
+
+    def live(node):
+        with contextlib.closing(tasks[node]) as task:
+            task.meet(hellos, 10)
+            gathered = [task.all_gather(f"{turn} {node} {KNOWN * 1000}") for turn in range(3)]
+            task.wait_for_others(None)
+            return gathered
+
+    with ThreadPoolExecutor(2) as pool, proxy.listener:
+        gathered = list(pool.map(live, range(2)))
+        proxy.listener.shutdown(socket.SHUT_RDWR)
+    assert gathered == [[[f"{turn} {node} {KNOWN * 1000}" for node in range(2)] for turn in range(3)]] * 2
+    assert (stops, proxy.unchanged, proxy.connections) == ([], set(), 3)
+    assert KNOWN[:12].encode() not in b"".join(proxy.recorded.values())

@@ -81,6 +81,11 @@ class SecureLine:
                     records = self._outgoing.read()
                 self.stream.sendall(records)
 
+    def send_alert(self) -> None:
+        """After an `SSLError`, send TLS's own word of it, which raises the same at the other end."""
+        with self._sending, self._state:
+            self.stream.sendall(self._outgoing.read())
+
     def recv_bytes(self) -> bytes:
         return bytes(self._read(*_LENGTH.unpack(self._read(_LENGTH.size))))
 

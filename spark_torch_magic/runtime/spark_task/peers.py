@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import pickle
 import queue
+import ssl
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +19,7 @@ from ..protocol.orders import Hello, Keys
 from ..system import log, network
 
 _MEET_SECONDS = 30.0
+_REDIAL_SECONDS = 5.0
 _TICK = 0.05
 
 
@@ -26,7 +30,8 @@ class Stopped(Exception):
 class Peers:
     """One task's connections to the others.
 
-    `on_stop` gets the node that vanished, or None if a node asked everyone to stop.
+    `on_stop` gets the node that vanished, or None if a node asked everyone to stop. A connection that was
+    damaged on the way is made again, and its few messages are all sent again.
     """
 
     def __init__(self, node: int, keys: Keys, stopped: threading.Event, on_stop: Callable[[int | None], None]):
@@ -41,6 +46,8 @@ class Peers:
         self._finished: set[int] = set()
         self._values: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
         self._has_told = False
+        self._said: list[bytes] = []
+        self._heard = Counter[int]()
 
     def listen(self, address: str) -> int:
         self._hub = tcp.secure_hub(address, self._keys, self._serve)
@@ -55,8 +62,8 @@ class Peers:
                 line = tcp.dial(first.address, first.peer_port, self._keys, self._node, seconds / 2)
             except OSError as error:
                 raise OSError(f"Could not connect to {where}: {error}. {advice}") from None
-            self._lines[0] = line
-            threading.Thread(target=self._serve_and_close, args=(line,), name="peer", daemon=True).start()
+            self._adopt(0, line)
+            threading.Thread(target=self._keep_up, args=(line, first), name="peer", daemon=True).start()
             return
         deadline = time.monotonic() + seconds
         with self._changed:
@@ -111,36 +118,69 @@ class Peers:
 
     def _send_all(self, kind: str, value: Any = None) -> None:
         with self._changed:
+            self._said.append(pickle.dumps((kind, value)))
             for line in self._lines.values():
                 with log.ignoring(OSError, doing=f"telling another Spark task {kind!r}"):
-                    line.send_bytes(pickle.dumps((kind, value)))
+                    line.send_bytes(self._said[-1])
 
-    def _serve_and_close(self, line: SecureLine) -> None:
-        with contextlib.closing(line):
-            self._serve(0, line)
-
-    def _serve(self, node: int, line: SecureLine) -> None:
+    def _adopt(self, node: int, line: SecureLine) -> None:
         tcp.set_timeout(line.stream, 0)
-        with self._changed:
+        with self._changed, log.ignoring(OSError, doing="bringing another Spark task up to date"):
             self._lines[node] = line
             self._changed.notify_all()
-        with contextlib.suppress(EOFError, OSError):
-            if self._has_told:
-                self._send_all("stop")
-            while True:
-                kind, value = pickle.loads(line.recv_bytes())
-                if kind == "value":
-                    self._values.put((node, value))
-                elif kind == "stop":
-                    self._on_stop(None)
-                else:
-                    with self._changed:
-                        self._finished.add(node)
-                        self._changed.notify_all()
-        with self._changed:
-            vanished = node not in self._finished
-            self._finished.add(node)
-            del self._lines[node]
-            self._changed.notify_all()
-        if vanished:
+            for message in self._said:
+                line.send_bytes(message)
+
+    def _keep_up(self, line: SecureLine, first: Hello) -> None:
+        while True:
+            with contextlib.closing(line):
+                if not self._hear(0, line):
+                    return None
+            try:
+                line = tcp.dial(first.address, first.peer_port, self._keys, self._node, _REDIAL_SECONDS)
+            except OSError:
+                return self._drop(0)
+            self._adopt(0, line)
+
+    def _serve(self, node: int, line: SecureLine) -> None:
+        self._adopt(node, line)
+        if self._hear(node, line):
+            with self._changed:
+                if not self._changed.wait_for(lambda: self._lines.get(node) is not line, _REDIAL_SECONDS):
+                    self._drop(node)
+
+    def _hear(self, node: int, line: SecureLine) -> bool:
+        """Act on a connection's messages until it ends, and return whether that was for damage."""
+        try:
+            for number in itertools.count():
+                message = line.recv_bytes()
+                if number == self._heard[node]:
+                    self._heard[node] += 1
+                    self._act(node, *pickle.loads(message))
+        except ssl.SSLError:
+            with contextlib.suppress(OSError):
+                line.send_alert()  # Or the other end would take us for dead.
+            return True
+        except (EOFError, OSError):
+            log.debug(f"the connection to task {node} has ended")
+        has_vanished = node not in self._finished
+        self._drop(node)
+        if has_vanished:
             self._on_stop(node)
+        return False
+
+    def _act(self, node: int, kind: str, value: Any) -> None:
+        if kind == "value":
+            self._values.put((node, value))
+        elif kind == "stop":
+            self._on_stop(None)
+        else:
+            with self._changed:
+                self._finished.add(node)
+                self._changed.notify_all()
+
+    def _drop(self, node: int) -> None:
+        with self._changed:
+            self._finished.add(node)
+            self._lines.pop(node, None)
+            self._changed.notify_all()
