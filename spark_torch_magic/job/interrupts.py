@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import signal
 import threading
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
 Result = TypeVar("Result")
+_BURST_GAP = 0.05
 
 
 class Interrupts:
@@ -18,6 +20,7 @@ class Interrupts:
 
     def __init__(self) -> None:
         self.count = 0
+        self._heard_at = -_BURST_GAP
         self._is_allowed = False
         self._previous: Callable[..., object] | None = None
 
@@ -30,6 +33,9 @@ class Interrupts:
         return self
 
     def __exit__(self, *_: object) -> None:
+        # The rest of a burst would land in IPython while it shows the error, and it would then print our frames.
+        while (rest := self._heard_at + _BURST_GAP - time.monotonic()) > 0:
+            time.sleep(rest)
         if self._previous is not None:
             signal.signal(signal.SIGINT, self._previous)
 
@@ -38,7 +44,7 @@ class Interrupts:
         try:
             self._previous(*arguments)
         except KeyboardInterrupt:
-            self.count += 1
+            self.count, self._heard_at = self.count + 1, time.monotonic()
             if self._is_allowed:
                 self._is_allowed = False
                 raise

@@ -1,5 +1,8 @@
 """`make faults`: 1,000 local jobs and 100 on Spark, each struck once. To replay one, pass `-k "local and seed17-"`."""
 
+import contextlib
+import functools
+
 import pytest
 from helpers.faults import open_arena, strike_a_job
 from helpers.kills import assert_survives
@@ -9,25 +12,31 @@ PARTS = [("local", range(500)), ("spark", range(50)), ("local", range(500, 1000)
 
 
 @pytest.fixture(scope="module")
-def arena(request, tmp_path_factory):
-    with open_arena(tmp_path_factory.mktemp("faults"), "local[2]" if request.param[0] == "spark" else None) as place:
-        yield place
+def arena_for(tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def arena_for(place):
+            master = "local[2]" if place == "spark" else None
+            return stack.enter_context(open_arena(tmp_path_factory.mktemp("faults"), master))
+
+        yield arena_for
 
 
 @pytest.mark.parametrize(
-    ("arena", "seed"),
+    ("place_name", "seed"),
     [
-        pytest.param(
-            (place, seeds.start), seed, id=f"{place}-seed{seed}-", marks=pytest.mark.part(f"{place}{seeds.start}")
-        )
+        pytest.param(place, seed, id=f"{place}-seed{seed}-", marks=pytest.mark.part(f"{place}{seeds.start}"))
         for place, seeds in PARTS
         for seed in seeds
     ],
-    indirect=["arena"],
 )
-def test_a_struck_job(arena, seed, record_property):
+def test_a_struck_job(arena_for, place_name, seed, record_property):
+    arena = arena_for(place_name)
     fault, ending, problems = strike_a_job(arena, seed)
     record_property("fault", (arena.name, ending.partition(" ")[0], sorted(problems)))
+    if problems & {"hangs", "processes left", "files left"}:
+        arena_for.cache_clear()  # So that it counts once.
     assert not problems, f"{fault}: {ending}"
 
 

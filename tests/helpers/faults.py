@@ -112,9 +112,11 @@ def strike_a_job(place, seed):
         (kernel.temp / "filler").unlink(missing_ok=True)
     kernel.run("timer.join()")
     problems |= _judge(place, reply) | _left_behind(place)
-    if kernel.finish(kernel.start(cell)).error or not kernel.value(IS_RIGHT):
+    ending = f"{reply.error or 'succeeded'} {reply.traceback[:3000]} {reply.stderr[-1000:]}".strip()
+    if (next_job := kernel.finish(kernel.start(cell))).error or not kernel.value(IS_RIGHT):
         problems.add("next jobs failed")
-    return f"{fault} {detail} at {moment:.3f} s", f"{reply.error or 'succeeded'} {reply.traceback}".strip(), problems
+        ending += f" The next job: {next_job.traceback}"
+    return f"{fault} {detail} at {moment:.3f} s", ending, problems
 
 
 def _strike(place, fault, chance, reply, duration):

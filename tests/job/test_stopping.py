@@ -6,7 +6,7 @@ import signal
 
 import psutil
 import pytest
-from helpers.support import assert_gone, is_alive
+from helpers.support import assert_gone, is_alive, marked_processes, wait_until
 
 # Sends a real SIGINT when the kernel's main thread has made a given number of calls into this package.
 TRIPWIRE = """
@@ -122,3 +122,16 @@ def test_a_stopped_rank_gets_its_sigterm(local):
     os.kill(local.pids("rank0")[0], signal.SIGSTOP)
     local.kernel.interrupt()
     assert local.kernel.finish(reply).error == "JobCancelled"
+
+
+def test_an_agent_whose_keeper_was_killed_while_it_was_spare_gets_no_job(kernel):
+    def spare_keeper():
+        spares = [each for each in marked_processes(kernel.marker) if each.name() == "stm-spare"]
+        return next((each.parent() for each in spares if each.parent() in spares), None)
+
+    for _ in range(2):  # The first may teach the warm process, which then forks no spare.
+        kernel.run("%%torch_distribute -n 1\npass")
+    (keeper := wait_until(spare_keeper)).kill()
+    assert_gone([keeper.pid], 10)
+    kernel.run("%%torch_distribute -n 1 --out value\nvalue = 7")
+    assert kernel.value("value") == 7

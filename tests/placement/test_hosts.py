@@ -35,6 +35,7 @@ COUNT = """
     dist.barrier()
     check_in(f"done{rank}")
 """
+NO_DIALLING_IN = "tcp flags & (syn | ack) == syn drop"
 RESIST = "%%torch_distribute --background --job job --grace 0.5\nresist(f'rank{rank}')"
 
 
@@ -163,45 +164,54 @@ def test_cancel_ends_every_process_on_other_hosts(standalone, is_cut):
 def test_executors_that_cannot_reach_each_other_are_named_by_address(standalone):
     _, first, second = standalone.hosts
     first.filter(f"ip saddr {second.address} drop")
-    run = "TorchDistributor(2, local_mode=False, use_gpu=False, startup_timeout=20).run(print)"
+    run = "TorchDistributor(2, local_mode=False, use_gpu=False).run(print)"
     assert " at 10.77.0." in standalone.kernel.fail(run, "LaunchError").message
 
 
-@pytest.mark.connect
-def test_a_connect_client_that_accepts_no_connection(tmp_path):
+@pytest.fixture
+def laptop_client(tmp_path):
+    """A Connect client on a host that accepts no connection."""
     notebooks = tmp_path / "notebooks"
     notebooks.mkdir()
     with network(2) as (cluster, laptop), contextlib.ExitStack() as stack:
-        no_dialling_in = "tcp flags & (syn | ack) == syn drop"
-        laptop.filter(no_dialling_in)
+        laptop.filter(NO_DIALLING_IN)
         prefix = (*cluster.prefix, *hiding(notebooks))
         server = stack.enter_context(ConnectServer(tmp_path, cluster.address, prefix=prefix))
         kernel = stack.enter_context(connect_kernel(notebooks, server.url, prefix=laptop.prefix))
         place = Remote("connect", kernel, executor_marker=server.marker)
-        place.interface = "lo"
+        place.interface, place.laptop = "lo", laptop
         place.reset()
-        place.assert_trains()
-        assert kernel.value("job._state.route") == "link through Spark"
-        assert (
-            "could not connect to 10.77.0.2:"
-            in kernel.fail("%%torch_distribute --link direct\npass", "LaunchError").message
-        )
-
-        kernel.run(COUNT)
-        place.pids("rank0", "rank1")
-        wait_until(lambda: kernel.value("bool(job.logs(0))"))
-        laptop.filter("drop")
-        time.sleep(20)  # The outage itself.
-        laptop.filter(no_dialling_in)
-        size = kernel.value("len(job.logs(0))")
-        wait_until(lambda: kernel.value("len(job.logs(0))") > size)
-        (tmp_path / "enough.pids").touch()
-        place.assert_no_line_lost()
-
-        place.reset()
-        kernel.run(RESIST)
-        pids = place.pids("rank0", "rank1")
-        os.kill(kernel.pid, signal.SIGKILL)
-        assert_gone(pids, 60)
+        yield place
         place.assert_idle()
         assert psutil.Process(server.process.pid).is_running()
+
+
+@pytest.mark.connect
+def test_a_connect_client_that_accepts_no_connection(laptop_client):
+    kernel = laptop_client.kernel
+    laptop_client.assert_trains()
+    assert kernel.value("job._state.route") == "link through Spark"
+    refusal = kernel.fail("%%torch_distribute --link direct\npass", "LaunchError")
+    assert "could not connect to 10.77.0.2:" in refusal.message
+
+
+@pytest.mark.long
+@pytest.mark.connect
+def test_such_a_clients_job_outlasts_an_outage_but_not_the_kernel(laptop_client):
+    place, kernel = laptop_client, laptop_client.kernel
+    kernel.run(COUNT)
+    place.pids("rank0", "rank1")
+    wait_until(lambda: kernel.value("bool(job.logs(0))"))
+    place.laptop.filter("drop")
+    time.sleep(20)  # The outage itself.
+    place.laptop.filter(NO_DIALLING_IN)
+    size = kernel.value("len(job.logs(0))")
+    wait_until(lambda: kernel.value("len(job.logs(0))") > size)
+    (place.meeting_point / "enough.pids").touch()
+    place.assert_no_line_lost()
+
+    place.reset()
+    kernel.run(RESIST)
+    pids = place.pids("rank0", "rank1")
+    os.kill(kernel.pid, signal.SIGKILL)
+    assert_gone(pids, 60)

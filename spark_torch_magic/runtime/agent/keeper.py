@@ -25,6 +25,7 @@ def run(owner: Connection, ready: Ready, lifeline: int | None = None) -> None:
     log.debug("forking an agent")
     processes.adopt_orphans()
     folder_reader, folder_writer = os.pipe()
+    keeper = os.getpid()
 
     def serve() -> None:
         os.close(folder_reader)
@@ -34,9 +35,11 @@ def run(owner: Connection, ready: Ready, lifeline: int | None = None) -> None:
             os.close(lifeline)
         try:
             owner.recv_bytes()
+            if os.getppid() != keeper:
+                return  # It was killed while we waited. The owner then asks for another agent.
             processes.take_name("agent")
             log.hold("agent")
-            helpers = (processes.identity(os.getppid()), processes.identity(os.getpid()))
+            helpers = (processes.identity(keeper), processes.identity(os.getpid()))
             # Asked only now, since this process may have been forked long ago.
             owner.send(
                 dataclasses.replace(ready, helpers=helpers, recipe="" if preload.is_outdated() else ready.recipe)
@@ -47,7 +50,7 @@ def run(owner: Connection, ready: Ready, lifeline: int | None = None) -> None:
             listener = wire.receive_descriptors(owner)
         except (EOFError, OSError):
             return
-        supervisor.Agent(owner, launch, listener).run()
+        supervisor.Agent(owner, launch, listener, keeper).run()
 
     pid = processes.fork(serve)
     os.close(folder_writer)

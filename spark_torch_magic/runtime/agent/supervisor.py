@@ -70,7 +70,7 @@ class Agent:
     One loop does all the work. A second thread sends events, so that a slow owner cannot hold up a `Stop`.
     """
 
-    def __init__(self, owner: Connection, launch: Launch, listener: list[int]) -> None:
+    def __init__(self, owner: Connection, launch: Launch, listener: list[int], keeper: int) -> None:
         self._owner = owner
         self._launch = launch
         self._listener = listener  # The store's socket, if this node has it.
@@ -80,7 +80,7 @@ class Agent:
         self._timers: list[tuple[float, Callable[[], object]]] = []
         self._torchrun: Torchrun | None = None
         self._stopping = False
-        self._keeper = os.getppid()
+        self._keeper = keeper
         self._meter = UsageMeter()
 
     def run(self) -> None:

@@ -202,7 +202,7 @@ def open_agent(
                 return None
             warm.ready = ready
         except (EOFError, OSError):
-            log.debug("the warm process has died")
+            log.debug("the warm process, or its spare agent, has died")
             warm.pass_over(has_died=True)
         else:
             if warm.fits(env, recipe_for(env, idle_timeout)):

@@ -10,7 +10,7 @@ import threading
 from typing import Any
 
 from ..system.imports import is_a
-from . import files
+from . import open_files
 
 _LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
 
@@ -54,7 +54,7 @@ def _reduce_stream(item: Any, shares_files: bool) -> tuple[Any, ...] | None:
         return None
     if not (os.path.isfile(item.name) and os.path.samestat(os.fstat(item.fileno()), os.stat(item.name))):
         return None
-    return files.reopen, (files.KnownFile.at(os.fspath(item.name), shares_files), item.tell())
+    return open_files.reopen, (open_files.KnownFile.at(os.fspath(item.name), shares_files), item.tell())
 
 
 def _reduce_hdf5(item: Any, shares_files: bool) -> tuple[Any, ...] | None:
@@ -62,4 +62,6 @@ def _reduce_hdf5(item: Any, shares_files: bool) -> tuple[Any, ...] | None:
         return None
     if not is_a(item, "h5py", "File"):
         return operator.getitem, (item.file, item.name)
-    return (files.reopen_hdf5, (files.KnownFile.at(item.filename, shares_files),)) if item.driver == "sec2" else None
+    if item.driver != "sec2":
+        return None
+    return open_files.reopen_hdf5, (open_files.KnownFile.at(item.filename, shares_files),)

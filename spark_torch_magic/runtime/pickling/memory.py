@@ -12,13 +12,13 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from . import files
+from . import open_files
 from .context import Context, Piece, loading
 
 _ALIGNMENT = 16  # Enough for every dtype.
 _MOST_VIEWS_COMPARED = 200
 # A number among the pieces, a mapped file, or both if the other side may not see that file.
-Whereabouts = tuple[int | None, files.Mapping | None]
+Whereabouts = tuple[int | None, open_files.Mapping | None]
 
 
 class Span(NamedTuple):
@@ -54,7 +54,7 @@ class Ledger:
         self.needed = 0
         self.limit = float("inf")  # For the variable that is being added.
         self._shares_files = context.shares_files
-        self._mapped = files.MappedFiles()
+        self._mapped = open_files.MappedFiles()
 
     def add(self, span: Span) -> Whereabouts:
         mapping = self._mapped.find(span.start, span.size, self._shares_files) if span.start else None

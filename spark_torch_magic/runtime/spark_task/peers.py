@@ -18,7 +18,7 @@ from ..link.tls import SecureLine
 from ..protocol.orders import Hello, Keys
 from ..system import log, network
 
-_MEET_SECONDS = 30.0
+_MEET_SECONDS = 20.0
 _REDIAL_SECONDS = 5.0
 _TICK = 0.05
 
