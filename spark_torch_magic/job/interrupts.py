@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import signal
 import threading
 import time
@@ -49,15 +50,21 @@ class Interrupts:
                 self._is_allowed = False
                 raise
 
+    def _is_worth_logging(self, record: logging.LogRecord) -> bool:
+        """py4j logs an interrupted call with a long traceback, though the cell's error says all."""
+        return not (self.count and record.exc_info and "py4j" in record.pathname)
+
     def allow(self, action: Callable[[], Result], known: int = 0) -> Result | None:
         """Run `action`, unless or until there are more than `known` interrupts. It then returns None."""
         try:
             try:
+                logging.root.addFilter(self._is_worth_logging)
                 self._is_allowed = True
                 if self.count == known:
                     return action()
             finally:
                 self._is_allowed = False
+                logging.root.removeFilter(self._is_worth_logging)
         except KeyboardInterrupt:
             self.count = max(self.count, known + 1)
         except Exception:

@@ -156,7 +156,7 @@ def test_every_setting_follows(kernel):
     """)
     cell = "matplotlib, pandas, sklearn, decimal, multiprocessing.get_start_method()\nthere = read_changed()"
     assert notices(kernel, cell, "-n 1 --out there") == []
-    assert kernel.value("sorted(here)") == sorted(SETTINGS)
+    assert kernel.value("sorted(here)") == sorted(SETTINGS.keys() - {"datasets' progress bars"})  # See frameworks/.
     assert kernel.value("repr(there)") == kernel.value("repr(here)")
 
 

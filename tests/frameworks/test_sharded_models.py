@@ -51,7 +51,8 @@ def test_fsdp2_and_tensor_parallel_come_back_plain(either):
             return step(fully_shard(model, mesh=mesh), X.chunk(2)[rank])
 
         sharded, other, locked = shard(), shard(), shard()
-        locked.lock = threading.Lock()
+        (lock := threading.Lock()).acquire()
+        locked.lock = lock
         split = step(parallelize_module(Net(), mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()}), X)
         nested = {"weights": [sharded.state_dict()], "model": split}
         sharded(X)

@@ -39,11 +39,13 @@ def test_the_warm_process_learns_them(local):
         %%torch_distribute -n 2 --gather zero_only
         from lightning.pytorch.utilities import rank_zero_only
         from transformers import Trainer
+        import sklearn.ensemble
         zero_only = rank_zero_only(lambda: "ran")()
     """
 
     def is_learnt():
-        kernel.run("%%torch_distribute -n 2 --out got\ngot = {'lightning', 'transformers.trainer'} <= {*sys.modules}")
+        wanted = {"lightning", "transformers.trainer", "sklearn.ensemble"}
+        kernel.run(f"%%torch_distribute -n 2 --out got\ngot = {wanted} <= {{*sys.modules}}")
         return kernel.value("got")
 
     kernel.run(cell)
@@ -136,7 +138,7 @@ def test_a_cpu_job_stays_off_apples_gpu(local):
         from lightning.fabric.accelerators import MPSAccelerator as FabricMps
         from lightning.pytorch.accelerators import MPSAccelerator
         MPSAccelerator.is_available = FabricMps.is_available = staticmethod(lambda: True)
-        with mock.patch("accelerate.state.is_mps_available", lambda: True):
+        with mock.patch("accelerate.state.get_torch_accelerator_backend", lambda: ("mps", None)):
             drivers = L.Trainer(**QUIET).strategy.root_device, L.Fabric().device, Accelerator().device
         chosen = [each.type for each in drivers]
     """)

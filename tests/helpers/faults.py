@@ -15,7 +15,7 @@ from helpers.hosts import with_small_disks
 from helpers.kernels import Kernel
 from helpers.places import SPARK_SLACK, Place
 from helpers.sparks import classic_kernel
-from helpers.support import marked_processes
+from helpers.support import marked_processes, wait_until
 
 COUNTS = (
     "hangs",
@@ -43,7 +43,8 @@ SET_UP = """
                 with contextlib.suppress(OSError), socket.socket(fileno=os.dup(agent.connection.fileno())) as line:
                     tcp.hang_up(line)
     def hold(seconds): ctypes.PyDLL(None).usleep(int(seconds * 1e6))
-    import contextlib
+    import contextlib, faulthandler
+    faulthandler.register(signal.SIGUSR1, _threads := open("threads.txt", "w"))
 """
 JOB = """\
 %%torch_distribute -n 2 --job job --gather result --grace 0.2 --checkpoint-dir saved {options}
@@ -72,6 +73,7 @@ def open_arena(folder, master=None):
         place = Place("spark" if master else "local", kernel, slack=SPARK_SLACK if master else 0)
         place.reset()
         kernel.run(SET_UP + "    token = None")
+        place.stopped = []
         place.seconds = {}  # That an undisturbed job takes, by its options.
         yield place
 
@@ -107,9 +109,14 @@ def strike_a_job(place, seed):
     try:
         kernel.until(lambda: reply.done, patience)
     except AssertionError:
-        return f"{fault} {detail} at {moment:.3f} s", "hung", {"hangs"}
+        os.kill(kernel.pid, signal.SIGUSR1)
+        threads = wait_until((kernel.folder / "threads.txt").read_text)
+        return f"{fault} {detail} at {moment:.3f} s", f"hung {options} {threads}", {"hangs"}
     finally:
         (kernel.temp / "filler").unlink(missing_ok=True)
+        while place.stopped:  # One of Spark's own workers, which was not running a task of ours after all.
+            with contextlib.suppress(psutil.NoSuchProcess):
+                place.stopped.pop().resume()
     kernel.run("timer.join()")
     problems |= _judge(place, reply) | _left_behind(place)
     ending = f"{reply.error or 'succeeded'} {reply.traceback[:3000]} {reply.stderr[-1000:]}".strip()
@@ -133,6 +140,8 @@ def _strike(place, fault, chance, reply, duration):
             with contextlib.suppress(AssertionError):
                 kernel.until(lambda: reply.done, duration + 0.3)
             kernel.interrupt()
+            if role == "task":
+                place.stopped.append(victim)
         return role
     for _ in range({"interrupt": 1, "three interrupts": 3}.get(fault, 0)):
         kernel.interrupt()

@@ -15,6 +15,7 @@ LIBRARIES = {
     "ranked": "RANK = os.environ.get('RANK')",
     "holding": "FILE = open(__file__)",
     "drawing": "import numpy; RNG = numpy.random.default_rng()",
+    "picking": "import random; NAME = random.random()",
     "logged": "import logging; logging.basicConfig(format='theirs %(message)s')",
     "seeding": "import torch; torch.manual_seed(0)",
     "shuffling": "import random; FREE, FIXED = random.Random(), random.Random(1)",
@@ -76,7 +77,7 @@ def test_a_new_folder_and_a_module_that_shadows_a_loaded_one_take_effect(kernel)
 
 
 def test_libraries_are_learned_only_where_a_fork_cannot_tell(kernel):
-    unsafe = "threaded, chatty, ranked, holding, drawing, logged, seeding"
+    unsafe = "threaded, chatty, ranked, holding, drawing, picking, logged, seeding"
     setup = f"import {unsafe}"
     gathered(kernel, "0", setup=setup)
     learn(kernel, "plain")  # Scouts work in order, so the others have had their turn.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -22,6 +23,7 @@ _LIVE_SILENCE = 2.0
 _LOST_SILENCE = 6.0
 _STOP_MARGIN = 1.5
 _CANCEL_PATIENCE = 10.0
+_EXIT_PATIENCE = 30.0
 # When a task vanishes, Spark usually says why a moment later.
 _EXPLANATION_PATIENCE = 0.8
 _LINK_LOST = "The live link to an executor is down. Training goes on; output, checkpoints and results are pending."
@@ -58,6 +60,7 @@ class Stage:
         self._later = later
         self._launched: dict[int, int] = {}  # For each node whose ranks have started, the parcels that it was sent.
         self._ended: set[int] = set()
+        self._ended_at = math.inf
         self._vanished: tuple[float, m.Lost] | None = None
         self._stop_deadline: float | None = None
 
@@ -112,7 +115,9 @@ class Stage:
 
     def _must_cancel_in_spark(self) -> bool:
         """Whether a stop has to go through Spark. The link is better: logs come back, and Spark keeps its workers."""
-        if self._stop_deadline is None or not self._unfinished():
+        if not self._unfinished():  # All has arrived, and Spark waits for a worker that may be stuck.
+            return time.monotonic() > min(self._stop_deadline or math.inf, self._ended_at + _EXIT_PATIENCE)
+        if self._stop_deadline is None:
             return False
         can_stop_itself = self._live_nodes() == self._unfinished() and self._launched.keys() >= set(self._unfinished())
         # A checkpoint saved in the grace period may still be on its way.
@@ -160,6 +165,7 @@ class Stage:
             case m.Lost(kind="vanished"):
                 self._vanished = self._vanished or (time.monotonic(), message)
             case m.Ended():
+                self._ended_at = time.monotonic()
                 self._ended.add(node)
             case m.Returned(rank, file) if fault := channel.failures.get(file):
                 problem = f"its values could not be stored: {fault}"

@@ -54,8 +54,11 @@ def run(owner: Connection, ready: Ready, lifeline: int | None = None) -> None:
 
     pid = processes.fork(serve)
     os.close(folder_writer)
+    signal.signal(signal.SIGCHLD, lambda *_: os.kill(pid, signal.SIGCONT))  # As below, while we wait for the folder.
+    os.kill(pid, signal.SIGCONT)
     with open(folder_reader, "rb") as pipe:
         folder = pipe.read()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     processes.take_name("keeper")
     while os.WIFSTOPPED(os.waitpid(pid, os.WUNTRACED)[1]):
         os.kill(pid, signal.SIGCONT)  # Its ranks would hang on it.

@@ -28,7 +28,7 @@ def reduce(item: Any, shares_files: bool) -> tuple[Any, ...] | None:
         return _reduce_stream(item, shares_files)
     if kind.__module__.startswith("h5py."):
         return _reduce_hdf5(item, shares_files)
-    if kind.__module__.startswith("filelock") and is_a(item, "filelock", "BaseFileLock") and not item.is_locked:
+    if is_a(item, "filelock", "BaseFileLock") and not item.is_locked:
         return kind, (item.lock_file, item.timeout)
     if is_a(item, "torch.utils.data", "DataLoader") and vars(item).get("_iterator") is not None:
         make, arguments, state, *rest = item.__reduce_ex__(5)  # Persistent workers belong to this process.

@@ -145,6 +145,12 @@ SETTINGS = {
         lambda sklearn: _changed(sklearn.get_config(), sklearn._config._global_config),
         lambda sklearn, values: sklearn.set_config(**values),
     ),
+    "datasets' progress bars": Setting(
+        "datasets.utils.tqdm",
+        False,
+        lambda bars: bars.are_progress_bars_disabled(),
+        lambda bars, is_off: bars.disable_progress_bars() if is_off else bars.enable_progress_bars(),
+    ),
     "the decimal context": Setting(
         "decimal",
         (28, "ROUND_HALF_EVEN"),

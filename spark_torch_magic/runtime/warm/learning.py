@@ -20,10 +20,11 @@ from ..system.environment import RANK_VARIABLES
 
 # These probe accelerators or hold native state in ways that a scout cannot see.
 _NEVER = {"deepspeed", "jax", "jaxlib", "keras", "tensorflow", "tf_keras", "mpi4py", "pyspark", "grpc"}
-
-
-# What these draw only names the session in telemetry, or is a key that a fork must share.
-_HARMLESS_DRAWS = {"diffusers", "huggingface_hub", "multiprocess", "multiprocessing", "transformers"}
+# What these draw names a session in telemetry or a link in a terminal, makes an example for a docstring, is replaced
+# by a seed at once, or is a key that a fork must share.
+_HARMLESS_DRAWS = {"diffusers", "huggingface_hub", "transformers", "rich", "scipy", "sklearn"}
+_HARMLESS_DRAWS |= {"multiprocess", "multiprocessing"}
+_DRAW_FOR_OTHERS = ("random", "secrets", "uuid", "importlib", "_frozen_importlib", "_frozen_importlib_external")
 
 
 def _package(module: str) -> str:
@@ -46,27 +47,32 @@ def _load(module: str) -> None:
 
 
 def _count_draws() -> list[str]:
-    """Return a list that gets the name of each package that asks the system for random bytes. For a scout only."""
+    """Return a list that gets the name of each package that uses `random` or the system's source. For a scout only."""
     packages: list[str] = []
-    real = os.urandom
 
-    def urandom(size: int) -> bytes:
-        frame = sys._getframe(1)
-        while frame.f_back and _package(frame.f_globals.get("__name__", "")) in ("random", "secrets", "uuid"):
-            frame = frame.f_back
-        if (package := _package(frame.f_globals.get("__name__", ""))) not in _HARMLESS_DRAWS:
-            packages.append(package)
-        return real(size)
+    def counted(real: Callable[..., object]) -> Callable[..., object]:
+        def draw(*args: object, **kwargs: object) -> object:
+            frame = sys._getframe(1)
+            while frame.f_back and _package(frame.f_globals.get("__name__", "")) in _DRAW_FOR_OTHERS:
+                frame = frame.f_back
+            if (package := _package(frame.f_globals.get("__name__", ""))) not in _HARMLESS_DRAWS:
+                packages.append(package)
+            return real(*args, **kwargs)
 
-    vars(os)["urandom"] = vars(random)["_urandom"] = urandom  # numpy's generators are seeded through the second.
+        return draw
+
+    for name, function in list(vars(random).items()):
+        if isinstance(getattr(function, "__self__", None), random.Random) and name != "getstate":
+            setattr(random, name, counted(function))
+    vars(os)["urandom"] = vars(random)["_urandom"] = counted(os.urandom)  # numpy seeds through the second.
     return packages
 
 
 def _process_state() -> object:
     """What an import may change for the whole process."""
-    streams = [random.getstate()]
+    streams = []
     if numpy_random := sys.modules.get("numpy.random"):
-        streams.append(pickle.dumps(numpy_random.get_state()))  # type: ignore[arg-type]
+        streams.append(pickle.dumps(numpy_random.get_state()))
     if torch := sys.modules.get("torch"):
         streams.append(torch.get_rng_state().tolist())
     settings = repr(process_settings.read_changed()), process_settings.read_limits(), os.getcwd()
