@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import logging
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 _BURST_GAP = 0.05
@@ -22,7 +23,7 @@ class Interrupts:
     def __init__(self) -> None:
         self.count = 0
         self._heard_at = -_BURST_GAP
-        self._is_allowed = False
+        self._is_allowed = self._is_in_action = False
         self._previous: Callable[..., object] | None = None
 
     def __enter__(self) -> Interrupts:
@@ -31,6 +32,7 @@ class Interrupts:
         ):
             self._previous = handler
             signal.signal(signal.SIGINT, self._hear)
+            self._report_unraisable, sys.unraisablehook = sys.unraisablehook, self._on_unraisable
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -38,6 +40,7 @@ class Interrupts:
         while (rest := self._heard_at + _BURST_GAP - time.monotonic()) > 0:
             time.sleep(rest)
         if self._previous is not None:
+            sys.unraisablehook = self._report_unraisable
             signal.signal(signal.SIGINT, self._previous)
 
     def _hear(self, *arguments: object) -> None:
@@ -50,6 +53,13 @@ class Interrupts:
                 self._is_allowed = False
                 raise
 
+    def _on_unraisable(self, event: Any) -> None:
+        """Python prints and drops an interrupt that lands in a finalizer. It is counted, so let the next one land."""
+        if event.exc_type is KeyboardInterrupt and self.count:
+            self._is_allowed = self._is_in_action
+        else:
+            self._report_unraisable(event)
+
     def _is_worth_logging(self, record: logging.LogRecord) -> bool:
         """py4j logs an interrupted call with a long traceback, though the cell's error says all."""
         return not (self.count and record.exc_info and "py4j" in record.pathname)
@@ -59,11 +69,11 @@ class Interrupts:
         try:
             try:
                 logging.root.addFilter(self._is_worth_logging)
-                self._is_allowed = True
+                self._is_allowed = self._is_in_action = True
                 if self.count == known:
                     return action()
             finally:
-                self._is_allowed = False
+                self._is_allowed = self._is_in_action = False
                 logging.root.removeFilter(self._is_worth_logging)
         except KeyboardInterrupt:
             self.count = max(self.count, known + 1)

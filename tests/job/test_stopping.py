@@ -135,3 +135,20 @@ def test_an_agent_whose_keeper_was_killed_while_it_was_spare_gets_no_job(kernel)
     assert_gone([keeper.pid], 10)
     kernel.run("%%torch_distribute -n 1 --out value\nvalue = 7")
     assert kernel.value("value") == 7
+
+
+def test_an_interrupt_that_lands_in_a_finalizer_or_in_py4j_cancels_without_a_traceback(kernel):
+    kernel.run("""
+        import logging
+        class Finalized:
+            def __del__(self): signal.raise_signal(signal.SIGINT)
+        class Sent:
+            def __reduce__(self):
+                Finalized()
+                exec(compile("logging.error('in a call', exc_info=KeyboardInterrupt())", "py4j/gateway.py", "exec"))
+                return int, ()
+        sent, handlers = Sent(), logging.root.handlers[:]
+    """)
+    reply = kernel.fail("%%torch_distribute\nsent", "JobCancelled")
+    kernel.run("logging.root.handlers[:] = handlers")
+    assert reply.stderr == ""

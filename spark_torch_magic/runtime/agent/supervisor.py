@@ -95,7 +95,10 @@ class Agent:
             self._supervise()
         except Exception as error:
             detail = disk.explain(error, self._launch.folder) if isinstance(error, OSError) else traceback.format_exc()
-            self._events.put(Lost(f"The agent on {socket.gethostname()} could not go on: {detail}"))
+            is_full = isinstance(error, OSError) and disk.is_full(error)
+            self._events.put(
+                Lost(detail if is_full else f"The agent on {socket.gethostname()} could not go on: {detail}")
+            )
         processes.end_descendants()
         torch_extensions.release_abandoned(self._launch.folder)  # Before a restart can meet them.
         self._events.put(Ended())
