@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 _BURST_GAP = 0.05
+_PY4J_LOGGERS = [logging.getLogger(name) for name in ("", "py4j.clientserver", "py4j.java_gateway")]
 
 
 class Interrupts:
@@ -33,6 +34,8 @@ class Interrupts:
             self._previous = handler
             signal.signal(signal.SIGINT, self._hear)
             self._report_unraisable, sys.unraisablehook = sys.unraisablehook, self._on_unraisable
+            for logger in _PY4J_LOGGERS:
+                logger.addFilter(self._is_worth_logging)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -40,6 +43,8 @@ class Interrupts:
         while (rest := self._heard_at + _BURST_GAP - time.monotonic()) > 0:
             time.sleep(rest)
         if self._previous is not None:
+            for logger in _PY4J_LOGGERS:
+                logger.removeFilter(self._is_worth_logging)
             sys.unraisablehook = self._report_unraisable
             signal.signal(signal.SIGINT, self._previous)
 
@@ -68,13 +73,11 @@ class Interrupts:
         """Run `action`, unless or until there are more than `known` interrupts. It then returns None."""
         try:
             try:
-                logging.root.addFilter(self._is_worth_logging)
                 self._is_allowed = self._is_in_action = True
                 if self.count == known:
                     return action()
             finally:
                 self._is_allowed = self._is_in_action = False
-                logging.root.removeFilter(self._is_worth_logging)
         except KeyboardInterrupt:
             self.count = max(self.count, known + 1)
         except Exception:
