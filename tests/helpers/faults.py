@@ -17,6 +17,7 @@ from helpers.places import SPARK_SLACK, Place
 from helpers.sparks import classic_kernel
 from helpers.support import marked_processes, wait_until
 
+_LATE = ("", "KeyboardInterrupt")
 COUNTS = (
     "hangs",
     "processes left",
@@ -43,6 +44,11 @@ SET_UP = """
                 with contextlib.suppress(OSError), socket.socket(fileno=os.dup(agent.connection.fileno())) as line:
                     tcp.hang_up(line)
     def hold(seconds): ctypes.PyDLL(None).usleep(int(seconds * 1e6))
+    def note_success(outcome):
+        global has_succeeded
+        if outcome and outcome.info.raw_cell.startswith("%%"):
+            has_succeeded = outcome.success
+    get_ipython().events.register("post_run_cell", note_success)
     import contextlib, faulthandler
     faulthandler.register(signal.SIGUSR1, _threads := open("threads.txt", "w"))
 """
@@ -100,7 +106,7 @@ def strike_a_job(place, seed):
         "hold the GIL": f"lambda: hold({chance.choice([0.3, 1, 4] if place.slack else [0.1, 0.5])})",
     }
     timer = f"(timer := threading.Timer({moment}, {in_kernel.get(fault, 'list')})).start()"
-    kernel.run(f"token = {seed}; globals().pop('result', 0); globals().pop('job', 0); {timer}")
+    kernel.run(f"token, has_succeeded = {seed}, False; globals().pop('result', 0); globals().pop('job', 0); {timer}")
     reply = kernel.start(cell)
     kernel.until(lambda: reply.count)
     time.sleep(moment)
@@ -176,8 +182,9 @@ def _judge(place, reply):
     is_bound, status = kernel.value("'result' in dir(), 'job' in dir() and str(job.status)")
     if is_bound and not kernel.value(IS_RIGHT):
         problems.add("wrong values")
-    # A KeyboardInterrupt may come after the job has succeeded, or before IPython has got to the magic.
-    if is_bound != (status == "succeeded") or (reply.error != "KeyboardInterrupt" and is_bound == bool(reply.error)):
+    # A KeyboardInterrupt may come after the job has succeeded. One before IPython has the cell drops it with no error.
+    has_succeeded = kernel.value("has_succeeded")
+    if is_bound != (status == "succeeded") or has_succeeded > is_bound or (is_bound and reply.error not in _LATE):
         problems.add("false successes")
     if is_bound and kernel.value("[torch.load(file) for file in __import__('glob').glob('saved/*')] != [token]"):
         problems.add("false successes" if "was not saved" not in said else "")
