@@ -32,16 +32,16 @@ def _is_pickled_plainly(kind: type) -> bool:
     return kind is base or all(getattr(kind, name) is getattr(base, name) for name in methods)
 
 
-def _span_of(array: Any) -> memory.Span:
+def _span_of(array: Any) -> memory.Extent:
     address = array.__array_interface__["data"][0]
     if array.flags.forc:
-        return memory.Span(array, address, array.nbytes, array.nbytes)
+        return memory.Extent(array, address, array.nbytes, array.nbytes)
     reaches = [(length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)]
     start, size = address + sum(reach for reach in reaches if reach < 0), sum(map(abs, reaches)) + array.itemsize
-    return memory.Span(array, start, size, array.nbytes, pack=functools.partial(_pack, array))
+    return memory.Extent(array, start, size, array.nbytes, pack=functools.partial(_pack, array))
 
 
-def _pack(array: Any) -> memory.Span:
+def _pack(array: Any) -> memory.Extent:
     return _span_of(array.copy("C"))
 
 

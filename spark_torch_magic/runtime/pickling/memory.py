@@ -21,7 +21,7 @@ _MOST_VIEWS_COMPARED = 200
 Whereabouts = tuple[int | None, open_files.Mapping | None]
 
 
-class Span(NamedTuple):
+class Extent(NamedTuple):
     """The addresses that an array or a storage covers."""
 
     source: Any
@@ -29,7 +29,7 @@ class Span(NamedTuple):
     size: int
     needed: int  # The bytes of its elements. Fewer than `size` if it has gaps.
     is_storage: bool = False
-    pack: Callable[[], Span] | None = None  # Copies it into plain memory, if it is on a GPU or out of order.
+    pack: Callable[[], Extent] | None = None  # Copies it into plain memory, if it is on a GPU or out of order.
     can_overlap: bool = True
 
 
@@ -37,7 +37,7 @@ class Block(NamedTuple):
     """Bytes that are written together, and the spans in them."""
 
     lead: int  # Zeros that come first, to keep the members' alignment.
-    span: Span
+    span: Extent
     members: list[tuple[int, int]]  # Each one's number and offset.
 
 
@@ -50,13 +50,13 @@ class Ledger:
     """The spans of one payload."""
 
     def __init__(self, context: Context) -> None:
-        self.spans: list[Span] = []
+        self.spans: list[Extent] = []
         self.needed = 0
         self.limit = float("inf")  # For the variable that is being added.
         self._shares_files = context.shares_files
         self._mapped = open_files.MappedFiles()
 
-    def add(self, span: Span) -> Whereabouts:
+    def add(self, span: Extent) -> Whereabouts:
         mapping = self._mapped.find(span.start, span.size, self._shares_files) if span.start else None
         if mapping is not None and (self._shares_files or span.needed > self.limit):
             return None, mapping
@@ -72,7 +72,7 @@ class Ledger:
             start, size = _bounds([self.spans[number] for number in numbers])
             lead = start % _ALIGNMENT
             members = [(number, lead + self.spans[number].start - start) for number in numbers]
-            yield Block(lead, Span(None, start, size, size), members)
+            yield Block(lead, Extent(None, start, size, size), members)
 
     def _groups(self) -> Iterator[list[int]]:
         """The numbers of the spans, with those that overlap together."""
@@ -93,12 +93,12 @@ class Ledger:
                 yield run
 
 
-def _bounds(spans: Sequence[Span]) -> tuple[int, int]:
+def _bounds(spans: Sequence[Extent]) -> tuple[int, int]:
     start = min(span.start for span in spans)
     return start, max(span.start + span.size for span in spans) - start
 
 
-def _only_interleave(spans: Sequence[Span]) -> bool:
+def _only_interleave(spans: Sequence[Extent]) -> bool:
     """Whether these are like two columns of a wide matrix, which need not bring all the others along."""
     if len(spans) > _MOST_VIEWS_COMPARED or any(span.is_storage for span in spans):
         return False

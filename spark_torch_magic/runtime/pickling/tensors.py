@@ -25,14 +25,14 @@ def reduce_storage(item: Any, ledger: memory.Ledger) -> tuple[Any, ...] | None:
     return _rebuild, (ledger.add(_span_of(item)) if item.nbytes() else None, item.nbytes(), item.device.type == "cuda")
 
 
-def _span_of(storage: Any) -> memory.Span:
+def _span_of(storage: Any) -> memory.Extent:
     size = storage.nbytes()
     if storage.device.type == "cpu":
-        return memory.Span(storage, storage.data_ptr(), size, size, is_storage=True)
-    return memory.Span(storage, 0, size, size, True, functools.partial(_fetch, storage), can_overlap=False)
+        return memory.Extent(storage, storage.data_ptr(), size, size, is_storage=True)
+    return memory.Extent(storage, 0, size, size, True, functools.partial(_fetch, storage), can_overlap=False)
 
 
-def _fetch(storage: Any) -> memory.Span:
+def _fetch(storage: Any) -> memory.Extent:
     return _span_of(storage.cpu())
 
 
