@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 GIB = 1 << 30
+MAX_NAME_CHARACTERS = 200
 CHOICES = {
     "display": ("auto", "widgets", "text"),
     "link": ("auto", "direct", "spark", "none"),
@@ -23,6 +24,7 @@ _LEAST_COUNTS = {
     "max_local_ranks": 1,
     "max_variable_bytes": 1,
     "max_log_bytes": 1,
+    "max_history_bytes": 0,
     "keep_checkpoints": 1,
 }
 
@@ -65,10 +67,13 @@ class Settings:
     data: Mapping[str, Any] = field(default_factory=dict, repr=False)  # Spark DataFrames by name.
     launcher: str = "builtin"
     seed: int | None = None
+    name: str | None = None
+    log_dir: str | None = None
 
     max_local_ranks: int = 256
     max_variable_bytes: int = 16 * GIB
     max_log_bytes: int = GIB
+    max_history_bytes: int = GIB
     keep_checkpoints: int = 3
     startup_timeout: float = 300.0
     silence_timeout: float = 60.0
@@ -90,6 +95,8 @@ class Settings:
             value = getattr(self, name)
             if value is not None and not (hasattr(value, "__index__") and value >= least):
                 raise ValueError(f"{name} must be {describe_count(least)}, not {value!r}.")
+        if self.name is not None and not (isinstance(self.name, str) and len(self.name) <= MAX_NAME_CHARACTERS):
+            raise ValueError(f"name must be text of at most {MAX_NAME_CHARACTERS} characters.")
         if self.seed is not None and self.seed >= 1 << 32:
             raise ValueError(f"seed must be below 2**32, which is numpy's limit, not {self.seed}.")
         for name in ("timeout", "startup_timeout", "silence_timeout", "warm_idle_timeout"):

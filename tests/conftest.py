@@ -93,6 +93,8 @@ def pytest_collection_modifyitems(items):
         own = item.path.stem
         if item.get_closest_marker("namespaces"):
             own = next((name for name in ("standalone", "small_disks") if name in item.fixturenames), item.name)
+        if "lab" in item.fixturenames:
+            own = "lab"
         if part := item.get_closest_marker("part"):
             own = part.args[0]
         if "package_set" in item.fixturenames:

@@ -25,6 +25,7 @@ from ..runtime.rank.prologue import RANK_NAMES
 from ..runtime.system import imports
 from ..settings import Settings
 from . import names, script
+from .call_label import describe_call
 from .capture import Capture
 from .notebook import Notebook
 from .submission import Submission
@@ -148,6 +149,7 @@ def from_function(
     task = Task("function", f"{name}()", script.function_script(name), **wanted, **_module_fields(capture.modules))
     inspection = Inspection(notebook, capture.codes, capture.modules, "")
     submission = _submission(task, file, capture, {}, inspection.notices(plan, settings))
+    submission = dataclasses.replace(submission, label=describe_call(function, args, kwargs))
     return _in_its_place(submission, inspection, plan, settings)
 
 

@@ -30,6 +30,7 @@ class Submission:
     unsent_names: frozenset[str] = frozenset()  # What `--in` could add.
     notices: list[str] = field(default_factory=list)
     watched_env: dict[str, WatchedVariable] = field(default_factory=dict, repr=False)
+    label: str = ""  # What to call the job, if not by its task's title.
 
     def env_notices(self, on_rank: Mapping[str, str]) -> list[str]:
         """Compare the watched variables with a rank's digests of its own."""

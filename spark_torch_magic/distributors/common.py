@@ -44,8 +44,7 @@ def read_options(class_name: str, options: Mapping[str, Any]) -> dict[str, Any]:
         values["files"] = tuple(map(os.fspath, files))
     if not isinstance(values.get("data", {}), Mapping):
         raise TypeError("data maps names to Spark DataFrames, like data={'train_df': df}.")
-    if "checkpoint_dir" in values:
-        values["checkpoint_dir"] = os.fspath(values["checkpoint_dir"])
+    values.update({name: os.fspath(values[name]) for name in ("checkpoint_dir", "log_dir") if name in values})
     return values
 
 

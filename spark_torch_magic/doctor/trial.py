@@ -45,7 +45,7 @@ class Trial:
     """
 
     def __init__(self, settings: Settings, session: sessions.Session | None, deadline: float) -> None:
-        self._settings = dataclasses.replace(settings, timeout=None, grace=0, restarts=0)
+        self._settings = dataclasses.replace(settings, timeout=None, grace=0, restarts=0, log_dir=None)
         self._session = session
         self._deadline = deadline
         self._job: Job | None = None

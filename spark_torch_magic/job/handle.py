@@ -23,10 +23,11 @@ from ..placement.planning import describe
 from ..runtime.protocol.messages import Lost, MakeRoom, Phase
 from ..runtime.system import disk, log
 from ..settings import Settings
-from . import diagnosis, returned_values
+from . import diagnosis, hints, returned_values, view_hooks
 from .attempt import Attempt
 from .checkpoints import CheckpointService, make_folder
-from .interrupts import plain_interrupt
+from .interrupts import plain_interrupt, wait_doing
+from .log_dir import LogDir
 from .logs import RankLog
 from .requests import Answer, Dispatcher
 from .state import RESULT_RAISES, JobState, RankState, Status
@@ -41,7 +42,7 @@ _ids = itertools.count(1)
 
 
 class Job:
-    """A distributed run. Made by `%%torch_distribute --job NAME` and by `TorchDistributor.submit`."""
+    """A distributed run. `%%torch_distribute --job NAME`, `%torch_job` and `TorchDistributor.submit` give one."""
 
     def __init__(self, submission: Submission, placement: Placement, settings: Settings) -> None:
         ranks = [RankState(rank, RankLog(settings.max_log_bytes)) for rank in range(placement.plan.world_size)]
@@ -52,7 +53,9 @@ class Job:
                 submission.task, checkpoints=(str(path), settings.keep_checkpoints, path.stat().st_ino)
             )
             submission = dataclasses.replace(submission, task=task)
-        self._state = JobState(next(_ids), submission.task.title, ranks, placement.name, placement.plan.nodes)
+        title = " ".join((settings.name or "").split()) or submission.label or submission.task.title
+        self._state = JobState(next(_ids), title, ranks, placement.name, placement.plan.nodes)
+        self._log_dir = LogDir(settings.log_dir, self._state) if settings.log_dir else None
         self._state.notices += dict.fromkeys([*placement.notices, *submission.notices])
         self._turn = Turn(self._state, placement, path)
         log.keep_secret(settings.env.values())
@@ -139,7 +142,7 @@ class Job:
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
-        """What `report` received, ready for `pandas.DataFrame`."""
+        """What `report` received, or else what Lightning or Transformers logged, ready for `pandas.DataFrame`."""
         return self._state.metrics.records()
 
     def stacks(self) -> dict[int, str]:
@@ -155,16 +158,22 @@ class Job:
     def __repr__(self) -> str:
         return f"<Job {self.id}: {self._state.title}, {len(self._state.ranks)} ranks, {self.status}>"
 
+    def _ipython_display_(self) -> None:
+        view_hooks.display(self)
+
     def _start(self, on_success: OnSuccess | None = None) -> None:
         self._on_success = on_success
         self._turn.take()
+        if self._log_dir:
+            self._log_dir.follow()
         self._thread.start()
 
     def _wait(self, timeout: float | None = None) -> Status:
         try:
-            self._settled.wait(timeout)
+            wait_doing(view_hooks.pump, self._settled, timeout)
         except KeyboardInterrupt:
-            raise plain_interrupt(f"Job {self.id} is still {self.status}. %torch_cancel {self.id} ends it.") from None
+            remedy = f"%torch_cancel {self.id} ends it. To see it, {hints.to_reach(self.id)}."
+            raise plain_interrupt(f"Job {self.id} is still {self.status}. {remedy}") from None
         return self.status
 
     def _show_failure(self) -> Status:
@@ -201,6 +210,8 @@ class Job:
         finally:
             self._submission.payload.close()
             self._release()
+            if self._log_dir:
+                self._log_dir.close()
             self._gone.set_result(None)
 
     def _release(self) -> None:
@@ -262,7 +273,7 @@ class Job:
             return DistributeError(f"Job {self.id} ended early: {diagnosis.name_ranks(unfinished)} did not finish.")
         self._state.phase = Phase.FETCHING_RESULTS
         self._values, error = returned_values.read_values(
-            submission, attempt.returned, attempt.gang.folder, ranks, self._state.notify
+            submission, attempt.returned, attempt.gang.folder, self._state
         )
         return error
 
@@ -313,7 +324,11 @@ class Job:
         if error is not None:
             error.job = self
         self._error = error
+        if self._log_dir:
+            self._log_dir.write()  # First too, so that the record has the notice if it fails.
         self._state.close(error)
+        if self._log_dir:
+            self._log_dir.write()
         log.debug(f"job {self.id} {self.status}")
-        self._settled.set()
         self._finished.set_result(self.status)
+        self._settled.set()

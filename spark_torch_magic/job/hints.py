@@ -1,4 +1,4 @@
-"""The remedies that follow a rank's traceback, for errors that come of running outside the notebook."""
+"""The remedies that follow a rank's traceback, and the lines that get a job back."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import re
 import shlex
 from collections.abc import Collection
 
+from ..cell.notebook import current_shell
 from ..runtime.protocol.messages import Raised
 
 # By code, by pickle, by a config library such as Hydra, or through `globals()`.
@@ -17,7 +18,7 @@ _MISSING_NAME = re.compile(
 _WANTS_INTEGERS = re.compile(r"(?i)expected (scalar type|target dtype to be|.*scalar types?:) Long")
 _REMEDIES = {
     r"^(EOFError: EOF when reading a line|bdb\.BdbQuit)": (
-        "Ranks have no keyboard, so input() and debuggers cannot work there. Print, or see job.stacks()."
+        "Ranks have no keyboard, so input() and debuggers cannot work there. Print, or press Stacks in the panel."
     ),
     "invalid device ordinal": (
         "A rank's GPU need not be number `local_rank`: ranks may share one. In a cell, use `device`."
@@ -57,3 +58,16 @@ def missing_module(cause: object, host: str) -> str:
         version = metadata.version(distribution)
         return f"\nThe notebook has {distribution} {version}, and the Python on {host} has none. Install it there."
     return ""
+
+
+def to_reach(job: int, member: str = "") -> str:
+    """Say how to show a job, or to get a member of it, in code that works as pasted where the user is."""
+    if (shell := current_shell()) is None:
+        return f"use the {member or 'wait()'} of the Job that submit() returns"
+    steps = [] if shell.find_line_magic("torch_job") else ["%load_ext spark_torch_magic"]
+    if member:
+        use = f"job{job}.{member}"
+        steps += [f"job{job} = %torch_job {job}", f"print({use})" if member.startswith("logs") else use]
+    else:
+        steps.append(f"%torch_job {job}")
+    return "run " + ", then ".join(f"`{step}`" for step in steps)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import logging
+import math
 import signal
 import sys
 import threading
@@ -13,6 +15,7 @@ from typing import Any, TypeVar
 Result = TypeVar("Result")
 _BURST_GAP = 0.05
 _PY4J_LOGGERS = [logging.getLogger(name) for name in ("", "py4j.clientserver", "py4j.java_gateway")]
+_CHORE_INTERVAL = 0.05
 
 
 class Interrupts:
@@ -84,6 +87,20 @@ class Interrupts:
             if self.count == known:  # Otherwise some library has turned the interrupt into this.
                 raise
         return None
+
+
+def wait_doing(chore: Callable[[], None] | None, event: threading.Event, timeout: float | None) -> None:
+    """Wait for an event. On the main thread, do a chore every so often, which no interrupt can cut short."""
+    if chore is None or event.is_set() or threading.current_thread() is not threading.main_thread():
+        event.wait(timeout)
+        return
+    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    with Interrupts() as interrupts:
+        while not (event.is_set() or interrupts.count) and (left := deadline - time.monotonic()) > 0:
+            chore()
+            interrupts.allow(functools.partial(event.wait, min(left, _CHORE_INTERVAL)))
+    if interrupts.count:
+        raise KeyboardInterrupt
 
 
 def plain_interrupt(text: str = "") -> KeyboardInterrupt:

@@ -7,6 +7,7 @@ import os
 import tempfile
 import threading
 import weakref
+from collections.abc import Iterator
 
 from ..runtime.system import disk
 
@@ -23,6 +24,8 @@ class RankLog:
 
     def __init__(self, limit: int) -> None:
         self.size = 0
+        self.is_history = False  # Its job has ended, so it is the first to give way on a short disk.
+        self._newlines = 0
         self._limit = limit
         self._tail = b""
         self._file: io.FileIO | None = None
@@ -33,11 +36,20 @@ class RankLog:
     def truncated(self) -> bool:
         return self._stored + len(self._tail) < self.size
 
+    @property
+    def line_count(self) -> int:
+        return self._newlines + (self._tail[-1:] not in b"\n")
+
+    @property
+    def disk_bytes(self) -> int:
+        return self._stored
+
     def append(self, data: bytes) -> None:
         with self._lock:
             recent = self._tail + data
             self._tail = recent[-TAIL_BYTES:]
             self.size += len(data)
+            self._newlines += data.count(b"\n")
             if overflow := recent[:-TAIL_BYTES][: self._limit - self._stored]:
                 self._store(overflow)
 
@@ -47,9 +59,10 @@ class RankLog:
                 self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
                 weakref.finalize(self, self._file.close)
                 _on_disk.append(weakref.ref(self, _on_disk.remove))
-            # Logs together never take more than they leave.
-            status, taken = os.fstatvfs(self._file.fileno()), sum(log._stored for log in _stored_logs())
-            has_room = status.f_bavail * status.f_frsize - len(data) >= max(_LEAST_FREE_BYTES, taken)
+            descriptor = self._file.fileno()
+            history = iter(() if self.is_history else [log for log in _stored_logs() if log.is_history])
+            while not (has_room := _has_room(descriptor, len(data))) and (oldest := next(history, None)):
+                oldest.give_way()
             self._file.seek(self._stored)
             written = self._file.write(data) if has_room else 0
         except OSError:
@@ -78,15 +91,18 @@ class RankLog:
                 data = self._tail[start - tail_start :][:most]
             return data, start + len(data)
 
+    def pieces(self, start: int = 0, end: int | None = None) -> Iterator[bytes]:
+        """The bytes between two offsets, a MiB at a time, with a line in place of those that were not kept."""
+        end = self.size if end is None else end
+        while start < end:
+            data, after = self.read(start, min(1 << 20, end - start))
+            if skipped := min(after - len(data), end) - start:
+                yield f"\n[{skipped:,} bytes not kept: past max_log_bytes, or disk full]\n".encode()
+            yield data[: max(0, len(data) - (after - end))]
+            start = after
+
     def text(self) -> str:
-        parts, position, size = [], 0, self.size
-        while position < size:
-            data, end = self.read(position, 1 << 24)
-            if skipped := end - len(data) - position:
-                parts.append(f"\n[{skipped:,} bytes not kept: past max_log_bytes, or disk full]\n".encode())
-            parts.append(data)
-            position = end
-        return b"".join(parts).decode(errors="replace")
+        return b"".join(self.pieces()).decode(errors="replace")
 
     def last_lines(self, count: int, since: int) -> list[str]:
         """Return up to `count` lines from the end, but nothing before offset `since`."""
@@ -96,6 +112,12 @@ class RankLog:
 
 
 _on_disk: list[weakref.ref[RankLog]] = []
+
+
+def _has_room(descriptor: int, size: int) -> bool:
+    """Logs together never take more than they leave."""
+    status, taken = os.fstatvfs(descriptor), sum(log.disk_bytes for log in _stored_logs())
+    return status.f_bavail * status.f_frsize - size >= max(_LEAST_FREE_BYTES, taken)
 
 
 def _stored_logs() -> list[RankLog]:

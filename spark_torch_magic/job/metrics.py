@@ -7,10 +7,12 @@ import threading
 from array import array
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, NamedTuple
 
+from ..runtime.protocol.messages import FromLibrary
+
 MAX_BUCKETS = 400
+_BUCKET_BYTES = 250
 _FINEST_WIDTH = 2.0**-30
 # Beyond these the chart's arithmetic would overflow. `records` has the true figures.
 _LARGEST_STEP = 1e100
@@ -27,6 +29,13 @@ class Span(NamedTuple):
     high: float
 
 
+class Cursor(NamedTuple):
+    """A place among the points, and among their numbers."""
+
+    point: int = 0
+    number: int = 0
+
+
 @dataclass(frozen=True)
 class Curve:
     """One metric, summarised for its chart."""
@@ -34,21 +43,33 @@ class Curve:
     name: str
     spans: list[Span]  # In order of step.
     not_finite: list[tuple[float, str]]  # A step, and "nan", "inf" or "-inf".
+    reach: tuple[float, float]  # The lowest step and the highest.
     last_step: float
     latest: list[float]  # Each rank's newest value.
+
+    @property
+    def last_value(self) -> float:
+        """The mean of each rank's newest value."""
+        return sum(value / len(self.latest) for value in self.latest)
 
 
 class _Summary:
     """Buckets of steps, which double in width when there are too many. Extremes survive every merge."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_library: bool) -> None:
+        self.is_library = is_library
         self.width = _FINEST_WIDTH
+        self.lowest_step, self.highest_step = math.inf, -math.inf
         self.buckets: dict[float, list[float]] = {}  # Count, sum of steps, sum of values, low, high.
         self.not_finite: dict[tuple[float, str], float] = {}
         self.latest: dict[int, tuple[float, float]] = {}
 
     def add(self, step: float, value: float) -> None:
         key = step // self.width
+        if step > self.highest_step:
+            self.highest_step = step
+        if step < self.lowest_step:
+            self.lowest_step = step
         if not -_LARGEST_VALUE <= value <= _LARGEST_VALUE:
             if not math.isfinite(value):
                 self.not_finite.setdefault((key, str(value)), step)
@@ -88,6 +109,7 @@ class _Summary:
                 for _, (count, steps, total, low, high) in sorted(self.buckets.items())
             ],
             not_finite=sorted((step, kind) for (_, kind), step in self.not_finite.items()),
+            reach=(self.lowest_step, self.highest_step),
             last_step=max(step for step, _ in self.latest.values()),
             latest=[value for _, (_, value) in sorted(self.latest.items())],
         )
@@ -97,7 +119,7 @@ class Metrics:
     """Every point that a job's ranks have reported. Written by the job's thread and read from any."""
 
     def __init__(self) -> None:
-        self._shapes: dict[tuple[int, tuple[str, ...]], int] = {}  # Numbers each rank and set of names.
+        self._shapes: dict[tuple[int, tuple[str, ...], bool], int] = {}  # Numbers each rank, set of names and source.
         self._shape_of_point = array("I")
         self._numbers = array("d")  # For each point: its step, its time, its values.
         self._summaries: dict[str, _Summary] = {}
@@ -111,39 +133,55 @@ class Metrics:
     def name_count(self) -> int:
         return len(self._summaries)
 
+    @property
+    def memory_bytes(self) -> int:
+        buckets = sum(len(summary.buckets) for summary in self._summaries.copy().values())
+        return 8 * len(self._numbers) + 4 * len(self._shape_of_point) + _BUCKET_BYTES * buckets
+
     def add(self, rank: int, points: Iterable[tuple[float, float, Mapping[str, float]]]) -> None:
         """Add points, each a step, a time and values by name. Steps may come in any order, and repeat."""
         shapes, summaries = self._shapes, self._summaries
         with self._lock:
             for step, time, values in points:
                 self._numbers.fromlist([step, time, *values.values()])
-                self._shape_of_point.append(shapes.setdefault((rank, tuple(values)), len(shapes)))
+                is_library = type(values) is FromLibrary
+                self._shape_of_point.append(shapes.setdefault((rank, tuple(values), is_library), len(shapes)))
                 if not -_LARGEST_STEP <= step <= _LARGEST_STEP:
                     continue
                 for name, value in values.items():
-                    summary = summaries.get(name) or summaries.setdefault(name, _Summary())
-                    summary.latest[rank] = step, value
-                    summary.add(step, value)
+                    summary = summaries.get(name)
+                    # The two may count steps differently, so `report` takes a name over from a library.
+                    if summary is None or summary.is_library > is_library:
+                        summary = summaries[name] = _Summary(is_library)
+                    if summary.is_library == is_library:
+                        summary.latest[rank] = step, value
+                        summary.add(step, value)
 
     def records(self) -> list[dict[str, Any]]:
-        """Every point in order of arrival. A value named `rank`, `step` or `time` gains an underscore."""
+        """What `report` received, in order of arrival. If that is nothing, what libraries logged."""
+        has_reports = not all(is_library for _, _, is_library in self._shapes.copy())
+        return self.read(Cursor(), self.point_count, with_libraries=not has_reports)[0]
+
+    def read(
+        self, start: Cursor, most: int, *, with_libraries: bool = True, own_keys: tuple[str, ...] = ()
+    ) -> tuple[list[dict[str, Any]], Cursor]:
+        """Up to `most` points, and where the next begin. A value named like a record's own key gains an underscore."""
         with self._lock:
-            shapes, shape_of_point, numbers = (
-                list(self._shapes),
-                self._shape_of_point[:],
-                iter(self._numbers[:]),
-            )
-        keys = [[f"{name}_" if name in _OWN_KEYS else name for name in names] for _, names in shapes]
+            shapes, shape_of_point = list(self._shapes), self._shape_of_point[start.point : start.point + most]
+            end = start.number + sum(2 + len(shapes[shape][1]) for shape in shape_of_point)
+            numbers = iter(self._numbers[start.number : end])
+        keys = [[f"{name}_" if name in _OWN_KEYS + own_keys else name for name in names] for _, names, _ in shapes]
         records = []
         for shape in shape_of_point:
-            step = next(numbers)
-            record = {"rank": shapes[shape][0], "step": int(step) if step.is_integer() else step}
-            record["time"] = next(numbers)
+            step, (rank, _, is_library) = next(numbers), shapes[shape]
+            record = {"rank": rank, "step": int(step) if step.is_integer() else step, "time": next(numbers)}
             record.update(zip(keys[shape], numbers, strict=False))
-            records.append(record)
-        return records
+            if with_libraries or not is_library:
+                records.append(record)
+        return records, Cursor(start.point + len(shape_of_point), end)
 
     def curves(self, most: int) -> list[Curve]:
-        """The first metrics reported, each in at most MAX_BUCKETS spans."""
+        """The first metrics, with those given to `report` before a library's, each in at most MAX_BUCKETS spans."""
         with self._lock:
-            return [summary.curve(name) for name, summary in islice(self._summaries.items(), most)]
+            first = sorted(self._summaries.items(), key=lambda item: item[1].is_library)[:most]
+            return [summary.curve(name) for name, summary in first]

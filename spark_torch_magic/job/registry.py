@@ -11,14 +11,20 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..cell.submission import Submission
 from ..errors import JobCancelled
 from ..placement.gang import Placement
 from ..settings import Settings
+from .ended_job import EndedJob
 from .handle import Job, OnSuccess
 
-_JOBS_LISTED = 100
+JOBS_LISTED = 1000
+# Beside `max_history_bytes`, which is for the disk.
+_HISTORY_MEMORY_BYTES = 256 << 20
+_HISTORY_OPEN_FILES = 128
+_METRICS_LISTED = 3
 
 
 @dataclass
@@ -29,15 +35,31 @@ class Entry:
     title: str
     ranks: int
     place: str
-    job: weakref.ref[Job]
-    ending: tuple[str, float] | None = None  # Its status and seconds.
+    original: weakref.ref[Job]
+    ended: EndedJob | None = None  # Until newer jobs need the room.
+    weight: tuple[int, int, int] = (0, 0, 0)
+    last_standing: Standing | None = None
 
-    def status_and_seconds(self) -> tuple[str, float]:
+    def job(self) -> Job | None:
+        return self.original() or self.ended
+
+    def standing(self) -> Standing:
         job = self.job()
-        return (job.status.value, job._state.elapsed) if job else self.ending or ("failed", 0.0)
+        if self.last_standing or job is None:
+            return self.last_standing or Standing("failed", 0.0, {})
+        curves = job._state.metrics.curves(_METRICS_LISTED)
+        return Standing(job.status.value, job._state.elapsed, {curve.name: curve.last_value for curve in curves})
 
 
-entries: deque[Entry] = deque(maxlen=_JOBS_LISTED)
+class Standing(NamedTuple):
+    """How a job is doing, or how it ended."""
+
+    status: str
+    seconds: float
+    metrics: dict[str, float]
+
+
+entries: deque[Entry] = deque(maxlen=JOBS_LISTED)
 _running: dict[int, Job] = {}
 
 
@@ -58,8 +80,14 @@ def start(
     entries.append(entry)
     _running[job.id] = job
 
+    most_bytes = settings.max_history_bytes
+
     def note_ending(_: object) -> None:
-        entry.ending = entry.status_and_seconds()
+        entry.last_standing = entry.standing()
+        if (original := entry.original()) is not None:
+            entry.ended = EndedJob(original)
+            entry.weight = entry.ended._weight()
+            _trim_history(entry, (most_bytes, _HISTORY_MEMORY_BYTES, _HISTORY_OPEN_FILES))
 
     job._finished.add_done_callback(note_ending)
     job._gone.add_done_callback(lambda _: _running.pop(entry.id))
@@ -67,6 +95,19 @@ def start(
         before_launch(job)
     job._start(on_success)
     return job
+
+
+def _trim_history(newest: Entry, bounds: tuple[int, int, int]) -> None:
+    """Let go of ended jobs, oldest first, until the rest fit the bounds. The one that has just ended always stays."""
+    kept = [entry for entry in entries.copy() if entry.ended is not None]
+    totals = [sum(entry.weight[kind] for entry in kept) for kind in range(len(bounds))]
+    for entry in kept:
+        # One that takes none of what is short stays, or a single flood would empty the history.
+        if entry is not newest and any(
+            t > bound and w for t, bound, w in zip(totals, bounds, entry.weight, strict=True)
+        ):
+            entry.ended = None
+            totals = [total - weight for total, weight in zip(totals, entry.weight, strict=True)]
 
 
 def running_jobs() -> list[Job]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from ..cell.submission import Submission
@@ -12,20 +12,19 @@ from ..errors import RankError
 from ..runtime.pickling import payload
 from ..runtime.protocol.messages import Returned, Task
 from ..runtime.rank.execution import RESULT_NAME
-from . import foreign_modules
-from .state import RankState
+from . import foreign_modules, hints
+from .state import JobState
 
 
 def read_values(
     submission: Submission,
     by_rank: Mapping[int, Returned],
     folder: str,
-    ranks: Sequence[RankState],
-    notify: Callable[[str], None],
+    state: JobState,
 ) -> tuple[list[dict[str, Any]], RankError | None]:
     """Each rank's values by name, and an error if any that was asked for is missing."""
     task, everything, error = submission.task, [], None
-    for rank in ranks:
+    for rank in state.ranks:
         values: dict[str, Any] = {}
         returned = by_rank.get(rank.rank)
         problems = list(returned.problems.values()) if returned else []
@@ -36,7 +35,7 @@ def read_values(
             try:
                 foreign_modules.offer(returned.modules)
                 with open(os.path.join(folder, returned.file), "rb") as file:
-                    for name, value in payload.load(file, dataclasses.replace(submission.context, notify=notify)):
+                    for name, value in payload.load(file, dataclasses.replace(submission.context, notify=state.notify)):
                         values[name] = value
             except Exception as problem:
                 problems.append(f"a value could not be rebuilt here ({type(problem).__name__}: {problem})")
@@ -47,7 +46,7 @@ def read_values(
             error = RankError(message, rank.rank, rank.host, 0)
     if error is not None and task.kind != "function":
         kept = ", ".join(dict.fromkeys(name for values in everything for name in values))
-        where = f" What did come back ({kept}) is in `job.results`; without --job, in `sys.last_value.job.results`."
+        where = f" For what did come back ({kept}), {hints.to_reach(state.id, 'results')}."
         error.args = (f"{error} No name was bound.{where if kept else ''}",)
     return everything, error
 

@@ -69,7 +69,7 @@ class JobState:
     """What is known of a job and its ranks."""
 
     id: int
-    title: str  # "Cell In[5]", "train.py" or "train()".
+    title: str  # "Cell In[5]", "train.py", "train(lr=0.1)" or the user's name for it.
     ranks: list[RankState]
     place: str = "local"
     nodes: int = 1
@@ -94,6 +94,11 @@ class JobState:
     @property
     def elapsed(self) -> float:
         return (self.ended_at or time.monotonic()) - self.started_at
+
+    def progress(self) -> object:
+        """Something that compares unequal whenever there is news to show."""
+        ranks = [(rank.log.size, rank.phase, [shown.number for shown in rank.displays[-1:]]) for rank in self.ranks]
+        return self.status, self.phase, self.stall, len(self.notices), self.metrics.point_count, ranks
 
     def notify(self, text: str) -> None:
         if text not in self.notices:

@@ -154,6 +154,8 @@ def parser() -> Parser:
         "--seed", "N", "Seed random, numpy and torch with N on every rank.", type=functools.partial(_count, least=0)
     )
     table.option("--checkpoint-dir", "DIR", "Where save_checkpoint lands, on this machine.", type=path)
+    table.option("--name", "TEXT", "A label for the job, in its panel, in the list of jobs and on shared charts.")
+    table.option("--log-dir", "DIR", "Write logs, metrics and status there as the job runs.", type=path)
     return table
 
 

@@ -1,26 +1,66 @@
-"""`%torch_jobs` and `%torch_cancel`."""
+"""`%torch_job`, `%torch_jobs` and `%torch_cancel`."""
 
 from __future__ import annotations
 
 from IPython.core.error import UsageError
 
+from .. import view
 from ..job import registry
+from ..job.handle import Job
+from ..view import formatting
 
 
 def _words(line: str) -> list[str]:
     return line.partition("#")[0].split()
 
 
+def find(line: str) -> Job:
+    match _words(line):
+        case [] if registry.entries:
+            return _job(registry.entries[-1].id)
+        case []:
+            raise UsageError("This kernel has run no job yet.")
+        case [word] if word.isdecimal() and len(word) < 10:
+            return _job(int(word))
+        case _:
+            raise UsageError("Write %torch_job for the newest job, or %torch_job ID. %torch_jobs lists the ids.")
+
+
+def _job(number: int) -> Job:
+    entries = registry.entries.copy()
+    if not (entries and (0 < number < entries[0].id or any(entry.id == number for entry in entries))):
+        raise UsageError(f"There is no job {number} in this kernel. %torch_jobs lists those that there are.")
+    jobs = [*registry.running_jobs(), *(entry.job() for entry in entries if entry.id == number)]
+    if (job := next((job for job in jobs if job and job.id == number), None)) is None:
+        raise UsageError(
+            f"Job {number} has made room for newer ones. To keep more, raise TorchDistribute.max_history_bytes, or "
+            "pass --log-dir."
+        )
+    return job
+
+
 def show(line: str) -> None:
-    if _words(line):
-        raise UsageError("%torch_jobs takes no arguments.")
-    if not registry.entries:
+    if text := " ".join(_words(line)):
+        try:
+            numbers = formatting.parse_ranges(text.strip("[]()"), view.MOST_COMPARED)
+        except ValueError as error:
+            raise UsageError(f"{error} Write %torch_jobs, or %torch_jobs 3 4 7-9 to compare those.") from None
+        view.compare([_job(number)._state for number in numbers])
+    elif registry.entries:
+        _list()
+    else:
         print("No jobs yet.")
-        return
-    print(f"{'id':>4}  {'status':<9}  {'ranks':>5}  {'seconds':>8}  {'place':<13}  what")
-    for entry in list(registry.entries):
-        status, seconds = entry.status_and_seconds()
-        print(f"{entry.id:>4}  {status:<9}  {entry.ranks:>5}  {seconds:>8.1f}  {entry.place:<13}  {entry.title}")
+
+
+def _list() -> None:
+    entries = registry.entries.copy()
+    width = min(40, max(len(entry.title) for entry in entries))
+    print(f"{'id':>4}  {'status':<9}  {'ranks':>5}  {'seconds':>8}  {'place':<13}  {'what':<{width}}  last metrics")
+    for entry in entries:
+        status, seconds, metrics = entry.standing()
+        figures = ", ".join(f"{name[:24]} {formatting.number(value)}" for name, value in metrics.items())
+        facts = f"{entry.id:>4}  {status:<9}  {entry.ranks:>5}  {seconds:>8.1f}  {entry.place:<13}"
+        print(f"{facts}  {entry.title:<{width}}  {figures}".rstrip())
 
 
 def cancel(line: str) -> None:

@@ -19,10 +19,11 @@ from ..versions.traitlets import AnyTrait
 from . import options, sparkmagic, typing_aids
 
 if TYPE_CHECKING:
+    from ..job.handle import Job
     from .run import Prepared
 
 _DEFAULTS = Settings()
-_LINE_MAGICS = ("torch_distribute", "torch_jobs", "torch_cancel", "torch_doctor")
+_LINE_MAGICS = ("torch_distribute", "torch_job", "torch_jobs", "torch_cancel", "torch_doctor")
 
 
 class _Duration(AnyTrait):
@@ -56,11 +57,14 @@ class TorchDistribute(Magics):
     cold = traitlets.Bool(_DEFAULTS.cold, help="Start fresh interpreters, and keep no warm process.")
     restarts = traitlets.Int(_DEFAULTS.restarts, min=0, help="Relaunches after a failure.")
     checkpoint_dir = traitlets.Unicode(None, allow_none=True, help="Where save_checkpoint lands.")
-
     seed = traitlets.Int(None, allow_none=True, min=0, help="Seeds random, numpy and torch on every rank.")
+    name = traitlets.Unicode(None, allow_none=True, help="A label for each job.")
+    log_dir = traitlets.Unicode(None, allow_none=True, help="Where logs, metrics and status are written.")
+
     max_local_ranks = traitlets.Int(_DEFAULTS.max_local_ranks, min=1, help="Most ranks on one machine.")
     max_variable_bytes = traitlets.Int(_DEFAULTS.max_variable_bytes, min=1, help="Largest variable to send.")
     max_log_bytes = traitlets.Int(_DEFAULTS.max_log_bytes, min=1, help="Most output kept for one rank.")
+    max_history_bytes = traitlets.Int(_DEFAULTS.max_history_bytes, min=0, help="Most output kept of ended jobs.")
     keep_checkpoints = traitlets.Int(_DEFAULTS.keep_checkpoints, min=1, help="Newest checkpoints to keep.")
     startup_timeout = _Duration(_DEFAULTS.startup_timeout, help="Give up on a job that has not started.")
     silence_timeout = _Duration(_DEFAULTS.silence_timeout, help="Say where ranks are after this silence.")
@@ -107,8 +111,15 @@ class TorchDistribute(Magics):
     torch_distribute.__doc__ = options.help_text()
 
     @line_magic
+    def torch_job(self, line: str) -> Job:
+        """%torch_job [ID]: return that Job, by default the newest. It displays as its live panel, or its record."""
+        from . import job_magics
+
+        return job_magics.find(line)
+
+    @line_magic
     def torch_jobs(self, line: str) -> None:
-        """List this kernel's jobs."""
+        """%torch_jobs [ID ...]: list this kernel's jobs, or draw the metrics of some on shared charts."""
         from . import job_magics
 
         job_magics.show(line)

@@ -25,6 +25,7 @@ from ..runtime.system import disk
 from ..runtime.system.imports import is_a
 from ..runtime.system.sizes import format_size
 from ..settings import Settings
+from ..view.formatting import ranges
 from . import sparkmagic
 from .options import Options
 
@@ -36,6 +37,16 @@ class Prepared(NamedTuple):
     submission: Submission
     placement: Placement
     settings: Settings
+
+
+class _Origin(NamedTuple):
+    """The run of a cell that started a job."""
+
+    cell: str  # Its id, which outlasts edits. Where the front end sends none, its text.
+    run: int
+
+
+_origins: weakref.WeakKeyDictionary[Job, _Origin] = weakref.WeakKeyDictionary()
 
 
 def prepare_job(shell: Any, options: Options, settings: Settings, cell: str | None) -> Prepared | None:
@@ -99,7 +110,10 @@ def launch(shell: Any, prepared: Prepared, interrupts: Interrupts) -> None:
         namespace.update(bound)
         return notices
 
+    origin = _origin(shell, submission)
+    submission.notices.extend(_still_running(origin))
     job = registry.start(submission, placement, settings, bind_job, bind_results)
+    _origins[job] = origin
     if options.background and not interrupts.count:
         view.watch_in_background(job, settings.display)
         if not interrupts.count:
@@ -110,6 +124,22 @@ def launch(shell: Any, prepared: Prepared, interrupts: Interrupts) -> None:
     job.result()
     if interrupts.count:
         raise plain_interrupt(f"Job {job.id} had finished already, so its names are bound.")  # Run All must stop.
+
+
+def _origin(shell: Any, submission: Submission) -> _Origin:
+    request = getattr(shell, "parent_header", None) or {}
+    cell = request.get("metadata", {}).get("cellId") or request.get("content", {}).get("code")
+    return _Origin(cell or submission.task.script, shell.execution_count)
+
+
+def _still_running(origin: _Origin) -> list[str]:
+    """Return a notice if running this cell again has taken away the panels of jobs that go on."""
+    earlier = [(job.id, _origins.get(job)) for job in registry.running_jobs() if not job._state.done]
+    ids = [number for number, other in earlier if other and other.cell == origin.cell and other.run != origin.run]
+    if not ids:
+        return []
+    jobs = f"Jobs {ranges(ids)} from this cell still run" if ids[1:] else f"Job {ids[0]} from this cell still runs"
+    return [f"{jobs}. `%torch_job {ids[0]}` shows job {ids[0]}, and `%torch_cancel {ids[0]}` ends it."]
 
 
 def _mark(value: object) -> Callable[[], object]:

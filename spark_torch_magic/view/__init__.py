@@ -8,16 +8,22 @@ and all that it may.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from ..job import view_hooks
 from ..job.interrupts import Interrupts
-from . import background, kernel_hook
+from ..job.state import JobState
+from . import afterlife, background, chart, formatting, kernel_hook, record
+from .feed import Feeds
 from .frontend import Frontend
 from .live import LiveView
+from .pinned import PinnedView
+from .plot import MOST_LINES as MOST_COMPARED
 from .protocols import View, Watched
-from .record import PinnedView
 from .text import TextView
 from .watcher import Watcher
 
-__all__ = ["hears_clicks", "uninstall", "watch", "watch_in_background"]
+__all__ = ["MOST_COMPARED", "compare", "hears_clicks", "uninstall", "watch", "watch_in_background"]
 
 
 def watch(job: Watched, mode: str, interrupts: Interrupts | None = None) -> bool:
@@ -48,6 +54,25 @@ def watch_in_background(job: Watched, mode: str) -> None:
     background.start(Watcher(job, _view(job, mode, blocking=False), in_this_cell=False))
 
 
+def _display_job(job: Watched) -> None:
+    """Show a `Job` in the running cell: its live view, or its record."""
+    frontend, state = Frontend.current(), job._state
+    if state.done or not frontend.in_kernel:
+        frontend.show(record.bundle(state, Feeds(), afterword=formatting.traceback(state)))
+    elif watcher := background.watcher_of(job):
+        watcher.view.show_here()
+    else:
+        watch_in_background(job, "auto")
+
+
+view_hooks.display = _display_job
+
+
+def compare(states: Sequence[JobState]) -> None:
+    """Draw several jobs' metrics on shared charts."""
+    Frontend.current().show(chart.comparison(states))
+
+
 def hears_clicks() -> bool | None:
     """Whether the panel's buttons work while a cell blocks. None where there is no kernel."""
     frontend = Frontend.current()
@@ -58,6 +83,7 @@ def uninstall() -> None:
     """Take our hooks out of the kernel and the shell. Running views carry on."""
     kernel_hook.uninstall()
     background.uninstall()
+    afterlife.close_all()
 
 
 def _view(job: Watched, mode: str, *, blocking: bool) -> View:

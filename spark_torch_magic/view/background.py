@@ -25,6 +25,10 @@ def start(watcher: Watcher) -> None:
     _watchers.append(watcher)
 
 
+def watcher_of(job: object) -> Watcher | None:
+    return next((watcher for watcher in _watchers.copy() if watcher.job is job), None)
+
+
 def settle() -> None:
     """Wait for the views of jobs that have ended, and forget them."""
     for watcher in [watcher for watcher in _watchers if watcher.job._state.done]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from . import markup
 from .feed import Feed, is_rich
+from .pager import Pager
 from .terminal.line import Line
 from .widgets import Kit
 
@@ -16,6 +17,7 @@ GALLERY_SLOTS = 8
 CHUNK_LINES = 32
 CHUNK_CHARACTERS = 4000
 MOST_CHARACTERS_A_TICK = 32_000
+LINES_BEFORE_PAGER = 100
 LAST = 2**31 - 1
 
 
@@ -34,7 +36,7 @@ class Ring:
         self._turn = 0
         self._flow = kit.make("Box", "stm-flow", children=self._last)
         # A reversed column stays scrolled to its end until the user scrolls up.
-        self.widget = kit.make("Box", "stm-scroll", name, children=(self._flow,))
+        self.widget = kit.make("Box", name, children=(self._flow,))
 
     @property
     def widgets(self) -> list[Any]:
@@ -54,8 +56,10 @@ class Ring:
 class Card:
     """One rank's heading, log and figures."""
 
-    def __init__(self, kit: Kit, feed: Feed) -> None:
+    def __init__(self, kit: Kit, feed: Feed, *, is_heard: bool) -> None:
         self.feed = feed
+        self._is_heard = is_heard
+        self._pager: Pager | None = None
         self._kit = kit
         self._head = kit.make("HTML", value=markup.card_head(feed.rank))
         self._unsettled = kit.make("HTML")
@@ -70,11 +74,16 @@ class Card:
         self._draw_lines()
         self._draw_a_display()
         self._kit.set(self._head, value=markup.card_head(self.feed.rank))
-        self._kit.set(self.widget, _dom_classes=("stm-card", "stm-culprit") if culprit else ("stm-card",))
+        if self._is_heard and self._pager is None and (self._lines_drawn > LINES_BEFORE_PAGER or self.feed.has_skipped):
+            self._pager = Pager(self._kit, self.feed)
+        pager, gallery = self._pager, self._gallery
+        parts = (self._head, pager and pager.tools, pager and pager.page, self._log.widget, gallery and gallery.widget)
+        classes = ("stm-card", *["stm-culprit"] * culprit, *["stm-paging"] * bool(pager and pager.page))
+        self._kit.set(self.widget, children=tuple(filter(None, parts)), _dom_classes=classes)
 
     def close(self) -> None:
-        gallery = self._gallery.widgets if self._gallery else []
-        self._kit.discard([self.widget, self._head, *self._log.widgets, *gallery])
+        extras = [widget for part in (self._gallery, self._pager) if part for widget in part.widgets]
+        self._kit.discard([self.widget, self._head, *self._log.widgets, *extras])
 
     def _draw_lines(self) -> None:
         feed = self.feed
@@ -88,6 +97,8 @@ class Card:
             self._chunk += fresh
             self._log.write(markup.pre(self._chunk), replace_newest=grows)
         unsettled = feed.unsettled()
+        if not (unsettled or feed.line_count or feed.rank.displays):
+            unsettled = [Line.remark("No output yet.")]
         html = f'<div style="order:{LAST}">{markup.pre(_newest(unsettled, len(unsettled)))}</div>'
         self._kit.set(self._unsettled, value=html if unsettled else "")
 
@@ -100,7 +111,6 @@ class Card:
         self._last_display = shown.number
         if self._gallery is None:
             self._gallery = Ring(self._kit, "stm-gallery", GALLERY_SLOTS)
-            self._kit.set(self.widget, children=(*self.widget.children, self._gallery.widget))
         self._gallery.write(markup.display(shown))
 
 
@@ -110,8 +120,8 @@ def _newest(lines: list[Line], count: int) -> list[str]:
     for line in reversed(lines):
         if room <= 0:
             break
-        kept.append(line.html())
+        kept.append(markup.line(line))
         room -= len(kept[-1])
     if len(kept) < count:
-        kept.append(Line.remark("[lines skipped here: see job.logs()]").html())
+        kept.append(Line.remark("[lines skipped here]").html())
     return kept[::-1]

@@ -1,142 +1,180 @@
-"""A small SVG line chart for each metric: the mean over ranks, in a band from the lowest to the highest."""
+"""A chart for each metric: a plot, with its caption, labels and hover values in HTML, so in the page's own colour."""
 
 from __future__ import annotations
 
 import base64
+import bisect
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from html import escape
+from itertools import pairwise
 
+from ..job import hints
 from ..job.metrics import Curve, Metrics
-from . import formatting
-from .theme import BLUE, GREY, MUTED, RED
+from ..job.state import JobState
+from . import axes, formatting, markup
+from .plot import HEIGHT, WIDTH, Plot, pen
+from .theme import MUTED, STYLE_SHEET
 
 MAX_CHARTS = 12
-WIDTH, HEIGHT = 340, 150
-LEFT, RIGHT, TOP, BOTTOM = 50, 326, 14, 130
-_NOT_FINITE = {"nan": "NaN", "inf": "\u221e", "-inf": "-\u221e"}
+_HOVER_STOPS = 40
+_LABEL_HEIGHT = 14
+_SMALL = f"font-size:11px;{MUTED}"
+_BAND = (
+    "The line is the mean over ranks. The band runs from the lowest value to the highest, over ranks and close steps."
+)
 
-Scale = Callable[[float], float]
+Writer = Callable[[float], str]
 
 
-def html(metrics: Metrics, *, saved: bool) -> str:
-    """All charts. Saved ones are images, because an untrusted notebook loses inline SVG."""
-    figures = []
-    for curve in metrics.curves(MAX_CHARTS):
-        picture = svg(curve)
-        if saved:
-            source = f"data:image/svg+xml;base64,{base64.b64encode(picture.encode()).decode()}"
-            picture = f'<img alt="chart of {escape(curve.name)}" width="{WIDTH}" src="{source}">'
-        value, detail = _latest(curve)
-        figures.append(
-            f'<div class="stm-chart" style="display:inline-block;vertical-align:top;width:{WIDTH}px">'
-            f"<div>{escape(curve.name)} <b>{value}</b> "
-            f'<span style="font-size:11px;{MUTED}">{detail}</span></div>'
-            f"{picture}</div>"
-        )
-    if (more := metrics.name_count - MAX_CHARTS) > 0:
-        figures.append(f'<div style="{MUTED}">{formatting.count(more, "more metric")} in job.metrics</div>')
-    return f'<div class="stm-charts">{"".join(figures)}</div>' if figures else ""
+def html(state: JobState, *, saved: bool) -> str:
+    """All of a job's charts. Saved plots are images, because an untrusted notebook loses inline SVG."""
+    curves = state.metrics.curves(MAX_CHARTS)
+    remarks = _legend_of_band(curves)
+    if (more := state.metrics.name_count - MAX_CHARTS) > 0:
+        remarks.append(f"For {formatting.count(more, 'more metric')}, {hints.to_reach(state.id, 'metrics')}.")
+    return _shelf([_chart({0: curve}, [""], saved) for curve in curves], remarks)
 
 
 def summary(metrics: Metrics) -> list[str]:
-    return [f"{curve.name} {' '.join(_latest(curve))}" for curve in metrics.curves(MAX_CHARTS)]
+    return [f"{curve.name} {' '.join(_latest(curve, formatting.number))}" for curve in metrics.curves(MAX_CHARTS)]
 
 
-def bundle(metrics: Metrics) -> dict[str, str]:
+def bundle(state: JobState) -> dict[str, str]:
     """The charts as a display of their own; empty if nothing was reported."""
-    markup = html(metrics, saved=True)
-    return {"text/plain": "\n".join(summary(metrics)), "text/html": markup} if markup else {}
+    charts = html(state, saved=True)
+    return {"text/plain": "\n".join(summary(state.metrics)), "text/html": _standalone(charts)} if charts else {}
 
 
-def svg(curve: Curve) -> str:
-    steps = [span.step for span in curve.spans] + [step for step, _ in curve.not_finite]
-    x, x_ticks = _axis(min(steps), max(steps), LEFT, RIGHT)
-    parts = [f'<path d="M{LEFT} {TOP}V{BOTTOM}H{RIGHT}" fill="none" stroke="{GREY}" stroke-opacity=".6"/>']
-    if all(step == int(step) for step in steps):
-        x_ticks = [tick for tick in x_ticks if tick == int(tick)]
-    for tick, label in zip(x_ticks, _labels(x_ticks), strict=True):
-        parts.append(f'<text x="{x(tick):.1f}" y="{BOTTOM + 14}" text-anchor="middle">{label}</text>')
-    if curve.spans:
-        parts += _line(curve, x)
-    parts += _marks(curve, x)
+def comparison(states: Sequence[JobState]) -> dict[str, str]:
+    """Several jobs' metrics on shared charts, under a legend with their last values."""
+    by_name: dict[str, dict[int, Curve]] = {}
+    for index, state in enumerate(states):
+        for curve in state.metrics.curves(MAX_CHARTS):
+            by_name.setdefault(curve.name, {})[index] = curve
+    shown = list(by_name.values())[:MAX_CHARTS]
+    rows, lines = [], []
+    for index, state in enumerate(states):
+        last = ", ".join(f"{c.name} {formatting.number(c.last_value)}" for each in shown if (c := each.get(index)))
+        lines.append(f"job {state.id}: {state.title}, {state.status}: {last or 'no metrics'}")
+        colour, _, sample = pen(index)
+        rows.append(
+            f'<div class="stm-legend"><span class="stm-mark" style="color:{colour}">{sample}</span> job {state.id} '
+            f"<b>{escape(state.title)}</b> "
+            f'<span style="{MUTED}">{state.status}: {escape(last or "no metrics")}</span></div>'
+        )
+    remarks = _legend_of_band([curve for each in shown for curve in each.values()])
+    if len(by_name) > MAX_CHARTS:
+        remarks.append(f"These are the first {MAX_CHARTS} metrics.")
+    labels = [f"job {state.id}: " for state in states]
+    charts = _shelf([_chart(curves, labels, True) for curves in shown], remarks)
+    return {"text/plain": "\n".join(lines), "text/html": _standalone("".join(rows) + charts)}
+
+
+def _standalone(body: str) -> str:
+    return f'<div class="{" ".join(markup.ROOT_CLASSES)} stm-record">{STYLE_SHEET}{body}</div>'
+
+
+def _legend_of_band(curves: Sequence[Curve]) -> list[str]:
+    return [_BAND] if any(span.low < span.high for curve in curves for span in curve.spans) else []
+
+
+def _shelf(charts: list[str], remarks: list[str]) -> str:
+    if not charts:
+        return ""
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{HEIGHT}" role="img" '
-        f'viewBox="0 0 {WIDTH} {HEIGHT}" font-family="sans-serif" font-size="10" fill="{GREY}" '
-        'stroke-linejoin="round">'
-        f"{''.join(parts)}</svg>"
+        f'<div class="stm-charts">{"".join(charts)}</div><div style="{_SMALL}">{markup.prose(" ".join(remarks))}</div>'
     )
 
 
-def _line(curve: Curve, x: Scale) -> list[str]:
-    spans = curve.spans
-    y, ticks = _axis(min(span.low for span in spans), max(span.high for span in spans), BOTTOM - 3, TOP + 3)
-    parts = [
-        f'<path d="M{LEFT} {y(tick):.1f}H{RIGHT}" stroke="{GREY}" stroke-opacity=".2"/>'
-        f'<text x="{LEFT - 5}" y="{y(tick) + 3:.1f}" text-anchor="end">{label}</text>'
-        for tick, label in zip(ticks, _labels(ticks), strict=True)
-    ]
-    if any(span.low < span.high for span in spans):
-        outline = [(span.step, span.high) for span in spans] + [(span.step, span.low) for span in spans[::-1]]
-        points = " ".join(f"{x(step):.1f},{y(value):.1f}" for step, value in outline)
-        # Stroked too, or a spike narrower than a pixel would not show.
-        parts.append(f'<polygon points="{points}" fill="{BLUE}" stroke="{BLUE}" opacity=".3"/>')
-    points = " ".join(f"{x(span.step):.1f},{y(span.mean):.1f}" for span in spans)
-    return [
-        *parts,
-        f'<polyline points="{points}" fill="none" stroke="{BLUE}" stroke-width="1.5"/>',
-        f'<circle cx="{x(spans[-1].step):.1f}" cy="{y(spans[-1].mean):.1f}" r="2.5" fill="{BLUE}"/>',
-    ]
+def _chart(curves: dict[int, Curve], labels: Sequence[str], saved: bool) -> str:
+    first = next(iter(curves.values()))
+    ticks = axes.value_ticks(list(curves.values()))
+    plot, write = Plot(curves, ticks), _writer(ticks)
+    picture, name = plot.svg(), escape(first.name)
+    if saved:
+        source = f"data:image/svg+xml;base64,{base64.b64encode(picture.encode()).decode()}"
+        picture = f'<img alt="chart of {name}" style="width:100%;height:{HEIGHT + 6}px;margin:0" src="{source}">'
+    caption = f'<span class="stm-name" title="{name}">{name}</span>'
+    if not labels[0]:
+        value, detail = _latest(first, write)
+        caption += f' <b>{value}</b> <span class="stm-detail" style="{_SMALL}">{detail}</span>'
+    words = [write(tick) for tick in reversed(ticks)]
+    margin, gap = 8 + 7 * max(4, *map(len, words)), HEIGHT / (len(ticks) - 1)
+    heights = [gap] * (len(ticks) - 1) + [_LABEL_HEIGHT]
+    scale = "".join(f'<div style="height:{h:g}px">{word}</div>' for word, h in zip(words, heights, strict=True))
+    remarks = " ".join(
+        labels[index] + remark for index, curve in curves.items() for remark in _remarks(curve, ticks, write)
+    )
+    # Floats and margins, which an untrusted notebook keeps.
+    return (
+        f'<div class="stm-chart" style="max-width:600px"><div class="stm-caption">{caption}</div>'
+        f'<div class="stm-values" style="float:left;width:{margin - 4}px;text-align:right;'
+        f'line-height:{_LABEL_HEIGHT}px;{_SMALL}">{scale}</div>'
+        f'<div style="margin-left:{margin}px;padding-top:4px">'
+        f'<div class="stm-plot">{picture}<div class="stm-hover">{_hover(plot, curves, labels, write)}</div></div>'
+        f'<div class="stm-steps" style="text-align:center;{_SMALL}">'
+        f'<span style="float:left">{formatting.step(plot.first_step)}</span> step '
+        f'<span style="float:right">{formatting.step(plot.last_step)}</span></div>'
+        f'<div class="stm-remarks" style="{_SMALL}">{remarks}</div></div></div>'
+    )
 
 
-def _marks(curve: Curve, x: Scale) -> list[str]:
-    """A red rule wherever a value was not finite, and a label on the first of each kind."""
-    if not curve.not_finite:
-        return []
-    rules = "".join(f"M{x(step):.1f} {TOP}V{BOTTOM}" for step, _ in curve.not_finite)
-    parts = [f'<path d="{rules}" stroke="{RED}" stroke-opacity=".4"/>']
+def _writer(ticks: Sequence[float]) -> Writer:
+    """One notation for all of a chart's values, with the fewest digits that tell its ticks apart."""
+    scale = max(map(abs, ticks))
+    digits = max(4, math.ceil(math.log10(scale / (ticks[1] - ticks[0]))) + 2)
+    return functools.partial(formatting.number, scale=scale, digits=digits)
+
+
+def _remarks(curve: Curve, ticks: Sequence[float], write: Writer) -> list[str]:
+    """What the line cannot show: the furthest values that are off the scale, and the first that are not finite."""
+    remarks, slack = [], (ticks[1] - ticks[0]) / 100
+    if curve.spans:
+        top, bottom = max(curve.spans, key=lambda span: span.high), min(curve.spans, key=lambda span: span.low)
+        if top.high > ticks[-1] + slack:
+            remarks.append(f"\u25b2 {write(top.high)} {_at(curve, top.step)} is off the scale.")
+        if bottom.low < ticks[0] - slack:
+            remarks.append(f"\u25bc {write(bottom.low)} {_at(curve, bottom.step)} is off the scale.")
     firsts = {kind: step for step, kind in reversed(curve.not_finite)}
-    position = -math.inf
-    for kind, step in sorted(firsts.items(), key=lambda first: first[1]):
-        position = max(x(step), position + 22)
-        label = _NOT_FINITE[kind]
-        parts.append(f'<text x="{position:.1f}" y="{TOP - 3}" text-anchor="middle" fill="{RED}">{label}</text>')
-    return parts
+    return remarks + [
+        f"Red rules: <b>{formatting.NOT_FINITE[kind]}</b>, first at step {formatting.step(step)}."
+        for kind, step in firsts.items()
+    ]
 
 
-def _axis(low: float, high: float, start: float, end: float) -> tuple[Scale, list[float]]:
-    """A scale from values to pixels, and a few round values on it."""
-    if high - low <= max(abs(low), abs(high), 1e-200) * 1e-9:
-        return lambda _: (start + end) / 2, [low]
-    unit = 10.0 ** math.floor(math.log10((high - low) / 5))
-    gap = next(unit * factor for factor in (1, 2, 5, 10) if (high - low) / (unit * factor) <= 5.5)
-    ticks = [index * gap for index in range(math.ceil(low / gap), math.floor(high / gap) + 1)]
-    return lambda value: start + (value - low) / (high - low) * (end - start), ticks
+def _at(curve: Curve, step: float) -> str:
+    """Where a span is. One that merges whole steps lies between them."""
+    is_between = step != int(step) and all(end == int(end) for end in curve.reach) and curve.reach[1] > 100
+    return f"near step {formatting.step(round(step))}" if is_between else f"at step {formatting.step(step)}"
 
 
-def _labels(ticks: list[float]) -> list[str]:
-    """With the fewest digits that tell the ticks apart."""
-    largest = max(map(abs, ticks), default=0)
-    unit, suffix = next(((u, s) for u, s in ((1e6, "M"), (1e3, "k")) if u <= largest / 2 < u * 1e3), (1, ""))
-    for digits in range(4, 12):
-        labels = [f"{tick / unit:.{digits}g}{suffix}" if tick else "0" for tick in ticks]
-        if len(set(labels)) == len(labels):
-            break
-    return labels
+def _hover(plot: Plot, curves: dict[int, Curve], labels: Sequence[str], write: Writer) -> str:
+    """Strips across the plot. The style sheet shows the text of the one under the pointer."""
+    steps = sorted({span.step for curve in curves.values() for span in curve.spans})
+    if len(steps) > _HOVER_STOPS:
+        steps = [steps[round(index * (len(steps) - 1) / (_HOVER_STOPS - 1))] for index in range(_HOVER_STOPS)]
+    edges = [0, *((plot.x(left) + plot.x(right)) // 2 for left, right in pairwise(steps)), WIDTH]
+    strips = []
+    for step, (left, right) in zip(steps, pairwise(edges), strict=False):
+        lines = []
+        for index, curve in curves.items():
+            if curve.spans and plot.x(curve.reach[0]) <= plot.x(step) <= plot.x(curve.reach[1]):
+                place = bisect.bisect_left(curve.spans, step, key=lambda span: span.step)
+                span = curve.spans[min(place, len(curve.spans) - 1)]
+                band = f" ({write(span.low)} to {write(span.high)})" if write(span.low) != write(span.high) else ""
+                lines.append(f"{labels[index]}{write(span.mean)}{band} {_at(curve, span.step)}")
+        strips.append(f'<i style="flex:{right - left}" data-values="{"&#10;".join(lines)}"></i>')
+    return "".join(strips)
 
 
-def _latest(curve: Curve) -> tuple[str, str]:
+def _latest(curve: Curve, write: Writer) -> tuple[str, str]:
     """The mean of each rank's newest value; and their range and the step."""
-    mean = sum(value / len(curve.latest) for value in curve.latest)
-    step = curve.last_step
-    detail = f"at step {int(step):,}" if step == int(step) else f"at step {step:g}"
+    detail = f"at step {formatting.step(curve.last_step)}"
     numbers = [value for value in curve.latest if not math.isnan(value)]
     if numbers and len(numbers) < len(curve.latest):
         detail = f"on {len(curve.latest) - len(numbers)} of {len(curve.latest)} ranks {detail}"
-    elif numbers and (low := _number(min(numbers))) != (high := _number(max(numbers))):
+    elif numbers and (low := write(min(numbers))) != (high := write(max(numbers))):
         detail = f"({low} to {high}) {detail}"
-    return _number(mean), detail
-
-
-def _number(value: float) -> str:
-    return _NOT_FINITE.get(str(value)) or (f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}")
+    return write(curve.last_value), detail

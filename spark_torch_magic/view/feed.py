@@ -6,7 +6,7 @@ from collections import deque
 
 from ..job.state import RankState, Shown
 from . import formatting
-from .terminal.line import Line
+from .terminal.line import MAX_COLUMNS, Line
 from .terminal.screen import Terminal
 
 RECENT_LINES = 200
@@ -36,6 +36,7 @@ class Feed:
         self.rank = rank
         self.recent: deque[Line] = deque(maxlen=RECENT_LINES)
         self.line_count = 0
+        self.has_skipped = False
         self._terminal = Terminal()
         self._position = 0
         self._last_display = 0
@@ -69,6 +70,7 @@ class Feed:
         if final:
             items += self._terminal.take_all()
         lines = [item for item in items if isinstance(item, Line)]
+        self.has_skipped = self.has_skipped or any(line.length > MAX_COLUMNS for line in lines)
         self.recent += lines
         self.line_count += len(lines)
         return items
@@ -91,9 +93,9 @@ class Feed:
             return []
         # Resume at a whole line, or failing that a whole character.
         start += ahead.find(b"\n") + 1 or len(ahead) - len(ahead.lstrip(bytes(range(0x80, 0xC0))))
-        skipped, self._position = start - self._position, start
+        skipped, self._position, self.has_skipped = start - self._position, start, True
         lines = self._terminal.take_all()
-        return [*lines, Line.remark(f"[{formatting.size(skipped)} skipped here: see job.logs()]")]
+        return [*lines, Line.remark(f"[{formatting.size(skipped)} skipped here]")]
 
     def _is_one_bar(self, end: int) -> bool:
         """Whether all up to `end` only redraws one line, so that nothing is missed by skipping it."""

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import re
+import time
 from collections.abc import Iterable, Mapping
 
 from ..job.state import RESULT_RAISES, JobState, RankState
 from ..runtime.protocol.messages import Phase
 
+NOT_FINITE = {"nan": "NaN", "inf": "\u221e", "-inf": "-\u221e"}
 _MOST_FAILURE_CHARACTERS = 20_000
 _PHASES = {
     Phase.WAITING_FOR_ANOTHER_JOB: "waiting for the last ranks of {jobs} to end",
@@ -63,13 +66,38 @@ def ranges(numbers: Iterable[int]) -> str:
     return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
 
 
-def parse_ranges(text: str, limit: int) -> list[int]:
-    """The numbers below `limit` that a text such as `0-3, 7` names, in its order."""
+def parse_ranges(text: str, most: int) -> list[int]:
+    """The numbers that a text such as `0-3, 7` names, in its order. A ValueError says why it is refused."""
     numbers: dict[int, None] = {}
-    for first, last in re.findall(r"([0-9]{1,9})(?:\s*[-\u2013]\s*([0-9]{1,9}))?", text[:1000]):
-        low, high = sorted((int(first), int(last or first)))
-        numbers.update(dict.fromkeys(range(low, min(high + 1, limit))))
+    for word in re.sub(r" ?[-\u2013] ?", "-", " ".join(text.split())).replace(",", " ").split():
+        if not (match := re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", word)):
+            raise ValueError(f"{word[:40]!r} is neither a number nor a range.")
+        low, high = sorted((int(match[1]), int(match[2] or match[1])))
+        numbers.update(dict.fromkeys(range(low, min(high, low + most) + 1)))
+        if len(numbers) > most:
+            raise ValueError(f"At most {most} can be shown at once.")
+    if not numbers:
+        raise ValueError("That names none.")
     return list(numbers)
+
+
+def number(value: float, scale: float | None = None, digits: int = 4) -> str:
+    """Write a metric's value. Those with the same `scale`, which is their largest size, get the same notation."""
+    if not math.isfinite(value) or not value:
+        return NOT_FINITE.get(str(value), "0")
+    if not 1e-3 <= (scale or abs(value)) < 1e7 or not 1e-9 <= abs(value) < 1e15:
+        mantissa, exponent = f"{value:.{digits - 1}e}".split("e")
+        return f"{mantissa.rstrip('0').rstrip('.')}e{int(exponent)}"
+    decimals = max(0, digits - 1 - math.floor(math.log10(abs(value))))
+    return f"{value:,.{decimals}f}".rstrip("0").rstrip(".") if decimals else f"{value:,.0f}"
+
+
+def step(value: float) -> str:
+    return f"{int(value):,}" if value == int(value) and abs(value) < 1e15 else number(value)
+
+
+def time_of_day() -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z")
 
 
 def outcome(state: JobState) -> str:
@@ -81,12 +109,14 @@ def outcome(state: JobState) -> str:
     return f"{line}: {state.failure}" if state.failure else line
 
 
+def traceback(state: JobState) -> str:
+    """The rest of a failure, after the line that the status has."""
+    return state.failure_in_full.partition("\n")[2].strip("\n")[-_MOST_FAILURE_CHARACTERS:]
+
+
 def unraised_failure(state: JobState) -> str:
     """What follows the status line of a background job that failed, where no cell raises its error."""
-    if not state.failure_in_full:
-        return ""
-    rest = state.failure_in_full.partition("\n")[2].strip("\n")
-    return f"{rest[-_MOST_FAILURE_CHARACTERS:]}\n\n{RESULT_RAISES}".lstrip("\n")
+    return f"{traceback(state)}\n\n{RESULT_RAISES}".lstrip("\n") if state.failure_in_full else ""
 
 
 def usage(rank: RankState) -> list[str]:

@@ -32,6 +32,13 @@ class Frontend:
         transient = {"display_id": display_id} if display_id else {}
         self.shell.display_pub.publish(data=dict(data), metadata={}, transient=transient)
 
+    def show(self, data: Mapping[str, Any]) -> None:
+        """Display it in a kernel, and print its text anywhere else."""
+        if self.in_kernel:
+            self.display(data)
+        else:
+            print(data["text/plain"])
+
     def update(self, data: Mapping[str, Any], display_id: str) -> None:
         transient = {"display_id": display_id}
         self.shell.display_pub.publish(data=dict(data), metadata={}, transient=transient, update=True)

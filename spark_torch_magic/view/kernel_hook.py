@@ -1,8 +1,8 @@
 """Hears our widgets while a cell blocks.
 
 The kernel handles a click only after the running cell, so we look at shell messages as they come off the
-socket. Those for our own widgets stop here. All others, such as the cells queued by Run All, go on
-untouched and in order.
+socket. Those for our own widgets stop here, and a newly loaded page's request for all widgets is served at once.
+All others, such as the cells queued by Run All, go on untouched and in order.
 """
 
 from __future__ import annotations
@@ -11,12 +11,17 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from ..job import view_hooks
 from ..runtime.system import log
 
 Listener = Callable[[dict[str, Any]], None]
 
 # By comm id. A listener is called on the thread that reads the socket, and must return at once.
 listeners: dict[str, Listener] = {}
+# Called likewise, before a page that has just been loaded is told of the widgets.
+page_listeners: set[Callable[[], None]] = set()
+pages_loaded = 0
+_CONTROL_TARGET = "jupyter.widget.control"
 _tap: _Tap | None = None
 
 
@@ -24,7 +29,10 @@ class _Tap:
     """Stands in for the kernel's receive callback, and takes out the messages for our widgets."""
 
     def __init__(self, kernel: Any) -> None:
+        self.kernel = kernel
         self.session = kernel.session
+        self.is_pumping = False
+        self.control_comms: set[str] = set()
         self.stream = kernel.shell_stream
         self.original = self.stream._recv_callback
         # ipykernel 7 reads the socket on a thread of its own; 6 on the main one, between cells.
@@ -33,22 +41,54 @@ class _Tap:
     def __call__(self, frames: list[Any]) -> Any:
         # What we cannot read is the kernel's to judge.
         with log.ignoring(ValueError, KeyError, TypeError, IndexError, AttributeError, doing="reading a shell message"):
-            if listeners and self._deliver(frames):
+            if (listeners or page_listeners) and self._deliver(frames):
                 return None
         return self.original(frames)  # A coroutine on ipykernel 7, which the stream awaits.
 
     def _deliver(self, frames: list[Any]) -> bool:
-        _, parts = self.session.feed_identities(frames, copy=False)
+        identities, parts = self.session.feed_identities(frames, copy=False)
         # This checks the signature. With content=True the kernel would later reject it as a duplicate.
         message = self.session.deserialize(parts, content=False, copy=False)
-        if message["header"]["msg_type"] != "comm_msg":
+        if (kind := message["header"]["msg_type"]) == "kernel_info_request" and self._is_in_a_cell():
+            self._introduce_kernel(identities, message)
+        if kind not in ("comm_open", "comm_msg", "comm_close"):
             return False
-        content = self.session.unpack(message["content"])
+        content = message["content"] = self.session.unpack(message["content"])
+        if content.get("target_name") == _CONTROL_TARGET or content["comm_id"] in self.control_comms:
+            self._serve_page(kind, identities, message)
+            return True
         listener = listeners.get(content["comm_id"])
-        if listener is None or content["data"]["method"] not in ("custom", "update"):
+        if kind != "comm_msg" or listener is None or content["data"]["method"] not in ("custom", "update"):
             return False
         listener(content["data"])
         return True
+
+    def _is_in_a_cell(self) -> bool:
+        lock = getattr(self.kernel, "_main_asyncio_lock", None)
+        return self.is_pumping or (lock is not None and lock.locked())
+
+    def _introduce_kernel(self, identities: list[bytes], request: dict[str, Any]) -> None:
+        """Answer a new page's first request, without which it asks for no widget.
+
+        The page waits for "idle" too, which we take back at once. The kernel still gets the request, so its own
+        word on its state is the last.
+        """
+        info = {"status": "ok", **self.kernel.kernel_info}
+        self.session.send(self.stream, "kernel_info_reply", info, request, identities)
+        for state in ("idle", "busy"):
+            self.kernel._publish_status(state, "shell", request)
+
+    def _serve_page(self, kind: str, identities: list[bytes], message: dict[str, Any]) -> None:
+        """Hand a message to ipywidgets now, as the kernel would after the cell."""
+        global pages_loaded
+        if kind == "comm_open":
+            self.control_comms.add(message["content"]["comm_id"])
+            pages_loaded += 1
+            for listener in list(page_listeners):
+                listener()
+        elif kind == "comm_close":
+            self.control_comms.remove(message["content"]["comm_id"])
+        getattr(self.kernel.comm_manager, kind)(self.stream, identities, message)
 
 
 def install(kernel: Any) -> bool:
@@ -62,6 +102,7 @@ def install(kernel: Any) -> bool:
     if _tap.stream._recv_callback is _tap.original:
         # Unlike on_recv, a plain assignment does not touch the event loop, so any thread may do it.
         _tap.stream._recv_callback = _tap
+    view_hooks.pump = pump if _tap.needs_pump else None
     return not _tap.needs_pump or threading.current_thread() is threading.main_thread()
 
 
@@ -71,7 +112,12 @@ def pump() -> None:
     if tap and tap.needs_pump and listeners and threading.current_thread() is threading.main_thread():
         import zmq
 
-        tap.stream.flush(zmq.POLLIN)
+        tap.is_pumping = True
+        try:
+            tap.stream.flush(zmq.POLLIN)
+            tap.stream.flush(zmq.POLLOUT)
+        finally:
+            tap.is_pumping = False
 
 
 def uninstall() -> None:
@@ -79,4 +125,4 @@ def uninstall() -> None:
     # If someone has wrapped us in turn we must stay, and only pass messages on.
     if _tap is not None and _tap.stream._recv_callback is _tap:
         _tap.stream._recv_callback = _tap.original
-        _tap = None
+        _tap = view_hooks.pump = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from html import escape
@@ -11,7 +12,7 @@ from ..job.state import JobState, RankState, Shown
 from . import formatting
 from .feed import RICH_TYPES, text_of
 from .terminal.line import Line
-from .theme import AMBER, BLUE, BORDER, MUTED, RED, STATE_COLOURS, TINT
+from .theme import AMBER, BLUE, BORDER, MUTED, RED, STATES, TINT
 
 ALL_CARDS_UP_TO = 8
 CARDS_AT_FIRST = 4
@@ -21,7 +22,9 @@ MAX_STACKS_CHARACTERS = 100_000
 MAX_DISPLAY_BYTES = 3 << 20
 # Without these, text between two dollar signs would be typeset.
 ROOT_CLASSES = ("stm", "tex2jax_ignore", "mathjax_ignore")
+_LONGEST_BAR = 300
 _DOT = " \u00b7 "
+_TQDM = re.compile(r"(.{0,200}?([0-9]{1,3})%)(\|[^|]*\|)(.*)")
 
 
 def first_choice(state: JobState) -> list[int]:
@@ -36,26 +39,31 @@ def with_culprit(state: JobState, chosen: list[int]) -> list[int]:
     return [number for number in numbers if 0 <= number < len(state.ranks)]
 
 
-def title(state: JobState, hint: str = "") -> str:
-    status = state.status
+def title(state: JobState, hint: str = "", *, is_live: bool = False) -> str:
+    """The header's two lines. Where it is not kept up to date, it says when the job was last seen running."""
+    status = str(state.status)
     facts = [state.place, formatting.count(len(state.ranks), "rank")]
     phases = Counter(rank.phase for rank in state.ranks)
     if len(phases) > 1:
-        facts.append(", ".join(f"{count} {phase}" for phase, count in phases.items()))
+        facts += [f"{STATES[phase][1]} {count} {phase}" for phase, count in phases.items()]
     facts += [formatting.duration(state.elapsed, tenths=state.done), state.route, f"job {state.id}", hint]
-    detail = _DOT.join(escape(fact) for fact in facts if fact)
+    detail = _DOT.join(f"<span>{escape(fact)}</span>" for fact in facts if fact)
     if state.spark_ui.startswith(("http://", "https://")):
         detail += f'{_DOT}<a href="{escape(state.spark_ui)}" target="_blank" rel="noopener">Spark UI</a>'
-    badge = _badge(str(status) if state.done else formatting.phase(state), STATE_COLOURS[str(status)])
+    if state.done or is_live:
+        badge = _badge(status if state.done else formatting.phase(state), status)
+    else:
+        badge = _badge(f"was {formatting.phase(state)} at {formatting.time_of_day()}", "starting")
+    name = escape(state.title)
     return (
-        f'<div class="stm-title"><b>{escape(state.title)}</b> &nbsp;{badge}'
-        f'<span style="{MUTED}">{_DOT}{detail}</span></div>'
+        f'<div class="stm-title"><b title="{name}">{name}</b> {badge}</div>'
+        f'<div class="stm-facts" style="{MUTED}">{detail}</div>'
     )
 
 
 def notes(state: JobState) -> str:
     """The failure, the stall and the notices."""
-    found = [(state.failure, STATE_COLOURS["cancelled"] if state.status == "cancelled" else RED)]
+    found = [(state.failure, AMBER if state.status == "cancelled" else RED)]
     if not state.done:
         found.append((state.stall, AMBER))
     if (older := len(state.notices) - MAX_NOTICES) > 0:
@@ -65,24 +73,33 @@ def notes(state: JobState) -> str:
 
 
 def note(text: str, colour: str) -> str:
-    style = f"margin-top:6px;padding:3px 8px;border-left:3px solid {colour};background-color:{_tint(colour, 0.1)}"
-    return f'<div class="stm-note" style="{style}">{escape(text[:MAX_NOTE_CHARACTERS])}</div>'
+    style = f"margin-top:6px;padding:3px 8px;border-left:3px solid {colour};background-color:{tint(colour, 0.1)}"
+    return f'<div class="stm-note" style="{style}">{prose(text[:MAX_NOTE_CHARACTERS])}</div>'
+
+
+def prose(text: str) -> str:
+    """Escape one of our sentences, and set what it has in backticks as code, which one click selects."""
+    return re.sub(r"`([^`\n]+)`", r"<code>\1</code>", escape(text))
+
+
+def excerpt(body: str, heading: str = "", name: str = "") -> str:
+    """A shaded box that scrolls, for a traceback, stacks or search results."""
+    top = f'<div style="margin-top:6px;margin-right:60px"><b>{escape(heading)}</b></div>' if heading else ""
+    style = f"margin-top:6px;padding:4px 8px;background-color:{TINT}"
+    return f'{top}<div style="{style}"><div class="stm-excerpt {name}">{body}</div></div>'
 
 
 def preformatted(text: str) -> str:
+    """All of a text. A traceback's last line matters most, so none of it is scrolled away."""
     style = f"margin-top:6px;padding:4px 8px;background-color:{TINT}"
-    return f'<div class="stm-stacks" style="{style}"><pre>{escape(text)}</pre></div>' if text else ""
+    return f'<div class="stm-afterword" style="{style}"><pre>{escape(text)}</pre></div>' if text else ""
 
 
 def stacks(by_rank: Mapping[int, str], elapsed: float) -> str:
     groups = formatting.grouped_stacks(by_rank)
     most = MAX_STACKS_CHARACTERS // max(1, len(groups))
-    body = "".join(f"<div><b>{who}</b></div><pre>{escape(stack[-most:])}</pre>" for who, stack in groups)
-    return (
-        f"<details open><summary>Stacks at {formatting.duration(elapsed)}</summary>"
-        f'<div class="stm-stacks" style="padding:4px 8px;background-color:{TINT}">'
-        f"{body or 'No rank answered.'}</div></details>"
-    )
+    body = "".join(f"<pre><b>{who}</b></pre><pre>{escape(stack[-most:])}</pre>" for who, stack in groups)
+    return excerpt(body or "No rank answered.", f"Stacks at {formatting.duration(elapsed)}", "stm-stacks")
 
 
 def grid(state: JobState, chosen: Collection[int]) -> str:
@@ -91,21 +108,47 @@ def grid(state: JobState, chosen: Collection[int]) -> str:
         return ""
     cells = []
     for rank in state.ranks:
-        tip = escape(" ".join(filter(None, (f"rank {rank.rank}", rank.phase, rank.host, rank.device))))
-        tint = _tint(STATE_COLOURS[rank.phase], 0.75 if rank.phase == "failed" else 0.25)
         classes = ' class="stm-chosen"' if rank.rank in chosen else ""
-        cells.append(f'<span{classes} title="{tip}" style="padding:0 2px;background-color:{tint}">{rank.rank}</span>')
+        cells.append(
+            f'<span{classes} title="{escape(chip_tip(rank))}" style="background-color:{chip_tint(rank.phase)}">'
+            f"{STATES[rank.phase][1]}&nbsp;{rank.rank}</span>"
+        )
     return f'<div class="stm-grid">{" ".join(cells)}</div>'
 
 
-def card_head(rank: RankState) -> str:
+def chip_tip(rank: RankState) -> str:
+    return " ".join(filter(None, (f"rank {rank.rank}", rank.phase, rank.host, rank.device)))
+
+
+def chip_tint(phase: str) -> str:
+    return tint(STATES[phase][0], 0.5 if phase == "failed" else 0.25)
+
+
+def card_head(rank: RankState, extent: str = "") -> str:
+    """`extent` says how much of the log is below, if that is not all of it."""
     where = escape(_DOT.join(filter(None, (rank.host, rank.device))))
     usage = escape(_DOT.join(formatting.usage(rank)))
     return (
         f'<div class="stm-head" style="padding:4px 8px;background-color:{TINT}"><b>rank {rank.rank}</b> '
-        f'<span class="stm-where" title="{where}" style="{MUTED}">{where}</span> '
-        f'<span class="stm-usage" style="{MUTED}">{usage}</span> '
-        f"{_badge(rank.phase, STATE_COLOURS[rank.phase])}</div>"
+        + (f'<i class="stm-extent">{extent}</i> ' if extent else "")
+        + f'<span class="stm-where" title="{where}" style="{MUTED}">{where}</span> '
+        f'<span class="stm-usage" title="{usage}" style="{MUTED}">{usage}</span> '
+        f"{_badge(rank.phase, rank.phase)}</div>"
+    )
+
+
+def line(one: Line) -> str:
+    """A line of output. A progress bar stays on one row: tqdm's meter shrinks, and then its text is cut short."""
+    if not one.redrawn or len(one.text) > _LONGEST_BAR:
+        return one.html()
+    if match := _TQDM.fullmatch(one.plain()):
+        before, percent, meter, after = (escape(part) for part in match.groups())
+        return (
+            f'<span class="stm-bar"><span>{before}</span><span class="stm-meter" style="--done:{percent}%">{meter}'
+            f'</span><span title="{after}">{after}</span></span>'
+        )
+    return (
+        f'<span class="stm-bar"><span style="max-width:100%" title="{escape(one.plain())}">{one.html()}</span></span>'
     )
 
 
@@ -130,10 +173,11 @@ def display(shown: Shown, most_bytes: int = MAX_DISPLAY_BYTES) -> str:
     return f'<div class="stm-shown" style="padding:6px 8px;border-top:1px solid {BORDER}">{body}</div>'
 
 
-def _badge(label: str, colour: str) -> str:
-    return f'<span class="stm-badge" style="color:{colour}">\u25cf {escape(label)}</span>'
+def _badge(label: str, state: str) -> str:
+    colour, mark = STATES[state]
+    return f'<span class="stm-badge"><span class="stm-mark" style="color:{colour}">{mark}</span> {escape(label)}</span>'
 
 
-def _tint(colour: str, opacity: float) -> str:
+def tint(colour: str, opacity: float) -> str:
     red, green, blue = bytes.fromhex(colour[1:])
     return f"rgba({red},{green},{blue},{opacity})"

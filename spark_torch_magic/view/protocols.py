@@ -32,6 +32,9 @@ class View(Protocol):
 
     def tick(self) -> None: ...
 
+    def show_here(self) -> None:
+        """Show the job in the running cell too. Any thread may call this."""
+
     def finish(self) -> None:
         """Leave the final record. The job is done."""
 

@@ -6,9 +6,10 @@ import shutil
 import sys
 import time
 
+from ..job import hints
 from ..job.state import JobState, Shown
 from ..runtime.protocol.messages import Phase
-from . import chart, formatting
+from . import chart, formatting, record
 from .feed import Feed, Feeds, text_of
 from .frontend import Frontend
 from .terminal.line import Line
@@ -26,6 +27,8 @@ DISPLAY_BYTES_PER_SECOND = 64 * 1024
 FIRST_GLIMPSE = 0.15
 FIRST_GLIMPSE_OF_BAR = 2.0
 LEAST_GAP, MOST_GAP = 10.0, 300.0
+# Between lines of the latest metrics, so that a notebook whose run is cut off has some.
+METRICS_GAP = 60.0
 
 
 class _Allowance:
@@ -89,6 +92,7 @@ class TextView:
         self._display_allowance = _Allowance(DISPLAY_BURST_BYTES, DISPLAY_BYTES_PER_SECOND)
         self._notices_said = 0
         self._stall_said = ""
+        self._metrics_due, self._points_said = time.monotonic() + METRICS_GAP, 0
         self._phases_to_say = {Phase.WAITING_FOR_ANOTHER_JOB, Phase.WAITING_FOR_SLOTS, Phase.LOADING_DATA}
         self._waiting: list[str] = []
         self._footer: list[str] = []
@@ -99,6 +103,9 @@ class TextView:
             self._phases_to_say.remove(phase)
             self._waiting.append(f"[job] {formatting.phase(state, phase)}")
         self._collect(final=False)
+        if time.monotonic() > self._metrics_due and state.metrics.point_count > self._points_said:
+            self._metrics_due, self._points_said = time.monotonic() + METRICS_GAP, state.metrics.point_count
+            self._waiting += [f"[job] so far: {line}" for line in chart.summary(state.metrics)]
         if (stall := state.stall) != self._stall_said:
             self._stall_said = stall
             self._waiting += [f"[job] {stall}"] if stall else []
@@ -106,7 +113,9 @@ class TextView:
 
     def finish(self) -> None:
         self._collect(final=True)
-        if self._frontend.in_kernel and (bundle := chart.bundle(self._state.metrics)):
+        if any(self._feeds.of(rank).has_skipped for rank in self._state.ranks):
+            self._waiting.append(f"[job] For all of the output, {hints.to_reach(self._state.id, 'logs()')}.")
+        if self._frontend.in_kernel and (bundle := chart.bundle(self._state)):
             self._flush([])
             self._frontend.display(bundle)
         else:
@@ -115,6 +124,9 @@ class TextView:
         if self._is_in_background and (detail := formatting.unraised_failure(self._state)):
             self._waiting.append(detail)
         self._flush([])
+
+    def show_here(self) -> None:
+        print(record.bundle(self._state, Feeds())["text/plain"])
 
     def repeat(self) -> None:
         pass

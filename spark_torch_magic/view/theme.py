@@ -1,66 +1,126 @@
 """The look of the panel and the record.
 
-Colours are mid tones and translucent greys over the page's own, so one set serves light and dark themes.
+Text has the page's own colour, and marks are mid tones or translucent greys, so one set serves light and dark themes.
 An untrusted notebook loses the style sheet, so what the record needs to stay legible is inline.
 """
 
 BLUE, GREEN, RED, AMBER, GREY = "#3b82f6", "#2e9e4f", "#e5484d", "#c4820e", "#858585"
 BORDER = "rgba(128,128,128,0.35)"
 TINT = "rgba(128,128,128,0.12)"
-MUTED = f"color:{GREY}"
-STATE_COLOURS = {
-    "starting": GREY,
-    "running": BLUE,
-    "finished": GREEN,
-    "succeeded": GREEN,
-    "failed": RED,
-    "stopped": AMBER,
-    "cancelled": AMBER,
+MUTED = "opacity:0.78"
+LOG_HEIGHT = 14 * 17  # In whole lines.
+# A colour, and a mark for those who cannot tell it.
+STATES = {
+    "starting": (GREY, "\u25cb"),
+    "running": (BLUE, "\u25cf"),
+    "finished": (GREEN, "\u2713"),
+    "succeeded": (GREEN, "\u2713"),
+    "failed": (RED, "\u2715"),
+    "stopped": (AMBER, "\u25a0"),
+    "cancelled": (AMBER, "\u25a0"),
 }
+CHIP = (
+    "min-width:44px; height:22px; padding:0 3px; border-radius:3px; font-size:11px; line-height:22px; text-align:center"
+)
+_COVERING = "background:var(--jp-layout-color0,transparent); backdrop-filter:blur(24px); position:sticky; z-index:2"
+_CUT_SHORT = "min-width:0; overflow:hidden; text-overflow:ellipsis; white-space:nowrap"
+
+
+def sheet(rules: str) -> str:
+    return f"<style>{' '.join(rules.split())}</style>"
+
 
 # Classes are doubled where they must outweigh Jupyter's own rules. The record takes the page's text colour, since
 # VS Code sets Jupyter's variable to near black on dark themes too, and puts only widgets on white.
-_RULES = f"""
-.stm.stm {{display:block; box-sizing:border-box; width:100%; margin:0; padding:8px 10px 10px;
+STYLE_SHEET = sheet(f"""
+.stm.stm {{display:block; box-sizing:border-box; width:100%; margin:0; padding:4px 10px 10px;
   border:1px solid {BORDER}; border-radius:8px; color:var(--jp-ui-font-color1,inherit);
   font:13px/1.5 var(--jp-ui-font-family,system-ui,sans-serif); overflow:visible}}
-.stm.stm .widget-html, .stm.stm .widget-html>.widget-html-content {{display:contents; font:inherit;
-  color:inherit}}
-.stm.stm .widget-box {{margin:0}}
 .stm.stm pre {{margin:0; padding:0; border:0; background:none; color:inherit; overflow:visible; flex:none;
   font:12px/17px var(--jp-code-font-family,monospace); white-space:pre-wrap; overflow-wrap:anywhere;
   word-break:normal}}
-.stm.stm-record {{margin-bottom:6px; color:inherit}}
-.stm.stm a {{color:{BLUE}}}
+.stm.stm code {{padding:1px 4px; border-radius:3px; background:{TINT}; color:inherit; font-size:12px; user-select:all}}
+.stm.stm-record {{color:inherit}}
+.jp-RenderedHTMLCommon:has(>.stm-record) {{padding-right:0}}
+.stm.stm a {{color:inherit; text-decoration:underline}}
 .stm.stm summary {{cursor:pointer; margin-top:6px}}
-.stm .stm-top {{display:flex; align-items:center; gap:6px; min-height:28px; overflow:visible}}
-.stm .stm-title {{flex:1; min-width:0}}
-.stm .stm-top .jupyter-button {{flex:none; width:auto; margin:0; padding:0 14px; border-radius:4px}}
-.stm .stm-top .stm-chooser {{flex:none; width:210px; margin:0}}
+.stm.stm .stm-top {{display:flex; flex-wrap:wrap; align-items:center; gap:4px 6px; padding:4px 0; overflow:visible}}
+.stm .stm-title {{display:flex; align-items:center; gap:0 10px; flex:1 1 calc(100% - 180px); min-width:0;
+  min-height:28px}}
+.stm .stm-title>b {{flex:0 1000 auto; {_CUT_SHORT}; min-width:3em}}
+.stm .stm-title>.stm-badge {{flex:none; max-width:75%}}
+.stm .stm-facts {{order:1; flex:1 1 180px; min-height:28px; align-content:center}}
+.stm .stm-facts>span {{white-space:nowrap}}
 .stm .stm-note {{white-space:pre-wrap; overflow-wrap:anywhere; border-radius:0 4px 4px 0}}
-.stm .stm-stacks {{max-height:340px; overflow:auto}}
-.stm .stm-charts {{margin-top:6px}}
-.stm .stm-chart {{margin-right:12px; max-width:100%}}
-.stm.stm .stm-chart>svg, .stm.stm .stm-chart>img {{display:block; max-width:100%; margin:0; background:none}}
-.stm .stm-grid {{display:flex; flex-wrap:wrap; gap:3px; margin:6px 0}}
-.stm .stm-grid>span {{width:28px; border-radius:3px; font-size:11px; line-height:20px; text-align:center}}
+.stm .stm-excerpt {{max-height:{17 * 20}px; overflow:auto; box-sizing:content-box}}
+.stm .stm-grid {{display:flex; flex-wrap:wrap; gap:3px; margin:4px 0}}
+.stm .stm-grid>span {{box-sizing:border-box; {CHIP}}}
 .stm .stm-grid>.stm-chosen {{box-shadow:inset 0 0 0 1.5px currentColor; font-weight:bold}}
-.stm.stm .stm-cards {{display:grid; column-gap:8px; overflow:visible;
+.stm.stm .stm-cards, .stm .stm-charts {{display:grid; column-gap:8px; overflow:visible; align-items:start;
   grid-template-columns:repeat(auto-fit,minmax(min(100%,max(380px,34%)),1fr))}}
-.stm.stm .stm-card {{display:block; min-width:0; margin:8px 0 0; border:1px solid {BORDER}; border-radius:6px;
-  overflow:hidden}}
+.stm.stm .stm-card {{display:grid; grid-template-columns:minmax(0,1fr) auto; min-width:0; margin:8px 0 0;
+  border:1px solid {BORDER}; border-radius:6px; overflow:hidden}}
 .stm.stm .stm-card.stm-culprit {{order:-1; border-color:{RED}}}
 .stm .stm-head {{display:flex; gap:8px; align-items:baseline; white-space:nowrap}}
-.stm .stm-where {{flex:1; min-width:0; overflow:hidden; text-overflow:ellipsis}}
-.stm .stm-usage {{font-size:11px; font-variant-numeric:tabular-nums}}
-.stm.stm .stm-scroll {{display:flex; flex-direction:column-reverse; overflow:auto; box-sizing:border-box}}
-.stm.stm .stm-flow {{display:flex; flex-direction:column; flex:1 0 auto; overflow:visible}}
-.stm.stm .widget-box.stm-log {{height:216px; padding:6px 8px; resize:vertical}}
-.stm.stm .stm-gallery {{max-height:460px}}
+.stm .stm-where {{flex:1 1000 auto; {_CUT_SHORT}}}
+.stm .stm-usage {{font-size:11px; font-variant-numeric:tabular-nums; {_CUT_SHORT}}}
+.stm.stm .stm-log {{grid-column:1/-1; display:flex; flex-direction:column-reverse; max-height:{LOG_HEIGHT}px;
+  margin:6px 0; padding:0 8px; overflow:auto; box-sizing:content-box}}
+.stm .stm-bar {{display:inline-flex; align-items:center; width:100%; vertical-align:top; white-space:pre}}
+.stm .stm-bar>span {{{_CUT_SHORT}; white-space:pre}}
+.stm .stm-bar>span:first-child {{flex:none; max-width:55%}}
+.stm .stm-bar>.stm-meter {{flex:1 0 24px; height:9px; margin:0 4px 0 8px; border-radius:2px; font-size:0;
+  background:linear-gradient(90deg,{BLUE} var(--done),{BORDER} 0)}}
+.stm.stm .stm-gallery {{grid-column:1/-1; display:flex; flex-direction:column; overflow:visible}}
 .stm .stm-shown {{flex:none; overflow-x:auto}}
 .stm.stm .stm-shown>img {{display:block; max-width:100%; max-height:400px; margin:0; background:#fff}}
 .stm .stm-shown td, .stm .stm-shown th {{padding:2px 8px; border:0; text-align:right}}
 .stm .stm-shown thead {{border-bottom:1px solid {BORDER}}}
 .stm .stm-shown table {{border:0; border-collapse:collapse; margin:0}}
-"""
-STYLE_SHEET = f"<style>{' '.join(_RULES.split())}</style>"
+.stm .stm-charts {{column-gap:16px}}
+.stm .stm-chart {{max-width:none !important; min-width:0; margin-top:10px}}
+.stm .stm-chart:last-child:nth-child(odd) {{grid-column:1/-1}}
+.stm .stm-caption {{display:flex; gap:6px; align-items:baseline; white-space:nowrap}}
+.stm .stm-name {{{_CUT_SHORT}}}
+.stm .stm-detail {{flex:none; max-width:60%; {_CUT_SHORT}}}
+.stm .stm-plot {{position:relative}}
+.stm.stm .stm-plot>svg, .stm.stm .stm-plot>img {{display:block; width:100%; height:126px; background:none}}
+.stm .stm-hover {{position:absolute; inset:0; display:flex}}
+.stm .stm-hover>i:hover {{background:rgba(128,128,128,0.25)}}
+.stm .stm-hover>i:hover::after {{content:attr(data-values); position:absolute; top:0; right:0; z-index:1;
+  padding:1px 6px; border-radius:3px; background:#222; color:#fff; font:11px/16px sans-serif; white-space:pre;
+  pointer-events:none}}
+.stm .stm-legend {{margin-top:4px; overflow-wrap:anywhere}}
+""")
+
+# Only the panel needs these. JupyterLab's outputs clip their content, which would keep the header from sticking.
+PANEL_SHEET = sheet(f"""
+.stm.stm .widget-html, .stm.stm .widget-html>.widget-html-content {{display:contents; font:inherit; color:inherit}}
+.stm.stm .widget-box:where(:not(.stm-card)) {{margin:0}}
+.stm.stm .widget-box.stm-log {{margin:6px 0}}
+.stm.stm .stm-flow {{display:flex; flex-direction:column; flex:1 0 auto; overflow:visible}}
+.stm.stm .stm-gallery>.stm-flow {{flex:none}}
+.jp-OutputArea:has(.stm-live), .jp-OutputArea-child:has(.stm-live), .jp-OutputArea-output:has(.stm-live) {{
+  overflow:visible !important; min-width:0}}
+.stm.stm .stm-top {{top:0; {_COVERING}}}
+.stm.stm .stm-drawer {{bottom:0; display:block; overflow:visible; {_COVERING}}}
+.stm.stm .jupyter-button {{flex:none; width:auto; margin:0; padding:0 12px; border-radius:4px}}
+.stm.stm .jupyter-button.mod-danger {{background:#c62828; color:#fff}}
+.stm.stm .stm-entry {{order:2; flex:0 1 170px; width:auto; margin:0}}
+.stm.stm .stm-entry>input {{width:60px; border-radius:4px}}
+.stm.stm .stm-entry>input::placeholder {{color:inherit; opacity:0.78}}
+.stm.stm .stm-entry>label {{width:auto}}
+.stm.stm .stm-tools {{gap:4px; align-items:center; padding-right:4px; background:{TINT}}}
+.stm.stm .stm-tools>.jupyter-button, .stm.stm .stm-drawer>.jupyter-button {{height:20px; padding:0 8px;
+  font-size:11px; line-height:20px; background:{BORDER}; color:inherit}}
+.stm.stm .stm-drawer>.jupyter-button {{position:absolute; top:5px; right:0}}
+.stm.stm .stm-paging {{grid-template-columns:minmax(0,1fr)}}
+.stm.stm .stm-paging>.stm-tools {{padding:0 8px 4px}}
+.stm.stm .stm-paging>.widget-box.stm-log {{display:none}}
+.stm.stm .stm-choice {{flex-wrap:wrap; align-items:flex-start; gap:0 8px; overflow:visible}}
+.stm.stm .stm-choice>.stm-entry {{margin:1px 0 1px auto}}
+.stm.stm .stm-chips {{margin:4px 0; width:auto; max-width:100%; overflow:visible}}
+.stm.stm .stm-chips>div {{display:flex; flex-wrap:wrap; gap:3px}}
+.stm.stm .stm-chips .jupyter-button {{{CHIP}; color:inherit}}
+.stm.stm .stm-chips .jupyter-button>i {{display:none}}
+""")

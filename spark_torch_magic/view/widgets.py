@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextvars
+import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import ipywidgets
@@ -17,6 +18,7 @@ from . import kernel_hook
 # The server drops messages beyond its rate limit, whoever sent them. What is left of 100 is for the
 # drawing in progress and for the header.
 MESSAGES_PER_SECOND = 75
+_RESEND_DELAYS = (1.5, 6.0)
 
 
 class Kit:
@@ -24,10 +26,13 @@ class Kit:
 
     def __init__(self) -> None:
         self._widgets: dict[str, Any] = {}
+        self._actions: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._sent: deque[float] = deque(maxlen=MESSAGES_PER_SECOND)
-        # Left to itself, every widget would open a layout and a style of its own.
-        self._layout = self._own(ipywidgets.Layout())
-        self._styles: dict[str, Any] = {}
+        self._looks: dict[type, Any] = {}
+        self._pages_seen = kernel_hook.pages_loaded
+        self._resends: list[float] = []
+        self._changed: set[Any] = set()  # In this tick, or since a page was loaded.
+        self._to_resend: list[Any] = []
 
     @property
     def has_room(self) -> bool:
@@ -36,17 +41,69 @@ class Kit:
 
     def make(self, kind: str, *classes: str, **traits: Any) -> Any:
         widget_class = getattr(ipywidgets, kind)
+        traits["layout"] = self._look(ipywidgets.Layout)
         if hasattr(widget_class, "style"):
-            if kind not in self._styles:
-                self._styles[kind] = self._own(widget_class.style.klass())
-            traits["style"] = self._styles[kind]
-        return self._own(widget_class(layout=self._layout, _dom_classes=classes, **spell_traits(widget_class, traits)))
+            traits["style"] = self._look(widget_class.style.klass)
+        return self._own(widget_class(_dom_classes=classes, **spell_traits(widget_class, traits)))
+
+    def _look(self, kind: type) -> Any:
+        """A layout or a style, for all that is made in this tick. Left to itself, each widget would open its own.
+
+        An older one would not do: a page that has just connected stalls on a widget whose parts it has not seen.
+        """
+        if kind not in self._looks:
+            self._looks[kind] = self._own(kind())
+        return self._looks[kind]
+
+    def button(self, action: Callable[[], object], description: str, **traits: Any) -> Any:
+        button = self.make("Button", description=description, **traits)
+        # The kernel's own route serves a background job where there is no hook. Only one of them fires.
+        button.on_click(lambda _: self._actions.put(action))
+        kernel_hook.listeners[button.model_id] = lambda _: self._actions.put(action)
+        return button
+
+    def single_use(self, action: Callable[[Any], None], trait: str, kind: str, *classes: str, **traits: Any) -> Any:
+        """Make a widget whose `action` gets the value that the user gives to `trait`, and must then replace it.
+
+        A browser holds back a widget's next value until the kernel has handled the last, which a busy one cannot do.
+        """
+        widget = self.make(kind, *classes, **traits)
+
+        def hear(state: dict[str, Any]) -> None:
+            if state.get(trait) is not None:
+                self._actions.put(lambda: action(state[trait]))
+
+        widget.observe(lambda change: hear({trait: change["new"]}), trait)
+        kernel_hook.listeners[widget.model_id] = lambda data: hear(data.get("state", {}))
+        return widget
+
+    def begin_tick(self) -> None:
+        """Do what the user has asked for since the last tick, on the view's own thread."""
+        self._looks = {}
+        self._catch_up_new_pages()
+        while not self._actions.empty():
+            self._actions.get()()
+
+    def _catch_up_new_pages(self) -> None:
+        """A page drops the changes that come while it builds its widgets, so those are sent again."""
+        if self._pages_seen != (pages := kernel_hook.pages_loaded):
+            self._pages_seen, self._resends = pages, [time.monotonic() + delay for delay in _RESEND_DELAYS]
+        if not self._resends:
+            self._changed.clear()
+        elif time.monotonic() > self._resends[0]:
+            del self._resends[0]
+            self._to_resend = list(self._changed)
+        while self._to_resend and self.has_room:
+            if (widget := self._to_resend.pop()).comm is not None:
+                self._sent.append(time.monotonic())
+                widget.send_state()
 
     def set(self, widget: Any, **traits: Any) -> None:
         """One message, or none if nothing differs."""
         changes = {name: value for name, value in traits.items() if getattr(widget, name) != value}
         if changes:
             self._sent.append(time.monotonic())
+            self._changed.add(widget)
             with widget.hold_sync():
                 for name, value in changes.items():
                     setattr(widget, name, value)
@@ -58,14 +115,19 @@ class Kit:
             del self._widgets[widget.model_id]
             widget.close()
 
-    def close(self) -> None:
-        """What there is no room for now is closed on a thread, so that the cell need not wait for it."""
-        left = [widget for widget in self._widgets.values() if widget.comm is not None]
+    def close(self, keeping: Iterable[Any] = ()) -> list[Any]:
+        """Close all but some widgets, and return those with their layout and styles.
+
+        What there is no room for now is closed on a thread, so that the cell need not wait for it.
+        """
+        kept = [each for one in keeping for each in (one.layout, getattr(one, "style", None), one) if each]
+        left = [widget for widget in self._widgets.values() if widget.comm is not None and widget not in kept]
         while left and self.has_room:
             self.discard([left.pop()])
         if left:
             in_this_cell = contextvars.copy_context().run
             threading.Thread(target=in_this_cell, args=(self._close_slowly, left), name="closing", daemon=True).start()
+        return kept
 
     def _close_slowly(self, widgets: list[Any]) -> None:
         for widget in reversed(widgets):

@@ -94,7 +94,7 @@ def test_a_trainer_is_refused_with_what_to_ask_for_before_launch_if_the_code_sho
     cell = "%%torch_distribute -n 1 --out model,trainer --job job\ntrainer = {}\ntrainer.train(); model = trainer.model"
     assert "trainer.state.log_history" in kernel.fail(cell.format("Trainer(**arguments())"), "LaunchError").message
     message = kernel.fail(cell.format("make()"), "RankError").message
-    assert ("trainer.state.log_history" in message, "weakref" in message, "job.results" in message) == (
+    assert ("trainer.state.log_history" in message, "weakref" in message, ".results`" in message) == (
         True,
         False,
         True,

@@ -186,3 +186,40 @@ def test_lightning_names_the_root_cause_and_can_be_cancelled(local):
     local.pids("0", "1")
     kernel.interrupt()
     assert kernel.finish(reply).error == "JobCancelled"
+
+
+def test_what_lightning_and_transformers_log_is_charted_with_no_report(local):
+    kernel = local.kernel
+    kernel.run(SETUP)
+    kernel.run("""
+        %%torch_distribute -n 2 --job job
+        class Logging(Lit):
+            def training_step(self, batch, index):
+                self.log("index", float(index), on_epoch=True, sync_dist=True, batch_size=1)
+                if index == 1:
+                    self.log("rare", 7.0)
+                return super().training_step(batch)
+            def validation_step(self, batch, index):
+                self.log("val", float(index + rank), sync_dist=True, batch_size=1)
+        L.Trainer(max_epochs=2, **QUIET).fit(Logging(), DataLoader(rows[:6]), DataLoader(rows[:6]))
+    """)
+    points = "[(m['step'], m[{0!r}]) for m in job.metrics if m['rank'] == 0 and {0!r} in m]"
+    assert {
+        name: kernel.value(points.format(name)) for name in ("index_step", "index_epoch", "rare", "val", "index")
+    } == {
+        "index_step": [(1, 0), (2, 1), (3, 2), (4, 0), (5, 1), (6, 2)],
+        "index_epoch": [(3, 1), (6, 1)],
+        "rare": [(2, 7), (5, 7)],
+        "val": [(3, 1.5), (6, 1.5)],
+        "index": [],
+    }
+    kernel.run("""
+        %%torch_distribute -n 2 --job job --out history
+        args = TrainingArguments("out", max_steps=4, logging_steps=2, save_strategy="no", report_to=[])
+        (trainer := Trainer(Net(), args, train_dataset=rows)).train()
+        history = [(each["step"], each["loss"]) for each in trainer.state.log_history if "loss" in each]
+    """)
+    assert kernel.value(points.format("loss")) == kernel.value("history") != []
+    assert kernel.value("sorted({name for m in job.metrics for name in m})") == sorted(
+        ["rank", "step", "time", "loss", "grad_norm", "learning_rate"]
+    )

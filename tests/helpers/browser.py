@@ -21,17 +21,18 @@ NOTEBOOK = "window.jupyterapp?.shell.currentWidget"
 
 
 class Lab:
-    def __init__(self, folder, page):
+    def __init__(self, folder, page, url):
         self.folder = folder
+        self.url = url
         self.page = page
 
-    def open(self, name, cells=None):
+    def open(self, name, cells=None, kernel="python3"):
         """Open a notebook, first writing it if `cells` are given, and wait for its kernel."""
         if cells is not None:
             notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
-            notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+            notebook.metadata.kernelspec = {"name": kernel, "display_name": kernel}
             nbformat.write(notebook, self.folder / name)
-        self.command("application:close-all")
+        self.page.evaluate("() => [...jupyterapp.shell.widgets('main')].forEach(each => each.dispose())")
         self.command("docmanager:open", path=name)
         self.page.wait_for_function(f"{NOTEBOOK}?.sessionContext?.session?.kernel?.status === 'idle'")
 
@@ -43,13 +44,36 @@ class Lab:
     def run_all(self):
         self.page.evaluate("() => { jupyterapp.commands.execute('notebook:run-all-cells') }")
 
+    def run(self, index):
+        self.page.evaluate(f"() => {{ jupyterapp.shell.currentWidget.content.activeCellIndex = {index} }}")
+        self.page.evaluate("() => { jupyterapp.commands.execute('notebook:run-cell') }")
+
+    def save(self):
+        self.page.evaluate(f"() => {NOTEBOOK}.context.save()")
+
+    def reload(self, name, meanwhile=list):
+        """Leave the page and come back, which loses all that was not saved. The kernel goes on."""
+        self.page.goto("about:blank")
+        meanwhile()
+        self.page.goto(self.url)
+        self.page.wait_for_function("window.jupyterapp !== undefined")
+        self.page.evaluate("async () => { await jupyterapp.restored; jupyterapp.shell.collapseLeft() }")
+        self.command("docmanager:open", path=name)
+        self.page.wait_for_function(f"{NOTEBOOK}?.sessionContext?.session?.kernel?.connectionStatus === 'connected'")
+
+    def restart_kernel(self):
+        self.page.evaluate(f"() => {NOTEBOOK}.sessionContext.restartKernel()")
+
+    def end_kernels(self):
+        self.page.evaluate("() => jupyterapp.serviceManager.sessions.shutdownAll()")
+
     def output(self, index):
         return self.page.locator(".jp-Notebook .jp-CodeCell").nth(index).locator(".jp-OutputArea")
 
     def save_and_close(self):
         """Also ends the kernel, so that what reopens comes from the file alone."""
         self.page.evaluate(f"() => {NOTEBOOK}.sessionContext.shutdown()")
-        self.page.evaluate(f"() => {NOTEBOOK}.context.save()")
+        self.save()
         self.page.evaluate(f"() => {NOTEBOOK}.dispose()")
 
 
@@ -63,6 +87,13 @@ def jupyterlab(home):
         path = home / "settings" / f"{name}.jupyterlab-settings"
         path.parent.mkdir(parents=True)
         path.write_text(json.dumps(values))
+    if ipykernel6 := os.environ.get("IPYKERNEL6_PATH"):
+        (spec := home / "data" / "kernels" / "ipykernel6").mkdir(parents=True)
+        argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        env = {"PYTHONPATH": os.pathsep.join([ipykernel6, str(Path(__file__).parents[1])])}
+        (spec / "kernel.json").write_text(
+            json.dumps({"argv": argv, "env": env, "display_name": "6", "language": "python"})
+        )
     token = secrets.token_hex(16)
     environment = os.environ | {
         "JUPYTER_TOKEN": token,
@@ -88,11 +119,12 @@ def jupyterlab(home):
         with sync_playwright() as playwright:
             browser = playwright.chromium.launch(executable_path=CHROMIUM)
             page = browser.new_page(viewport={"width": 1280, "height": 1400})
-            page.set_default_timeout(60_000)
+            page.set_default_timeout(int(os.environ.get("T", 60000)))
             page.goto(f"{url}lab?token={token}")
             page.wait_for_function("window.jupyterapp !== undefined")
             page.evaluate("async () => { await jupyterapp.restored; jupyterapp.shell.collapseLeft() }")
-            yield Lab(folder, page)
+            page.on("dialog", lambda dialog: dialog.accept())  # "Leave this page?"
+            yield Lab(folder, page, f"{url}lab")
             browser.close()
     finally:
         server.terminate()

@@ -13,7 +13,7 @@ FIGURE = {"text/plain": "<Figure size 640x480 with 1 Axes>", "image/png": PIXEL}
 
 class FakeJob:
     def __init__(self, ranks=2, obeys_cancel=True, log_limit=1 << 30):
-        states = [RankState(rank, RankLog(log_limit), "node", "cpu", "running") for rank in range(ranks)]
+        states = [RankState(rank, RankLog(log_limit), "node", "cpu", phase="running") for rank in range(ranks)]
         self._state = self.state = JobState(1, "Cell In[5]", states, status=Status.RUNNING, phase=Phase.RUNNING)
         self.calls = []
         self._obeys_cancel = obeys_cancel

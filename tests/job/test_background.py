@@ -47,7 +47,7 @@ def test_a_scheduled_notebook_records_a_failure_and_what_its_end_does_to_a_runni
 def test_a_program_that_ends_before_its_job_says_so():
     program = "import time, spark_torch_magic as s; s.TorchDistributor(1, use_gpu=False).submit(time.sleep, 600)"
     run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert "Job 1 (sleep()) was still running, and the exit of Python cancelled it." in run.stderr
+    assert "Job 1 (sleep(600)) was still running, and the exit of Python cancelled it." in run.stderr
 
 
 def test_jobs_that_wait_for_our_own_start_in_order_say_so_and_do_not_time_out(spark_place):
@@ -72,3 +72,17 @@ def test_jobs_that_wait_for_our_own_start_in_order_say_so_and_do_not_time_out(sp
     (kernel.folder / "go.pids").touch()
     times = kernel.value("[job.result() for job in jobs]")
     assert times == sorted(times)
+
+
+def test_a_rerun_names_the_jobs_that_go_on_and_a_running_job_displays_again(kernel):
+    cell = f"%%torch_distribute -n 1 --background --job job\nprint('alive')\n{GATED}"
+    kernel.run(cell)
+    first = kernel.value("job.id")
+    kernel.run(f"{cell}  # Another cell.")
+    assert kernel.value("job.notices") == []
+    kernel.run(cell)
+    (notice,) = kernel.value("job.notices")
+    _, show, _, cancel, _ = notice.split("`")
+    wait_until(lambda: "[rank 0] alive" in str(kernel.run(show).displays))
+    assert kernel.run(cancel).text == f"Job {first} cancelled.\n"
+    kernel.run("%torch_cancel --all")

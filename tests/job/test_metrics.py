@@ -1,14 +1,12 @@
 import math
-import sys
 import tracemalloc
-from xml.etree import ElementTree
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from spark_torch_magic.job.metrics import MAX_BUCKETS, Metrics
+from spark_torch_magic.runtime.protocol.messages import FromLibrary
 from spark_torch_magic.view import chart
+from spark_torch_magic.view.plot import Plot
 
 
 def reported(*by_rank):
@@ -54,7 +52,7 @@ def test_a_million_points_make_a_small_chart_that_keeps_its_spikes():
     assert [span.step for span in curve.spans if span.high == 50] == [pytest.approx(123_457, abs=5000)]
     assert [span.step for span in curve.spans if span.low == -50] == [pytest.approx(765_431, abs=5000)]
     assert curve.not_finite == [(900_001, "nan")]
-    assert len(chart.svg(curve)) < 15_000
+    assert len(Plot({0: curve}, [-50, 50]).svg()) < 15_000
 
 
 def test_a_point_takes_a_few_dozen_bytes():
@@ -65,40 +63,10 @@ def test_a_point_takes_a_few_dozen_bytes():
     assert used / metrics.point_count < 60
 
 
-@pytest.mark.parametrize(
-    ("by_rank", "summary", "label"),
-    [
-        (([1.0, math.nan], [1.0, 2.0]), "loss NaN on 1 of 2 ranks at step 1", ">NaN<"),
-        (([math.inf],), "loss ∞ at step 0", ">∞<"),
-        (([1.0, -math.inf],), "loss -∞ at step 1", ">-∞<"),
-        (([0.0, 1.0], [0.0, 2.0]), "loss 1.5 (1 to 2) at step 1", "<polygon"),
-    ],
-)
-def test_latest_values_and_marks(by_rank, summary, label):
-    metrics = reported(*by_rank)
-    assert chart.summary(metrics) == [summary]
-    assert label in chart.html(metrics, saved=False)
-
-
-def test_only_the_first_metrics_are_charted():
+def test_a_librarys_points_are_the_jobs_metrics_until_it_reports_its_own():
     metrics = Metrics()
-    metrics.add(0, [(0, 0.0, {f"m{number}": 1.0 for number in range(100)})])
-    html = chart.html(metrics, saved=False)
-    assert html.count("<svg") == chart.MAX_CHARTS
-    assert "88 more metrics in job.metrics" in html
-
-
-@settings(derandomize=True, database=None, deadline=None, max_examples=300)
-@given(st.lists(st.tuples(st.floats() | st.integers(-sys.maxsize, sys.maxsize), st.floats()), max_size=8))
-def test_any_numbers_give_a_well_formed_chart(points):
-    metrics = Metrics()
-    for rank, (step, value) in enumerate(points):
-        metrics.add(rank % 2, [(step, 0.0, {"loss": value})])
-    assert len(metrics.records()) == len(points)
-    for curve in metrics.curves(1):
-        for element in ElementTree.fromstring(chart.svg(curve)).iter():
-            for pair in element.get("points", "").split():
-                x, y = map(float, pair.split(","))
-                assert 0 <= x <= chart.WIDTH
-                assert 0 <= y <= chart.HEIGHT
-        assert chart.summary(metrics)[0].startswith("loss ")
+    metrics.add(0, [(10, 0.0, FromLibrary(loss=5.0, lr=0.1))])
+    assert metrics.records() == [{"rank": 0, "step": 10, "time": 0.0, "loss": 5.0, "lr": 0.1}]
+    metrics.add(0, [(1, 0.0, {"loss": 2.0}), (11, 0.0, FromLibrary(loss=4.0, lr=0.2))])
+    assert metrics.records() == [{"rank": 0, "step": 1, "time": 0.0, "loss": 2.0}]
+    assert chart.summary(metrics) == ["loss 2 at step 1", "lr 0.2 at step 11"]

@@ -1,13 +1,10 @@
 """The real magic in JupyterLab, as a user sees it."""
 
-import importlib.util
 import re
 
 import nbformat
 import psutil
 import pytest
-from helpers.browser import CHROMIUM, jupyterlab
-from helpers.support import require
 
 pytestmark = pytest.mark.browser
 
@@ -64,21 +61,6 @@ IS_IN_VIEW = """(log, text) => {
 }"""
 
 
-@pytest.fixture(scope="module")
-def lab(tmp_path_factory):
-    require(CHROMIUM and importlib.util.find_spec("playwright"), "Chromium or Playwright is not installed")
-    with jupyterlab(tmp_path_factory.mktemp("lab")) as running:
-        yield running
-
-
-@pytest.fixture
-def expect(lab):
-    from playwright.sync_api import expect
-
-    expect.set_options(timeout=60_000)
-    return expect
-
-
 def test_run_all_watch_cancel_and_reopen(lab, expect):
     cells = [
         "%load_ext spark_torch_magic",
@@ -106,7 +88,7 @@ def test_run_all_watch_cancel_and_reopen(lab, expect):
     expect(lab.output(2)).to_contain_text("between")
 
     endless = lab.output(3)
-    expect(endless.get_by_text(re.compile(r"pid \d+"))).to_have_count(2)
+    expect(endless.locator(".stm-card", has_text=re.compile(r"pid \d+"))).to_have_count(2)
     ranks = [psutil.Process(int(pid)) for pid in re.findall(r"pid (\d+)", endless.inner_text())]
     endless.get_by_role("button", name="Cancel").click()
     expect(endless).to_contain_text("JobCancelled")
@@ -139,7 +121,7 @@ def test_the_chart_is_live_and_is_saved(lab, expect):
     expect(lab.output(1)).to_contain_text("JobCancelled")
     lab.save_and_close()
     lab.open("chart.ipynb")
-    expect(chart.locator("img")).to_have_js_property("naturalWidth", 340)
+    expect(chart.locator("img")).not_to_have_js_property("naturalWidth", 0)
 
     # As on a dark theme of VS Code, whose widget style sheet fixes this variable.
     colours = "output => { output.style.setProperty('--jp-ui-font-color1', 'black'); output.style.color = 'white' }"
@@ -170,10 +152,19 @@ def test_scrolling_selecting_and_choosing_ranks(lab, expect):
     assert log.evaluate(IS_IN_VIEW, "line 403.")
     assert lab.page.evaluate("getSelection().toString()").startswith("line 401.")
 
-    expect(panel.locator(".stm-grid span")).to_have_count(64)
+    expect(panel.locator(".stm-chips button")).to_have_count(64)
     for choice, heads in (("62-63", ["rank 62", "rank 63"]), ("7", ["rank 7"])):
         panel.get_by_label("Show ranks").fill(choice)
         lab.page.keyboard.press("Enter")
         expect(panel.locator(".stm-head b")).to_have_text(heads)
+    for chip, heads in (("40", ["rank 40", "rank 7"]), ("0", ["rank 0", "rank 40", "rank 7"])):
+        panel.get_by_role("button", name=re.compile(rf"\b{chip}$")).click()
+        expect(panel.locator(".stm-head b")).to_have_text(heads)
+    for text, count in (("line 1.", "1 line "), ("line 76", "11 lines")):
+        panel.get_by_placeholder("Search all logs").fill(text)
+        lab.page.keyboard.press("Enter")
+        expect(panel.locator(".stm-drawer")).to_contain_text(f"is in {count}")
+    panel.get_by_role("button", name="Earlier").click()
+    expect(panel.locator(".stm-page")).to_contain_text("line 1.")
     panel.get_by_role("button", name="Cancel").click()
     expect(panel.locator(".stm-record .stm-title")).to_contain_text("cancelled")

@@ -38,7 +38,7 @@ class Browser:
             if kind in ("comm_open", "comm_msg"):
                 self.widgets.setdefault(content["comm_id"], {}).update(content["data"].get("state", {}))
             elif kind == "comm_close":
-                del self.widgets[content["comm_id"]]
+                self.widgets.pop(content["comm_id"], None)
             if wanted(message):
                 return message
 
@@ -46,8 +46,14 @@ class Browser:
         self.until(lambda message: text in str(message["content"]))
 
     def until_all_closed(self):
-        if self.widgets:
-            self.until(lambda _: not self.widgets)
+        """But for the box and the holder that a page loaded later would show the record in."""
+
+        def is_closed(_=None):
+            classes = [state.get("_dom_classes", ()) for state in self.widgets.values()]
+            return len(classes) <= 4 * sum("stm-live" in each and "stm" not in each for each in classes)
+
+        if not is_closed():
+            self.until(is_closed)
 
     def finish(self, request):
         """The contents of a request's outputs, once it has ended."""
@@ -174,11 +180,13 @@ print(hooked, stream._recv_callback is original)
     assert browser.printed(browser.start(code)) == "True True\n"
 
 
-def test_many_panels_leave_nothing_in_the_kernel(browser):
+def test_many_panels_leave_only_the_newest_records_in_the_kernel(browser):
     code = """
 import comm, gc, weakref
 def census():
     return len(comm.get_comm_manager().comms), sum('view' in thread.name for thread in threading.enumerate())
+view.afterlife.close_all()
+view.afterlife.MOST_PANELS = 3
 before, jobs = census(), weakref.WeakSet()
 for _ in range(20):
     jobs.add(job := FakeJob())
@@ -186,11 +194,12 @@ for _ in range(20):
     view.watch(job, 'auto')
 del job
 gc.collect()
-print(census() == before, len(jobs))
+until(lambda: census() == (before[0] + 3 * 4, before[1]))
+print(len(jobs))
 """
     outputs = browser.finish(browser.start(code))
     assert sum(WIDGET_VIEW in output.get("data", {}) for output in outputs) == 20
-    assert "".join(output.get("text", "") for output in outputs) == "True 0\n"
+    assert "".join(output.get("text", "") for output in outputs) == "0\n"
     browser.until_all_closed()
 
 

@@ -4,11 +4,11 @@ import threading
 
 import comm
 import pytest
-from helpers.fake_jobs import FIGURE, PIXEL, Clock, FakeJob, FakeShell, until
+from helpers.fake_jobs import FIGURE, PIXEL, Clock, FakeJob, FakeShell
 from ipywidgets.widgets.widget import _instances as open_widgets
 
 from spark_torch_magic.job.state import Status
-from spark_torch_magic.view import formatting, kernel_hook, record
+from spark_torch_magic.view import afterlife, formatting, kernel_hook, record
 from spark_torch_magic.view.feed import Feeds
 from spark_torch_magic.view.frontend import Frontend
 from spark_torch_magic.view.live import WIDGET_VIEW, LiveView
@@ -35,14 +35,37 @@ class Screen:
         self.view.tick()
 
     def widgets(self, root=None):
-        root = root or open_widgets[self.shell.published[-1][WIDGET_VIEW]["model_id"]]
+        root = (
+            root
+            or open_widgets[next(data for data in self.shell.published if WIDGET_VIEW in data)[WIDGET_VIEW]["model_id"]]
+        )
         return [root, *(one for child in getattr(root, "children", ()) for one in self.widgets(child))]
 
     def html(self):
-        return "".join(getattr(widget, "value", "") for widget in self.widgets())
+        return "".join(getattr(widget, "value", "") or "" for widget in self.widgets())
 
     def control(self, description):
-        return next((one for one in self.widgets() if getattr(one, "description", "") == description), None)
+        names = ("description", "placeholder")
+        return next((one for one in self.widgets() if description in (getattr(one, name, "") for name in names)), None)
+
+    def press(self, description):
+        self.control(description).click()
+        self.tick()
+
+    def answer(self):
+        """The panel, once its drawer has the answer to what was just asked."""
+        self.tick()
+        for thread in threading.enumerate():
+            if thread.name == "torch-distribute-drawer":
+                thread.join()
+        self.tick()
+        return self.html()
+
+    def page(self):
+        return [
+            int(number)
+            for number in re.findall(r"line (\d+)\.", "".join(re.findall(r"(?s)stm-page.*?</pre>", self.html())))
+        ]
 
 
 @pytest.fixture
@@ -57,6 +80,7 @@ def show(monkeypatch):
     yield show
     for screen in screens:
         screen.view.finish()
+    afterlife.close_all()
 
 
 def ranks_with_cards(html):
@@ -80,6 +104,8 @@ def hostile_job():
 def test_text_stays_text_and_displayed_html_stays_html(show):
     screen = show(job := hostile_job())
     screen.tick()
+    (snapshot,) = (data["text/html"] for data in screen.shell.published if "stm-snapshot" in data.get("text/html", ""))
+    assert ("<script" in snapshot, snapshot.count("&lt;script&gt;") >= 4) == (False, True)
     for html in (screen.html(), record.bundle(job.state, Feeds())["text/html"]):
         assert "<script" not in html
         assert html.count("&lt;script&gt;") >= 10
@@ -117,22 +143,22 @@ def test_without_a_hook_a_blocking_cell_has_no_dead_controls(show):
 def test_stacks_are_grouped_and_kept_in_the_record(show):
     screen = show(job := FakeJob(4))
     screen.control("Stacks").click()
-    until(lambda: screen.tick() or "Stacks at" in screen.html())
+    assert "Stacks at" in screen.answer()
     screen.control("Cancel").click()
     screen.tick()
     assert job.calls == ["cancel"]
     screen.view.finish()
-    groups = re.findall(r"<b>([^<]*)</b></div><pre>([^<]*)", screen.shell.published[-1]["text/html"])
+    groups = re.findall(r"<b>([^<]*)</b></pre><pre>([^<]*)", screen.shell.published[-1]["text/html"])
     assert groups == [("rank 1", "in &lt;backward&gt;"), ("ranks 0, 2-3", "in all_reduce")]
 
 
 def test_many_ranks_get_a_grid_a_choice_and_the_culprit(show):
     screen = show(job := FakeJob(256))
-    assert screen.html().count('title="rank ') == 256
+    assert [len(widget.tooltips) for widget in screen.widgets() if "stm-chips" in widget._dom_classes] == [256]
     assert ranks_with_cards(screen.html()) == [0, 1, 2, 3]
     job.say(201, "said while hidden\n")
     job.fail(77, "rank 77 died")
-    screen.control("Show ranks").value = "200-201, 999"
+    screen.control("Show ranks").value = "200-201"
     for _ in range(15):
         screen.tick()
     assert ranks_with_cards(screen.html()) == [200, 201, 77]
@@ -142,11 +168,76 @@ def test_many_ranks_get_a_grid_a_choice_and_the_culprit(show):
 
 
 @pytest.mark.parametrize(
-    ("text", "numbers"),
-    [("0-2, 7", [0, 1, 2, 7]), ("5 3 5", [5, 3]), ("9 - 8", [8, 9]), ("8-999999999", [8, 9]), ("all", [])],
+    ("text", "numbers"), [("0-2, 7", [0, 1, 2, 7]), (" 5\u00a03 5,", [5, 3]), ("9 \u2013 8", [8, 9])]
 )
 def test_choices_of_ranks(text, numbers):
-    assert formatting.parse_ranges(text, 10) == numbers
+    assert formatting.parse_ranges(text, 8) == numbers
+
+
+@pytest.mark.parametrize(
+    ("text", "why"),
+    [("8-999999999", "At most 8"), ("<all>", "&lt;all&gt;&#x27; is neither"), ("1, 16", "no rank 16"), (" ", "none")],
+)
+def test_a_refused_choice_says_why_and_changes_nothing(show, text, why):
+    screen = show(FakeJob(16))
+    screen.control("Show ranks").value = text
+    screen.tick()
+    assert why in screen.html()
+    assert (ranks_with_cards(screen.html()), screen.control("Show ranks").value) == ([0, 1, 2, 3], "0-3")
+
+
+def test_paging_reaches_every_line_in_both_directions(show):
+    screen = show(job := FakeJob(1))
+    assert ("No output yet" in screen.html(), screen.control("Earlier")) == (True, None)
+    job.say(0, "".join(f"line {number}.\n" for number in range(5000)))
+    screen.tick()
+    seen = set(range(4990, 5000))
+    for _ in range(5):
+        screen.press("Earlier")
+        seen.update(screen.page())
+    assert seen == set(range(5000))
+    screen.press("Start")
+    forward = []
+    while screen.page():
+        forward += screen.page()
+        screen.press("Later")
+    assert (forward, screen.control("Follow")) == (list(range(5000)), None)
+
+
+def test_paging_crosses_what_was_not_kept(show):
+    screen = show(job := FakeJob(1, log_limit=20_000))
+    job.say(0, "".join(f"line {number}.\n" for number in range(100_000)))
+    screen.tick()
+    pages = []
+    for _ in range(8):
+        screen.press("Earlier")
+        pages.append(screen.html())
+    assert (screen.page()[0], any("bytes not kept" in page for page in pages)) == (0, True)
+
+
+def test_a_search_finds_plain_text_in_every_ranks_whole_log(show):
+    screen = show(job := FakeJob(16))
+    job.say(0, "filler\n" * 300_000 + "\x1b[31mLoss\x1b[0m (<nan>) twice loss (<nan>)\n" + "filler\n" * 300_000)
+    job.say(15, "bar 1\rbar 2 loss (<NaN>)\rbar 3")
+    screen.control("Search all logs").value = "loss (<nan>)"
+    assert "is in 2 lines of ranks 0, 15" in screen.answer()
+    assert re.findall(r"rank (\d+), line ([\d,]+):</span> ([^<]*)<b[^>]*>([^<]*)", screen.html()) == [
+        ("0", "300,001", "", "Loss (&lt;nan&gt;)"),
+        ("15", "1", "bar 2 ", "loss (&lt;NaN&gt;)"),
+    ]
+    screen.control("Search all logs").value = "filler"
+    assert "600,000 lines of rank 0. These are the first 12." in screen.answer()
+    screen.press("Close")
+    assert "600,000" not in screen.html()
+
+
+def test_changes_that_a_loading_page_may_have_dropped_are_sent_again(show, monkeypatch):
+    screen = show(job := FakeJob(1))
+    monkeypatch.setattr(kernel_hook, "pages_loaded", kernel_hook.pages_loaded + 1)
+    job.state.notify("x" * 3000)
+    for _ in range(60):
+        screen.tick()
+    assert sum(3000 < size < 4000 for _, size in screen.messages) == 3
 
 
 @pytest.mark.parametrize("ranks", [8, 16])
@@ -174,6 +265,8 @@ def test_a_flood_stays_within_the_message_budget_and_leaks_nothing(ranks, show, 
     for thread in threading.enumerate():
         if thread.name == "closing":
             thread.join()
+    assert len(set(open_widgets) - before) == 4  # The outermost, and one for the record, with a layout and a style.
+    afterlife.close_all()
     assert set(open_widgets) <= before
     assert kernel_hook.listeners == {}
     times = [time for time, _ in screen.messages]
@@ -198,6 +291,7 @@ def test_the_record_has_status_notices_tails_figures_and_the_chart():
     job.fail(40, "rank 40 died")
     job.end(Status.FAILED)
     saved = record.bundle(job.state, Feeds())
+    assert "For all of the output" not in saved["text/html"]
     assert ranks_with_cards(saved["text/html"])[:5] == [40, 0, 1, 2, 3]
     assert PIXEL in saved["text/html"]
     for form in saved.values():

@@ -84,9 +84,9 @@ def test_shows_what_a_terminal_would(written, shown):
 
 def test_colours_carry_over_lines_and_can_be_overwritten():
     first, second = screen("\x1b[1;31mred\nred\x1b[0m\rX")
-    assert first.html() == '<span style="font-weight:bold;color:#e5484d">red</span>'
+    assert first.html().startswith('<span style="font-weight:bold;color:#e5484d;')
     assert second.ansi() == "X\x1b[1;31med\x1b[0m"
-    assert screen("\x1b[38;5;208mx")[0].html() == '<span style="color:#ff8700">x</span>'
+    assert screen("\x1b[38;5;208mx")[0].html().endswith('color-mix(in srgb,#ff8700 65%,currentColor)">x</span>')
 
 
 @seeded
@@ -101,7 +101,7 @@ def test_html_is_only_the_text_and_our_spans(data):
     lines = screen(b"<first>\n" + data)
     assert lines
     for line in lines:
-        text = re.sub(r'<span style="[-a-z0-9:;#(),.]*">|</span>', "", line.html())
+        text = re.sub(r'<span style="[-a-zC0-9:;#(),.% ]*">|</span>', "", line.html())
         assert "<" not in text
         assert html.unescape(text) == line.plain()
         assert not re.search(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]", text)
@@ -142,14 +142,14 @@ def test_nested_tqdm_bars_stay_one_line_each_wherever_reads_fall():
 
 def test_a_huge_line_is_cut_and_says_so():
     (line,) = screen(*[b"x" * 1_000_000] * 5)
-    assert line.plain() == "x" * MAX_COLUMNS + " [4,998,000 more characters in job.logs()]"
+    assert line.plain() == "x" * MAX_COLUMNS + " [4,998,000 more characters in the log]"
 
 
 def test_a_feed_far_behind_skips_to_whole_lines_at_the_tail():
     job = FakeJob()
     job.say(0, "".join(f"line {number}\n" for number in range(200_000)))
     remark, *lines = plain(Feed(job.state.ranks[0]).advance(4096))
-    assert remark == "[2.2 MiB skipped here: see job.logs()]"
+    assert remark == "[2.2 MiB skipped here]"
     assert 300 < len(lines) < 400
     assert lines == [f"line {number}" for number in range(200_000 - len(lines), 200_000)]
 

@@ -111,7 +111,8 @@ def test_a_flood_is_bounded_and_ends_with_its_last_line(ranks, clock, capsys):
     shown.finish()
     printed = capsys.readouterr().out
     assert len(printed) < 1_200_000
-    assert "see job.logs()" in printed
+    assert "skipped here]" in printed
+    assert printed.count("[job] For all of the output, ") == 1
     assert all(f"[rank {rank}] line 199999\n" in printed for rank in range(ranks))
 
 
@@ -212,3 +213,13 @@ def test_a_broken_view_does_not_end_the_wait(no_ipython, monkeypatch, capsys):
     printed = capsys.readouterr()
     assert "succeeded" in printed.out
     assert printed.err.count("ValueError: bad drawing") == 1
+
+
+def test_a_long_job_prints_its_latest_metrics_once_a_minute(clock, capsys):
+    job = FakeJob()
+    view = TextView(job.state, Frontend(), may_redraw=False)
+    for step in range(15):
+        job.state.metrics.add(0, [(step, 0.0, {"loss": 1 / (1 + step)})])
+        clock.sleep(10)
+        view.tick()
+    assert capsys.readouterr().out == "[job] so far: loss 0.1667 at step 5\n[job] so far: loss 0.08333 at step 11\n"

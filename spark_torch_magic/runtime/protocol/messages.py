@@ -209,6 +209,10 @@ class Display(Event):
     data: dict[str, str]
 
 
+class FromLibrary(dict[str, float]):
+    """The values of a point that a library logged, with no call of `report`."""
+
+
 @dataclass(frozen=True)
 class Metric(Event):
     """Calls of `report`, each as its step, its time and its values."""

@@ -50,7 +50,7 @@ class GpuReader:
                 point.set()
                 continue
             step, time, values = point
-            numbers = {}
+            numbers = type(values)()
             for name, value in values.items():
                 try:
                     numbers[name] = float(value)

@@ -8,9 +8,10 @@ import numbers
 import os
 import sys
 import time
+from collections.abc import Mapping
 from typing import Any
 
-from ..protocol.messages import LoadCheckpoint, MakeRoom, SaveCheckpoint, file_name
+from ..protocol.messages import FromLibrary, LoadCheckpoint, MakeRoom, SaveCheckpoint, file_name
 from ..system import disk
 from ..system.checkpoint_folder import prune_resume_files
 from . import current, uplink
@@ -45,6 +46,17 @@ def report(step: Any = None, **values: Any) -> None:
         step = float(_number("step", step))
         step = int(step) if step.is_integer() else step
     line.report((step, time.time(), values), from_gpu=from_gpu)
+
+
+def report_logged(step: int, logged: Mapping[str, Any]) -> None:
+    """Chart what a library has logged. Whatever is not a number is left out."""
+    values: dict[str, Any] = FromLibrary()
+    for name, value in logged.items():
+        with contextlib.suppress(TypeError, ValueError):
+            values[str(name)] = _number(name, value)
+    if values and uplink.current is not None:
+        from_gpu = any(type(number) is GpuValue for number in values.values())
+        uplink.current.report((step, time.time(), values), from_gpu=from_gpu)
 
 
 def _number(name: str, value: Any) -> float | GpuValue:

@@ -58,7 +58,9 @@ def as_sgr(style: Style) -> str:
 def as_css(style: Style) -> str:
     rules = [_FLAGS[flag] for flag in sorted(style.flags)]
     if style.foreground:
-        rules.append(f"color:{_hex(style.foreground)}")
+        # Drawn towards the theme's own text colour, for contrast. Older browsers take the first.
+        colour = _hex(style.foreground)
+        rules.append(f"color:{colour};color:color-mix(in srgb,{colour} 65%,currentColor)")
     if style.background:
         # Translucent, so that the theme's own text colour stays legible on it.
         red, green, blue = bytes.fromhex(_hex(style.background)[1:])

@@ -76,4 +76,4 @@ class Line:
 
     def _cut(self) -> str:
         more = self.length - MAX_COLUMNS
-        return f" [{more:,} more characters in job.logs()]" if more > 0 else ""
+        return f" [{more:,} more characters in the log]" if more > 0 else ""

@@ -21,6 +21,7 @@ from . import (
     torch_groups,
     torch_meshes,
     tqdm,
+    transformers,
 )
 from .applying import report_missed
 
@@ -37,6 +38,7 @@ def install(*, on_gpu: bool, shares_gpu: bool, folder: str | None) -> None:
     torch_meshes.install()
     accelerate.install(on_gpu)
     lightning.install(on_gpu, shares_gpu)
+    transformers.install()
     if folder is not None:
         torch_extensions.install(folder)
     if on_gpu:

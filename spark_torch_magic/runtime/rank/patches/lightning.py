@@ -1,6 +1,7 @@
 """Lightning: `Trainer` and `Fabric` take their devices, nodes and start method from the job.
 
-Left alone they would start processes of their own on each rank, or train a separate copy there.
+Left alone they would start processes of their own on each rank, or train a separate copy there. What a module
+gives to `self.log` is also charted.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import re
 from types import ModuleType
 from typing import Any
 
+from ..training_api import report_logged
 from .applying import expect_parameters, when_imported
 
 DRIVERS = (
@@ -25,6 +27,10 @@ RANK_READERS = {
     "lightning_fabric.utilities.rank_zero": "RANK",
     "torchmetrics.utilities.prints": "LOCAL_RANK",
 }
+LOGGER_CONNECTORS = tuple(
+    f"{package}.trainer.connectors.logger_connector.logger_connector"
+    for package in ("lightning.pytorch", "pytorch_lightning")
+)
 _STARTS_PROCESSES = re.compile(r"^ddp_(notebook|fork|spawn)")
 
 
@@ -36,6 +42,31 @@ def install(on_gpu: bool, shares_gpu: bool) -> None:
     for module, variable in RANK_READERS.items():
         set_rank = functools.partial(_set_rank, rank=int(os.environ.get(variable, 0)))
         when_imported(module, set_rank, otherwise="`rank_zero_only` may run on every rank. Use --cold")
+    for module in LOGGER_CONNECTORS:
+        when_imported(module, _chart_logs, otherwise="`self.log` is not charted. Call report")
+
+
+def _chart_logs(module: ModuleType) -> None:
+    """Report each value as the trainer reads it, which is after Lightning's own reductions, logger or not."""
+    read = module._LoggerConnector.metrics.fget
+    reported: dict[str, Any] = {}  # Held, so that no new value can have an old one's address.
+
+    def metrics(self: Any) -> Any:
+        found = read(self)
+        values = found["callback"]
+        fresh = {
+            name: value
+            for name, value in values.items()
+            # A value that is logged for both steps and epochs comes under its plain name too.
+            if f"{name}_step" not in values and f"{name}_epoch" not in values
+            if name not in reported or reported[name].data_ptr() != value.data_ptr()
+        }
+        reported.update(fresh)
+        if not self.trainer.sanity_checking:
+            report_logged(self.trainer.global_step, fresh)
+        return found
+
+    module._LoggerConnector.metrics = property(metrics)
 
 
 def _set_rank(module: ModuleType, rank: int) -> None:

@@ -1,0 +1,45 @@
+"""Puts an ended job's record into its panel's outermost widget, for pages that were loaded during the job or after it.
+
+Such a page has the widget's id from the saved file, but not the id of its display, so no update of that reaches it.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from typing import TYPE_CHECKING
+
+from . import kernel_hook
+
+if TYPE_CHECKING:
+    from .panel import Remains
+
+MOST_PANELS = 50
+MOST_CHARACTERS = 8 << 20
+
+_lock = threading.Lock()
+_kept: deque[Remains] = deque()
+
+
+def keep(remains: Remains, pages_at_start: int) -> None:
+    """The record is sent only once a page has been loaded, which most never need."""
+    with _lock:
+        _kept.append(remains)
+        kernel_hook.page_listeners.add(_fill_all)
+        while len(_kept) > MOST_PANELS or (len(_kept) > 1 and sum(len(each.html) for each in _kept) > MOST_CHARACTERS):
+            _kept.popleft().close()
+        if kernel_hook.pages_loaded != pages_at_start:
+            remains.fill()
+
+
+def _fill_all() -> None:
+    with _lock:
+        for remains in _kept:
+            remains.fill()
+
+
+def close_all() -> None:
+    with _lock:
+        kernel_hook.page_listeners.discard(_fill_all)
+        while _kept:
+            _kept.pop().close()

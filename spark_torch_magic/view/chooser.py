@@ -1,0 +1,83 @@
+"""How the user chooses which ranks have cards, in a job with too many for a card each."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from ..job.state import JobState
+from . import formatting, markup
+from .theme import AMBER, STATES, sheet
+from .widgets import Kit
+
+
+class Chooser:
+    """A box for ranges, and a chip for each rank. The chips are one widget, which a style sheet colours."""
+
+    def __init__(self, kit: Kit, state: JobState, token: str) -> None:
+        self.chosen = markup.first_choice(state)
+        self.refusal = ""
+        self._kit = kit
+        self._state = state
+        self._scope = f".stm.stm.stm-live-{token} .stm-chips .jupyter-button"
+        self.colours = kit.make("HTML")
+        self.entry = self._make_entry()
+        self.chips = self._make_chips()
+
+    def draw(self, with_cards: list[int]) -> None:
+        rules = []
+        for phase, (_, mark) in STATES.items():
+            if chips := self._select([rank.rank for rank in self._state.ranks if rank.phase == phase]):
+                rules.append(f"{chips} {{background:{markup.chip_tint(phase)}}} {chips}::before {{content:'{mark} '}}")
+        rules.append(f"{self._select(with_cards)} {{box-shadow:inset 0 0 0 1.5px currentColor; font-weight:bold}}")
+        self._kit.set(self.colours, value=sheet(" ".join(rules)))
+        self._kit.set(self.chips, tooltips=tuple(map(markup.chip_tip, self._state.ranks)))
+
+    def _select(self, numbers: list[int]) -> str:
+        runs = itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
+        ends = ((run[0][1], run[-1][1]) for run in (list(group) for _, group in runs))
+        places = ",".join(f":nth-child(n+{first + 1}):nth-child(-n+{last + 1})" for first, last in ends)
+        return places and f"{self._scope}:is({places})"
+
+    def _make_entry(self) -> Any:
+        return self._kit.single_use(
+            self._hear_entry,
+            "value",
+            "Text",
+            "stm-entry",
+            value=formatting.ranges(self.chosen),
+            description="Show ranks",
+            tooltip=f"Up to {markup.ALL_CARDS_UP_TO}, such as 0-3, 17. Then press Enter.",
+            continuous_update=False,
+        )
+
+    def _make_chips(self) -> Any:
+        labels = [str(rank.rank) for rank in self._state.ranks]
+        tips = tuple(map(markup.chip_tip, self._state.ranks))
+        return self._kit.single_use(
+            self._hear_chip, "index", "ToggleButtons", "stm-chips", options=labels, value=None, tooltips=tips
+        )
+
+    def _hear_entry(self, text: object) -> None:
+        last = len(self._state.ranks) - 1
+        try:
+            numbers = sorted(formatting.parse_ranges(str(text), markup.ALL_CARDS_UP_TO))
+            if numbers[-1] > last:
+                raise ValueError(f"There is no rank {numbers[-1]}.")
+            self._choose(numbers)
+        except ValueError as error:
+            self._choose(self.chosen)
+            advice = f"Give up to {markup.ALL_CARDS_UP_TO} ranks from 0 to {last}, such as 0-3, {last}."
+            self.refusal = markup.note(f"Show ranks: {error} {advice}", AMBER)
+
+    def _hear_chip(self, number: int) -> None:
+        """Its card comes first, nearest to the chip."""
+        if number in range(len(self._state.ranks)):
+            self._choose(list(dict.fromkeys([number, *self.chosen]))[: markup.ALL_CARDS_UP_TO])
+        self._kit.discard([self.chips])
+        self.chips = self._make_chips()
+
+    def _choose(self, numbers: list[int]) -> None:
+        self.chosen, self.refusal = numbers, ""
+        self._kit.discard([self.entry])
+        self.entry = self._make_entry()
