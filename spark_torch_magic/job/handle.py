@@ -172,8 +172,7 @@ class Job:
         try:
             wait_doing(view_hooks.pump, self._settled, timeout)
         except KeyboardInterrupt:
-            remedy = f"%torch_cancel {self.id} ends it. To see it, {hints.to_reach(self.id)}."
-            raise plain_interrupt(f"Job {self.id} is still {self.status}. {remedy}") from None
+            raise plain_interrupt(f"Job {self.id} is still {self.status}. {hints.to_see_or_end(self.id)}") from None
         return self.status
 
     def _show_failure(self) -> Status:

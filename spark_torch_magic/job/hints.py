@@ -63,7 +63,7 @@ def missing_module(cause: object, host: str) -> str:
 def to_reach(job: int, member: str = "") -> str:
     """Say how to show a job, or to get a member of it, in code that works as pasted where the user is."""
     if (shell := current_shell()) is None:
-        return f"use the {member or 'wait()'} of the Job that submit() returns"
+        return f"use the {member} of the Job that submit() returns"
     steps = [] if shell.find_line_magic("torch_job") else ["%load_ext spark_torch_magic"]
     if member:
         use = f"job{job}.{member}"
@@ -71,3 +71,9 @@ def to_reach(job: int, member: str = "") -> str:
     else:
         steps.append(f"%torch_job {job}")
     return "run " + ", then ".join(f"`{step}`" for step in steps)
+
+
+def to_see_or_end(job: int) -> str:
+    if current_shell() is None:
+        return "Its cancel() ends it."
+    return f"To see it, {to_reach(job)}. `%torch_cancel {job}` ends it."

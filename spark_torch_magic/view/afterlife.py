@@ -6,6 +6,7 @@ Such a page has the widget's id from the saved file, but not the id of its displ
 from __future__ import annotations
 
 import threading
+import time
 from collections import deque
 from typing import TYPE_CHECKING
 
@@ -30,6 +31,9 @@ def keep(remains: Remains, pages_at_start: int) -> None:
             _kept.popleft().close()
         if kernel_hook.pages_loaded != pages_at_start:
             remains.fill()
+    if time.monotonic() < kernel_hook.page_loaded_at + (delay := kernel_hook.PAGE_READY_AFTER[-1]):
+        (timer := threading.Timer(delay, remains.resend)).daemon = True
+        timer.start()
 
 
 def _fill_all() -> None:

@@ -7,7 +7,9 @@ All others, such as the cells queued by Run All, go on untouched and in order.
 
 from __future__ import annotations
 
+import math
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +23,10 @@ listeners: dict[str, Listener] = {}
 # Called likewise, before a page that has just been loaded is told of the widgets.
 page_listeners: set[Callable[[], None]] = set()
 pages_loaded = 0
+page_loaded_at = -math.inf
+# Held while a widget is opened or closed, since ipywidgets answers a page by looping over them all.
+widgets_lock = threading.RLock()
+PAGE_READY_AFTER = (1.5, 6.0)  # Seconds until it has built its widgets and hears changes: usually, and at most.
 _CONTROL_TARGET = "jupyter.widget.control"
 _tap: _Tap | None = None
 
@@ -80,15 +86,16 @@ class _Tap:
 
     def _serve_page(self, kind: str, identities: list[bytes], message: dict[str, Any]) -> None:
         """Hand a message to ipywidgets now, as the kernel would after the cell."""
-        global pages_loaded
+        global pages_loaded, page_loaded_at
         if kind == "comm_open":
             self.control_comms.add(message["content"]["comm_id"])
-            pages_loaded += 1
+            pages_loaded, page_loaded_at = pages_loaded + 1, time.monotonic()
             for listener in list(page_listeners):
                 listener()
         elif kind == "comm_close":
             self.control_comms.remove(message["content"]["comm_id"])
-        getattr(self.kernel.comm_manager, kind)(self.stream, identities, message)
+        with widgets_lock:
+            getattr(self.kernel.comm_manager, kind)(self.stream, identities, message)
 
 
 def install(kernel: Any) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..runtime.protocol.messages import Phase
-from . import chart, markup, search, snapshot
+from . import chart, kernel_hook, markup, search, snapshot
 from .card import Card
 from .chooser import Chooser
 from .drawer import Drawer
@@ -32,9 +32,16 @@ class Remains:
     def fill(self) -> None:
         self.holder.value = self.html
 
+    def resend(self) -> None:
+        with kernel_hook.widgets_lock:
+            for widget in self.widgets:
+                if widget.comm is not None:
+                    widget.send_state()
+
     def close(self) -> None:
-        for widget in reversed(self.widgets):
-            widget.close()
+        with kernel_hook.widgets_lock:
+            for widget in reversed(self.widgets):
+                widget.close()
 
 
 class Panel:

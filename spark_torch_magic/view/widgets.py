@@ -18,7 +18,6 @@ from . import kernel_hook
 # The server drops messages beyond its rate limit, whoever sent them. What is left of 100 is for the
 # drawing in progress and for the header.
 MESSAGES_PER_SECOND = 75
-_RESEND_DELAYS = (1.5, 6.0)
 
 
 class Kit:
@@ -44,7 +43,7 @@ class Kit:
         traits["layout"] = self._look(ipywidgets.Layout)
         if hasattr(widget_class, "style"):
             traits["style"] = self._look(widget_class.style.klass)
-        return self._own(widget_class(_dom_classes=classes, **spell_traits(widget_class, traits)))
+        return self._open(widget_class, _dom_classes=classes, **spell_traits(widget_class, traits))
 
     def _look(self, kind: type) -> Any:
         """A layout or a style, for all that is made in this tick. Left to itself, each widget would open its own.
@@ -52,7 +51,7 @@ class Kit:
         An older one would not do: a page that has just connected stalls on a widget whose parts it has not seen.
         """
         if kind not in self._looks:
-            self._looks[kind] = self._own(kind())
+            self._looks[kind] = self._open(kind)
         return self._looks[kind]
 
     def button(self, action: Callable[[], object], description: str, **traits: Any) -> Any:
@@ -87,7 +86,10 @@ class Kit:
     def _catch_up_new_pages(self) -> None:
         """A page drops the changes that come while it builds its widgets, so those are sent again."""
         if self._pages_seen != (pages := kernel_hook.pages_loaded):
-            self._pages_seen, self._resends = pages, [time.monotonic() + delay for delay in _RESEND_DELAYS]
+            self._pages_seen, self._resends = (
+                pages,
+                [time.monotonic() + delay for delay in kernel_hook.PAGE_READY_AFTER],
+            )
         if not self._resends:
             self._changed.clear()
         elif time.monotonic() > self._resends[0]:
@@ -113,7 +115,8 @@ class Kit:
             self._sent.append(time.monotonic())
             kernel_hook.listeners.pop(widget.model_id, None)
             del self._widgets[widget.model_id]
-            widget.close()
+            with kernel_hook.widgets_lock:
+                widget.close()
 
     def close(self, keeping: Iterable[Any] = ()) -> list[Any]:
         """Close all but some widgets, and return those with their layout and styles.
@@ -134,7 +137,9 @@ class Kit:
             time.sleep(max(0.0, self._sent[0] + 1 - time.monotonic()))
             self.discard([widget])
 
-    def _own(self, widget: Any) -> Any:
+    def _open(self, kind: type, **traits: Any) -> Any:
+        with kernel_hook.widgets_lock:
+            widget = kind(**traits)
         self._sent.append(time.monotonic())
         self._widgets[widget.model_id] = widget
         return widget

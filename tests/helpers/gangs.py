@@ -6,7 +6,7 @@ from spark_torch_magic.cell import prepare
 from spark_torch_magic.cell.notebook import Notebook, current_shell
 from spark_torch_magic.job.requests import Dispatcher
 from spark_torch_magic.job.returned_values import read_values
-from spark_torch_magic.job.state import RankState
+from spark_torch_magic.job.state import JobState, RankState
 from spark_torch_magic.placement.choice import place
 from spark_torch_magic.runtime.protocol import messages as m
 
@@ -35,7 +35,7 @@ class HeldGang:
         self._follow(lambda: len(self.of(task, m.Returned | m.Raised)) == self.placement.plan.world_size)
         returned = {event.rank: event for event in self.of(task, m.Returned)}
         ranks = [RankState(rank, None) for rank in range(self.placement.plan.world_size)]
-        values, _ = read_values(self._submissions[task], returned, self.gang.folder, ranks, print)
+        values, _ = read_values(self._submissions[task], returned, self.gang.folder, JobState(0, "", ranks))
         raised = {event.rank: event.summary for event in self.of(task, m.Raised)}
         return [raised.get(rank, each) for rank, each in enumerate(values)]
 
