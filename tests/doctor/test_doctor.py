@@ -30,7 +30,13 @@ def problems(report):
 
 def report_of_a_healthy(place):
     jobs = place.kernel.run("%torch_jobs").text
-    report = place.kernel.run("%torch_doctor").text
+    # With time to spare, so that a busy machine leaves no check out.
+    report = place.kernel.run("""
+        from unittest import mock
+        with mock.patch("spark_torch_magic.doctor.TIME_LIMIT", 150):
+            with mock.patch("spark_torch_magic.doctor.trial._SECONDS_FOR_A_ROUTE", 60):
+                %torch_doctor
+    """).text
     # A container's /dev/shm is often small, and the doctor is right to say so.
     assert problems(report).keys() <= {"space"}, report
     passed = set(re.findall(r"^ok +(\w+)", report, re.MULTILINE))

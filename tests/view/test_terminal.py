@@ -98,7 +98,7 @@ def test_splitting_the_bytes_changes_nothing(data):
 @seeded
 @given(output)
 def test_html_is_only_the_text_and_our_spans(data):
-    lines = screen(b"<first>\n" + data)
+    lines = screen(b"<first>" + b"\n" * 60 + data)  # Out of the cursor's reach.
     assert lines
     for line in lines:
         text = re.sub(r'<span style="[-a-zC0-9:;#(),.% ]*">|</span>', "", line.html())
