@@ -82,7 +82,7 @@ def test_libraries_are_learned_only_where_a_fork_cannot_tell(kernel):
     gathered(kernel, "0", setup=setup)
     learn(kernel, "plain")  # Scouts work in order, so the others have had their turn.
     probe = f"[each.IMPORTED_BY == os.getpid() for each in ({unsafe})], ranked.RANK"
-    assert gathered(kernel, probe, setup=setup) == [([True] * 7, "0"), ([True] * 7, "1")]
+    assert gathered(kernel, probe, setup=setup) == [([True] * 8, "0"), ([True] * 8, "1")]
 
 
 def test_a_learned_librarys_own_generator_is_new_on_every_rank_and_an_edit_to_its_file_is_seen(kernel):
