@@ -1,4 +1,5 @@
 import collections
+import re
 
 import pytest
 from helpers.faults import COUNTS
@@ -23,6 +24,16 @@ SHORT_CUTS = {
     "cold": ("test_ddp_trains", "test_own_modules", "test_a_killed_agent", "test_a_cancel_straight"),
     "torchrun": ("test_ddp_trains", "test_the_error_is", "test_interrupt", "test_a_killed_agent", "sigkill"),
 }
+# Slow repeats of what `make test` proves in a neighbouring place, or at a smaller size.
+REPEATS = re.compile(
+    r"(restart_after_a_random_kill|large_tensors|each_task_on_a_gang).*\[(spark-local|connect-spark|connect-none)"
+    r"|test_contract.*\[(connect-spark|connect-none)-(segfault|os._exit)"
+    r"|test_contract.*(own_modules|stops_ranks|uneven|in_flight|functions_and|stacks_show|sigterm).*\[connect-(spark|none)"
+    r"|(it_is_shared_is_replaced|jobs_that_wait_for_our_own).*\[connect-direct"
+    r"|(an_unsaved_job|reruns_name).*\[ipykernel6"
+    r"|test_libraries.py::test_a_notebook\[on_spark"
+    r"|a_gibibyte|slow_to_register|torchrun_starts_each_tasks|runner_works_on_connect|40-spark"
+)
 DATA_PLACES = ("spark-cluster", "connect-direct")
 
 
@@ -85,7 +96,7 @@ def pytest_collection_modifyitems(items):
 
     items[:] = filter(applies, items)
     for item in items:
-        if not any(part in item.name for part in SHORT_CUTS.get(_place_of(item), [""])):
+        if not any(part in item.name for part in SHORT_CUTS.get(_place_of(item), [""])) or REPEATS.search(item.nodeid):
             item.add_marker(pytest.mark.long)
         # Tests that share a kernel or a server go to the same xdist worker.
         shares_server = "connect_server" in item.fixturenames or str(_place_of(item)).startswith("connect-")
