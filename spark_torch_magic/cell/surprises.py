@@ -14,12 +14,10 @@ from ..runtime.protocol.messages import Limits
 from ..runtime.protocol.plan import Plan
 from ..runtime.system import environment, process_settings
 from ..settings import Settings
-from . import history, own_modules
+from . import history, own_modules, seeding
 from .notebook import Notebook
 from .submission import WatchedVariable
 
-_SEEDERS = r"manual_seed(_all)?|seed_everything|seed_all|set_seed|set_random_seed|fix_seed"
-_SEEDING_CALL = re.compile(rf"(torch\.(cuda\.|random\.)?)?manual_seed\w*|(\w+\.)*(random\.seed|(?!manual)({_SEEDERS}))")
 # What these assignments change follows by itself, or is the kernel's own.
 _FOLLOWS = re.compile(
     r"(torch\.backends\.(cudnn\.(enabled|benchmark|deterministic|allow_tf32)|cuda\.matmul\.allow_tf32)"
@@ -43,18 +41,19 @@ class Inspection:
         """`text` is the source of the job's cell or file."""
         self._notebook = notebook
         self._text = text
+        self._codes = list(codes)
         self._deeds = history.read_deeds(notebook.cells())
         self._own = own_modules.loaded_for(packages := {name.partition(".")[0] for name in modules if name})
         self._packages = packages | {name.partition(".")[0] for name in self._own}
-        self._words = _words_in(codes).union(*map(own_modules.words_of, self._own.values()))
+        self._words = _words_in(self._codes).union(*map(own_modules.words_of, self._own.values()))
 
     def notices(self, plan: Plan, settings: Settings) -> list[str]:
         """For a cell or a function. A file is a program of its own, and expects none of this."""
         found = [*self._about_modules(), *self._about_torch()]
-        if settings.seed is None and self._is_notebook_seeded() and not self._mentions_seeding():
+        if settings.seed is None and (unseeded := self._left_unseeded()):
             found.append(
-                "The notebook is seeded and this job is not, so each rank and run draws other random numbers, for "
-                "random_split too. Pass --seed N (seed=N), or seed in the code that the ranks run."
+                f"The notebook is seeded and this job is not ({', '.join(unseeded)}), so each rank and run draws other "
+                "random numbers, for random_split too. Pass --seed N (seed=N), or seed in the code that the ranks run."
             )
         if not plan.shares_files and self._has_called("setrlimit") and "setrlimit" not in self._words:
             found.append("The notebook's resource limits do not reach the executors. Call setrlimit in the cell.")
@@ -86,15 +85,10 @@ class Inspection:
     def _has_called(self, function: str) -> bool:
         return any(call.rpartition(".")[2] == function for call in self._deeds.calls)
 
-    def _is_notebook_seeded(self) -> bool:
-        # torch's own choice of seed has 64 bits.
-        by_hand = (torch := sys.modules.get("torch")) is not None and torch.initial_seed() < 1 << 32
-        return by_hand or any(map(_SEEDING_CALL.fullmatch, self._deeds.calls))
-
-    def _mentions_seeding(self) -> bool:
-        return {"random", "seed"} <= self._words or any(
-            re.fullmatch(_SEEDERS, word) for word in self._words if "seed" in word
-        )
+    def _left_unseeded(self) -> list[str]:
+        if any(seeding.mentions_seeding(set(own_modules.words_of(module))) for module in self._own.values()):
+            return []
+        return seeding.left_unseeded(self._deeds.calls, self._codes, self._words, self._packages)
 
     def _about_modules(self) -> Iterator[str]:
         reassigned = set()

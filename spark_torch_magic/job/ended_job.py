@@ -37,8 +37,8 @@ class EndedJob(Job):
     def results(self) -> list[Any]:
         if self._has_lost_values:
             raise DistributeError(
-                f"Job {self.id}'s results were let go, since nothing held the job. Its --out and --gather names were "
-                "bound if it succeeded. To keep a job's results, pass --job NAME, or keep what submit() returns."
+                f"Job {self.id}'s results were let go, since nothing held the job. To keep a job's results, "
+                "pass --job NAME, or keep what submit() returns."
             )
         return super().results if self._error is None else self.result()
 

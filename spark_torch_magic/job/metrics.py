@@ -44,7 +44,7 @@ class Curve:
     spans: list[Span]  # In order of step.
     not_finite: list[tuple[float, str]]  # A step, and "nan", "inf" or "-inf".
     reach: tuple[float, float]  # The lowest step and the highest.
-    last_step: float
+    last_steps: tuple[float, float]  # The lowest and the highest at which a rank gave its newest value.
     latest: list[float]  # Each rank's newest value.
 
     @property
@@ -110,7 +110,7 @@ class _Summary:
             ],
             not_finite=sorted((step, kind) for (_, kind), step in self.not_finite.items()),
             reach=(self.lowest_step, self.highest_step),
-            last_step=max(step for step, _ in self.latest.values()),
+            last_steps=(min(self.latest.values())[0], max(self.latest.values())[0]),
             latest=[value for _, (_, value) in sorted(self.latest.items())],
         )
 

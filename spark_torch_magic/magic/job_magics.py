@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from IPython.core.error import UsageError
 
 from .. import view
@@ -11,7 +13,8 @@ from ..view import formatting
 
 
 def _words(line: str) -> list[str]:
-    return line.partition("#")[0].split()
+    """Without a comment. An id may also come as `#3`, or as a `Job` that was expanded into the line."""
+    return re.sub(r"<Job (\d+): .*? ranks, \w+>|#(\d+)\b", r"\1\2", line).partition("#")[0].split()
 
 
 def find(line: str) -> Job:
@@ -58,9 +61,13 @@ def _list() -> None:
     print(f"{'id':>4}  {'status':<9}  {'ranks':>5}  {'seconds':>8}  {'place':<13}  {'what':<{width}}  last metrics")
     for entry in entries:
         status, seconds, metrics = entry.standing()
-        figures = ", ".join(f"{name[:24]} {formatting.number(value)}" for name, value in metrics.items())
+        figures = ", ".join(f"{_shortened(name)} {formatting.number(value)}" for name, value in metrics.items())
         facts = f"{entry.id:>4}  {status:<9}  {entry.ranks:>5}  {seconds:>8.1f}  {entry.place:<13}"
         print(f"{facts}  {entry.title:<{width}}  {figures}".rstrip())
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= 24 else f"{name[:11]}\u2026{name[-12:]}"
 
 
 def cancel(line: str) -> None:

@@ -146,6 +146,8 @@ class _OptionReader:
         shown = self._word.typed.partition("=")[0]
         if self._last_action and self._last_action.type is name_list and shown.isidentifier():
             remedy = f"Separate names with commas: {self.arguments[-1].replace('=', ' ', 1)},{shown}"
+        elif self._last_action and self._last_action.dest == "name":
+            remedy = "Put a name that holds spaces in quotes."
         elif "=" in self._word.typed and shown.isupper():
             remedy = f"To set a variable, write --env {shown}=VALUE."
         elif shown.isdigit():

@@ -105,7 +105,9 @@ def _closing_brace(line: str, opening: int) -> int:
             continue
         return position
     raise LaunchError(
-        f"The {{ at character {opening + 1} of the options does not start a {{Python expression}}. " + _LITERAL_HINT
+        f"The {{ at character {opening + 1} of the options does not start a {{Python expression}}. "
+        + ('To format a value, write {f"{x:.2f}"}. ' if re.match(r"\{[\w.]+:[^}]*\}", line[opening:]) else "")
+        + _LITERAL_HINT
     )
 
 

@@ -171,7 +171,7 @@ def _hover(plot: Plot, curves: dict[int, Curve], labels: Sequence[str], write: W
 
 def _latest(curve: Curve, write: Writer) -> tuple[str, str]:
     """The mean of each rank's newest value; and their range and the step."""
-    detail = f"at step {formatting.step(curve.last_step)}"
+    detail = f"at step {' to '.join(dict.fromkeys(map(formatting.step, curve.last_steps)))}"
     numbers = [value for value in curve.latest if not math.isnan(value)]
     if numbers and len(numbers) < len(curve.latest):
         detail = f"on {len(curve.latest) - len(numbers)} of {len(curve.latest)} ranks {detail}"

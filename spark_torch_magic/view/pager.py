@@ -12,6 +12,7 @@ from .theme import MUTED
 from .widgets import Kit
 
 PAGE_BYTES = 16 * 1024
+_LINES_IN_VIEW = 13
 
 
 def page_before(log: RankLog, end: int) -> tuple[int, int]:
@@ -51,10 +52,11 @@ class Pager:
             start = self._span[0]
             self._show(page_before(self._log, start) if start else self._span, at_end=True)
             return
-        # From about where the card's last screenful begins, so that nothing is passed over.
-        seen = sum(len(line.text) + 1 for line in list(self._feed.recent)[-10:])
-        start = page_before(self._log, max(0, self._log.size - self._feed.backlog - seen))[0]
-        self._show(page_from(self._log, start), at_end=True)
+        # From about where the card's last screenful begins. The raw lines are no shorter, so none is passed over.
+        seen = sum(len(line.text) + 1 for line in list(self._feed.recent)[-_LINES_IN_VIEW:])
+        end = max(0, self._log.size - self._feed.backlog - seen)
+        end += self._log.read(end, 1024)[0].find(b"\n") + 1
+        self._show(page_before(self._log, end), at_end=True)
 
     def _go_on(self) -> None:
         if self._span[1] < self._log.size:

@@ -62,7 +62,7 @@ STYLE_SHEET = sheet(f"""
   border:1px solid {BORDER}; border-radius:6px; overflow:hidden}}
 .stm.stm .stm-card.stm-culprit {{order:-1; border-color:{RED}}}
 .stm .stm-head {{display:flex; gap:8px; align-items:baseline; white-space:nowrap}}
-.stm .stm-where {{flex:1 1000 auto; {_CUT_SHORT}}}
+.stm .stm-where {{flex:1 1 auto; {_CUT_SHORT}}}
 .stm .stm-usage {{font-size:11px; font-variant-numeric:tabular-nums; {_CUT_SHORT}}}
 .stm.stm .stm-log {{grid-column:1/-1; display:flex; flex-direction:column-reverse; max-height:{LOG_HEIGHT}px;
   margin:6px 0; padding:0 8px; overflow:auto; box-sizing:content-box}}

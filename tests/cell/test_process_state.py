@@ -51,6 +51,11 @@ def test_seed_gives_every_rank_of_a_cell_a_function_and_a_file_the_notebooks_own
         ("torch.manual_seed(0)", "torch.manual_seed(rank)", False),
         ("def prepare(): torch.manual_seed(1)\nprepare()", "prepare()", False),
         ("def unused(): torch.manual_seed(1)\ntorch.Generator().manual_seed(0)", "pass", False),
+        ("import numpy as np; np.random.seed(0)", "torch.manual_seed(0); np.random.permutation(3)", True),
+        ("import numpy as np; np.random.seed(0)", "torch.manual_seed(0); np.ones(3)", False),
+        ("import numpy as np; np.random.seed(0)", "def f(): np.random.seed(rank)\nf(); np.random.rand()", False),
+        ("torch.manual_seed(0)", "torch.Generator().manual_seed(1); torch.randperm(3)", True),
+        ("torch.manual_seed(0); import numpy as np", "np.random.default_rng(seed=1); nn.Linear(1, 1)", True),
     ],
 )
 def test_a_seeded_notebook_with_an_unseeded_job_is_told(kernel, earlier, cell, is_said):
@@ -149,7 +154,7 @@ def test_every_setting_follows(kernel):
         numpy.set_printoptions(suppress=True); numpy.seterr(divide="raise")
         pandas.options.display.max_rows = 7; matplotlib.rcParams["lines.linewidth"] = 9
         sklearn.set_config(assume_finite=True); decimal.getcontext().prec = 5
-        logging.disable(logging.INFO); logging.captureWarnings(True)
+        logging.disable(logging.INFO); logging.captureWarnings(True); logging.addLevelName(25, "NOTE")
         locale.setlocale(locale.LC_TIME, "C.UTF-8"); sys.setrecursionlimit(2345)
         multiprocessing.set_start_method("spawn", force=True)
         here = read_changed()

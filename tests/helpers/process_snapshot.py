@@ -18,6 +18,7 @@ _RESETS = {
     "pandas' options": lambda pandas: pandas.reset_option("^display.(max_rows|precision|float_format)"),
     "rcParams": lambda matplotlib: matplotlib.rcdefaults(),
     "scikit-learn's config": lambda sklearn: sklearn.set_config(assume_finite=False, transform_output="default"),
+    "logging's level names": lambda logging: logging._levelToName.pop(25, None),
     "the locale": lambda locale: locale.setlocale(locale.LC_TIME, "C"),
     "the start method": lambda multiprocessing: multiprocessing.set_start_method(None, force=True),
 }

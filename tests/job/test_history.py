@@ -93,6 +93,8 @@ def test_a_sweep_is_labelled_listed_and_compared(kernel):
     ]
     last = newest(kernel)
     (shown,) = kernel.run(f"%torch_jobs {last - 2}-{last - 1}, {last}  # All three.").displays
+    kernel.run(f"jobs = [get_ipython().run_line_magic('torch_job', f'#{{{last} - n}}') for n in (2, 1, 0)]")
+    assert kernel.run("%torch_jobs {jobs}").displays == [shown]
     assert (shown["text/html"].count("<img"), shown["text/html"].count('class="stm-legend"')) == (1, 3)
 
 

@@ -121,6 +121,8 @@ def test_expansion_leaves_the_notebook_alone():
         ("--files \u201ca b\u201d", "curly quote"),
         ("--files 'a", "never closed"),
         ("-n {n", "does not start a {Python expression}"),
+        ("--name lr={n:.2f}", "To format a value"),
+        ("--name my run", "in quotes"),
         ("--files {fodler}", "Did you mean `folder`?"),
         ("--files {str(fodler)}", "Did you mean `folder`?"),
         ("--files $dir", "`dir`, which is not defined"),

@@ -149,3 +149,8 @@ def test_large_tensors_are_mapped_not_copied(kernel):
     for total, private_kib in gathered(kernel, f"big.sum().item() + float(array.sum()), {private}"):
         assert total == 75e6
         assert private_kib - without < 40_000  # Copies would take 400,000.
+
+
+def test_warm_and_cold_ranks_all_order_a_set_of_strings_alike(kernel):
+    orders = [each for how in ("", "--cold") for each in gathered(kernel, "list(set('abcdefghijklmnop'))", how)]
+    assert orders == [orders[0]] * 4

@@ -30,6 +30,7 @@ def texts(html, name):
     ("by_rank", "summary", "label"),
     [
         (([1.0, math.nan], [1.0, 2.0]), "loss NaN on 1 of 2 ranks at step 1", ">NaN</b>, first at step 1"),
+        (([1.0, 2.0], [1.0]), "loss 1.5 (1 to 2) at step 0 to 1", "at step 0 to 1"),
         (([math.inf],), "loss ∞ at step 0", ">∞</b>, first at step 0"),
         (([1.0, -math.inf],), "loss -∞ at step 1", ">-∞</b>, first at step 1"),
         (([0.0, 1.0], [0.0, 2.0]), "loss 1.5 (1 to 2) at step 1", "The band runs from the lowest"),

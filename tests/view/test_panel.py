@@ -191,7 +191,9 @@ def test_paging_reaches_every_line_in_both_directions(show):
     assert ("No output yet" in screen.html(), screen.control("Earlier")) == (True, None)
     job.say(0, "".join(f"line {number}.\n" for number in range(5000)))
     screen.tick()
-    seen = set(range(4990, 5000))
+    screen.press("Earlier")
+    assert screen.page()[-1] == 4987  # The card shows the last 14.
+    seen = {*screen.page(), *range(4986, 5000)}
     for _ in range(5):
         screen.press("Earlier")
         seen.update(screen.page())

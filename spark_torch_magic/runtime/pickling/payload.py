@@ -166,6 +166,7 @@ class Writer(cloudpickle.Pickler):
             or tensors.reduce_with_gradient(item, of_parameters=self.sends_parameter_gradients)
             or compiled.reduce(item)
             or helpers.reduce(item, self._shares_files)
+            or (type(item) not in self.dispatch_table and reducers.reduce_shared_attributes(item))
             or self._reduce_by_cloudpickle(item)
         )
 

@@ -15,6 +15,8 @@ from ..system.imports import is_a
 # `from random import shuffle` is a method of one of these. A copy would repeat itself on every rank and run.
 _GLOBAL_GENERATORS = (("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator"))
 _GENERATOR_TYPES = ("Random", "RandomState", "Generator")
+_HEAP_TYPE = 1 << 9
+_PLAIN = {name: getattr(object, name, None) for name in ("__reduce_ex__", "__reduce__", "__getstate__")}
 _CACHE_WRAPPER: type = type(functools.cache(len))
 
 
@@ -67,3 +69,27 @@ def _dispatcher(registry: dict[type, Callable[..., Any]]) -> Any:
     for kind, function in registry.items():
         dispatcher.register(kind, function)
     return dispatcher
+
+
+def reduce_shared_attributes(item: Any) -> tuple[Any, ...] | None:
+    """Keep an object's `__dict__` as one with the other references to it. pickle would copy its entries.
+
+    That is so after `settings = vars(args)`, and for a dict that is its own `__dict__`.
+    """
+    kind = type(item)
+    if not (kind.__flags__ & _HEAP_TYPE and kind.__dictoffset__) or issubclass(kind, type | types.ModuleType):
+        return None
+    if hasattr(kind, "__setstate__") or any(getattr(kind, name, None) is not plain for name, plain in _PLAIN.items()):
+        return None
+    try:
+        attributes = object.__getattribute__(item, "__dict__")
+    except AttributeError:
+        return None
+    if sys.getrefcount(attributes) <= 3:  # The object's, our variable and the argument.
+        return None
+    make, arguments, state, members, entries = item.__reduce_ex__(5)
+    return None if type(state) is tuple else (make, arguments, attributes, members, entries, _adopt_attributes)
+
+
+def _adopt_attributes(item: Any, attributes: dict[str, Any]) -> None:
+    object.__setattr__(item, "__dict__", attributes)

@@ -46,6 +46,7 @@ def node_environment(
         and _KERNEL_VARIABLES.get(name) != value
     }
     env.update(MPLBACKEND=FIGURE_BACKEND, PYTHONUNBUFFERED="1")
+    env.setdefault("PYTHONHASHSEED", "0")  # As Spark does, so that all ranks order a set of strings alike.
     env.setdefault("OMP_NUM_THREADS", str(max(1, threads)))
     env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     if interface:

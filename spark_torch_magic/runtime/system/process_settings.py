@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 from ..protocol.messages import Limits
 from . import log
 
+_LEVEL_NAMES = ("NOTSET", "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
+
 
 class Setting(NamedTuple):
     """How to read and write one setting. Both functions take the module."""
@@ -159,6 +161,12 @@ SETTINGS = {
     ),
     "logging.disable": Setting(
         "logging", 0, lambda logging: logging.root.manager.disable, lambda logging, level: logging.disable(level)
+    ),
+    "logging's level names": Setting(
+        "logging",
+        {},
+        lambda logging: {level: name for level, name in logging._levelToName.items() if name not in _LEVEL_NAMES},
+        lambda logging, names: [logging.addLevelName(*each) for each in names.items()],
     ),
     "logging.captureWarnings": Setting(
         "logging",

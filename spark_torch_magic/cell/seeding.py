@@ -1,0 +1,61 @@
+"""Which of the global random generators the notebook has seeded, and a job's code has not."""
+
+from __future__ import annotations
+
+import dis
+import re
+import sys
+import types
+from collections.abc import Collection, Iterable, Iterator
+
+_SEEDS_ALL = r"seed_everything|seed_all|set_seed|set_random_seed|fix_seed"
+_SEEDING_CALLS = {
+    "torch": rf"((torch|th)\.(random\.)?)?manual_seed|(\w+\.)*({_SEEDS_ALL})",
+    "numpy": rf"\w+\.random\.seed|(\w+\.)*({_SEEDS_ALL})",
+    "random": rf"random\.seed|(\w+\.)*({_SEEDS_ALL})",
+}
+_DRAWS_FROM_NUMPY = {"random", "sample", "shuffle", "permutation", "train_test_split"}
+
+
+def seeded_by(calls: Collection[str]) -> set[str]:
+    return {name for name, call in _SEEDING_CALLS.items() if any(re.fullmatch(call, each) for each in calls)}
+
+
+def left_unseeded(
+    notebook_calls: Collection[str], codes: Iterable[types.CodeType], words: set[str], packages: set[str]
+) -> list[str]:
+    """If the job seeds none, all that the notebook did. Otherwise only those that the job seems to draw from."""
+    in_notebook = seeded_by([call for call in notebook_calls if "seed" in call])
+    if (torch := sys.modules.get("torch")) is not None and torch.initial_seed() < 1 << 32:  # Its own has 64 bits.
+        in_notebook.add("torch")
+    if not in_notebook:
+        return []
+    in_job = seeded_by([name for code in codes for name in _dotted_names(code) if "seed" in name])
+    is_used = {
+        "torch": "torch" in packages,
+        "numpy": bool(packages & {"numpy", "pandas", "sklearn"} and words & _DRAWS_FROM_NUMPY),
+        "random": "random" in packages,
+    }
+    return sorted(name for name in in_notebook - in_job if is_used[name] or not in_job)
+
+
+def mentions_seeding(words: set[str]) -> bool:
+    """For a module of the user's, of which only the words are known."""
+    return {"random", "seed"} <= words or any(re.fullmatch(f"manual_seed|{_SEEDS_ALL}", word) for word in words)
+
+
+def _dotted_names(code: types.CodeType) -> Iterator[str]:
+    """Such as `np.random.seed`. An attribute of a call's result, as in `Generator().manual_seed`, has none."""
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _dotted_names(constant)
+    if not any("seed" in name for name in code.co_names):
+        return
+    name = ""
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            name = name and f"{name}.{instruction.argval}"
+        elif instruction.opname != "EXTENDED_ARG":
+            is_name = instruction.opname.startswith(("LOAD_NAME", "LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF"))
+            name = str(instruction.argval) if is_name else ""
+        yield name
