@@ -1,6 +1,6 @@
 """Shows a job: a live panel or rank-prefixed text, then a record that survives in the saved notebook.
 
-    RankLog -> Feed (Terminal) -> TextView, or LiveView (Panel, Card) -> record
+    RankLog -> Feed (Terminal) -> TextView, or LiveView (Panel, snapshot) -> record
 
 Views read the job's state and call `cancel` and `stacks`, nothing else. They run in the kernel, and may import `job`
 and all that it may.

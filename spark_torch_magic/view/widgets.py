@@ -86,10 +86,8 @@ class Kit:
     def _catch_up_new_pages(self) -> None:
         """A page drops the changes that come while it builds its widgets, so those are sent again."""
         if self._pages_seen != (pages := kernel_hook.pages_loaded):
-            self._pages_seen, self._resends = (
-                pages,
-                [time.monotonic() + delay for delay in kernel_hook.PAGE_READY_AFTER],
-            )
+            self._pages_seen = pages
+            self._resends = [time.monotonic() + delay for delay in kernel_hook.PAGE_READY_AFTER]
         if not self._resends:
             self._changed.clear()
         elif time.monotonic() > self._resends[0]:

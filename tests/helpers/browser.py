@@ -119,7 +119,7 @@ def jupyterlab(home):
         with sync_playwright() as playwright:
             browser = playwright.chromium.launch(executable_path=CHROMIUM)
             page = browser.new_page(viewport={"width": 1280, "height": 1400})
-            page.set_default_timeout(int(os.environ.get("T", 60000)))
+            page.set_default_timeout(60_000)
             page.goto(f"{url}lab?token={token}")
             page.wait_for_function("window.jupyterapp !== undefined")
             page.evaluate("async () => { await jupyterapp.restored; jupyterapp.shell.collapseLeft() }")

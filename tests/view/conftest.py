@@ -16,5 +16,5 @@ def lab(tmp_path_factory):
 def expect(lab):
     from playwright.sync_api import expect
 
-    expect.set_options(timeout=int(__import__("os").environ.get("T", 60000)))
+    expect.set_options(timeout=60_000)
     return expect
