@@ -33,7 +33,7 @@ def test_records_keep_every_point_in_order():
 def test_unaligned_ranks_meet_at_their_steps():
     (curve,) = reported([1.0, 2.0, 9.0], [3.0, 6.0]).curves(1)
     assert curve.spans == [(0, 2, 1, 3), (1, 4, 2, 6), (2, 9, 9, 9)]
-    assert (curve.last_step, curve.latest) == (2, [9, 6])
+    assert (curve.last_steps, curve.latest) == ((1, 2), [9, 6])
 
 
 def test_the_latest_value_follows_a_restart_back():
