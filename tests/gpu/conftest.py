@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from spark_torch_magic.job import registry
+from spark_torch_magic.job.interrupts import Interrupts
 from spark_torch_magic.magic import options, run
 from spark_torch_magic.settings import Settings
 
@@ -52,16 +53,19 @@ class Notebook(dict):
     def run(self, code):
         exec(textwrap.dedent(code), self)
 
-    def distribute(self, line, cell):
+    def distribute(self, line, cell, devices="--gpu"):
         shell = types.SimpleNamespace(
             user_ns=self,
             user_global_ns=self,
             user_ns_hidden={},
+            execution_count=1,
             compile=types.SimpleNamespace(flags=0, format_code_name=lambda filename: None),
             history_manager=types.SimpleNamespace(input_hist_parsed=[]),
         )
-        chosen = options.parse(f"--gpu --job job --timeout 3m {line}", self, cell=True)
-        run.run(shell, chosen, Settings(**chosen.settings), textwrap.dedent(cell))
+        chosen = options.parse(f"{devices} --job job --timeout 3m {line}", self, cell=True)
+        with Interrupts() as interrupts:
+            prepared = run.prepare_job(shell, chosen, Settings(**chosen.settings), textwrap.dedent(cell))
+            run.launch(shell, prepared, interrupts)
         return self["job"]
 
 

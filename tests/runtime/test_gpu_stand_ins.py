@@ -1,5 +1,6 @@
 """What goes wrong on GPUs, shown on the CPU by stand-ins. `tests/gpu` has the tests for real ones."""
 
+import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -210,3 +211,17 @@ def test_unusable_gpus_get_the_remedy_for_their_cause(built_for, complaint, reme
         mock.patch("torch.cuda.init", side_effect=RuntimeError(complaint)),
     ):
         assert remedy in cuda.why_unusable()
+
+
+@pytest.mark.slow
+def test_the_gpu_tests_own_notebook_works_with_no_ipython(tmp_path):
+    """No other test in CI would notice if it broke."""
+    harness = str(Path(__file__).parents[1] / "gpu" / "conftest.py")
+    code = f"""if True:
+        import runpy, sys
+        sys.modules.update(dict.fromkeys(["IPython", "ipywidgets", "traitlets", "cryptography", "pyspark"]))
+        notebook = runpy.run_path({harness!r})["Notebook"](__name__="__main__", x=3)
+        job = notebook.distribute("-n 1 --cold --backend none --out y", "y = x + 1", "--cpu")
+        assert (notebook["y"], job.status) == (4, "succeeded")
+    """
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
