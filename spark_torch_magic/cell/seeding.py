@@ -17,20 +17,21 @@ _SEEDING_CALLS = {
 _DRAWS_FROM_NUMPY = {"random", "sample", "shuffle", "permutation", "train_test_split"}
 
 
-def seeded_by(calls: Collection[str]) -> set[str]:
-    return {name for name, call in _SEEDING_CALLS.items() if any(re.fullmatch(call, each) for each in calls)}
+def _seeded_by(calls: Iterable[str]) -> set[str]:
+    likely = [each for each in calls if "seed" in each]
+    return {name for name, call in _SEEDING_CALLS.items() if any(re.fullmatch(call, each) for each in likely)}
 
 
 def left_unseeded(
     notebook_calls: Collection[str], codes: Iterable[types.CodeType], words: set[str], packages: set[str]
 ) -> list[str]:
     """If the job seeds none, all that the notebook did. Otherwise only those that the job seems to draw from."""
-    in_notebook = seeded_by([call for call in notebook_calls if "seed" in call])
+    in_notebook = _seeded_by(notebook_calls)
     if (torch := sys.modules.get("torch")) is not None and torch.initial_seed() < 1 << 32:  # Its own has 64 bits.
         in_notebook.add("torch")
     if not in_notebook:
         return []
-    in_job = seeded_by([name for code in codes for name in _dotted_names(code) if "seed" in name])
+    in_job = _seeded_by(name for code in codes for name in _dotted_names(code))
     is_used = {
         "torch": "torch" in packages,
         "numpy": bool(packages & {"numpy", "pandas", "sklearn"} and words & _DRAWS_FROM_NUMPY),

@@ -20,7 +20,7 @@ from ..settings import Settings
 from .ended_job import EndedJob
 from .handle import Job, OnSuccess
 
-JOBS_LISTED = 1000
+_JOBS_LISTED = 1000
 # Beside `max_history_bytes`, which is for the disk.
 _HISTORY_MEMORY_BYTES = 256 << 20
 _HISTORY_OPEN_FILES = 128
@@ -59,7 +59,7 @@ class Standing(NamedTuple):
     metrics: dict[str, float]
 
 
-entries: deque[Entry] = deque(maxlen=JOBS_LISTED)
+entries: deque[Entry] = deque(maxlen=_JOBS_LISTED)
 _running: dict[int, Job] = {}
 
 

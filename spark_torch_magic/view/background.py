@@ -6,7 +6,7 @@ import atexit
 import contextlib
 from typing import Any
 
-from .frontend import current_shell
+from ..cell.notebook import current_shell
 from .watcher import Watcher
 
 _watchers: list[Watcher] = []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Any
 
 from ..job.state import JobState
@@ -34,8 +33,7 @@ class Chooser:
         self._kit.set(self.chips, tooltips=tuple(map(markup.chip_tip, self._state.ranks)))
 
     def _select(self, numbers: list[int]) -> str:
-        runs = itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
-        ends = ((run[0][1], run[-1][1]) for run in (list(group) for _, group in runs))
+        ends = formatting.runs(numbers)
         places = ",".join(f":nth-child(n+{first + 1}):nth-child(-n+{last + 1})" for first, last in ends)
         return places and f"{self._scope}:is({places})"
 

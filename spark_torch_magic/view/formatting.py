@@ -55,15 +55,20 @@ def duration(seconds: float, *, tenths: bool = False) -> str:
     return f"{seconds:.1f}s" if tenths else f"{whole_seconds}s"
 
 
+def runs(numbers: Iterable[int]) -> list[list[int]]:
+    """The first and the last of each stretch of consecutive numbers."""
+    found: list[list[int]] = []
+    for number in sorted(numbers):
+        if found and found[-1][1] == number - 1:
+            found[-1][1] = number
+        else:
+            found.append([number, number])
+    return found
+
+
 def ranges(numbers: Iterable[int]) -> str:
     """Write numbers as ranges, such as `0-3, 7`."""
-    runs: list[list[int]] = []
-    for number in sorted(numbers):
-        if runs and runs[-1][1] == number - 1:
-            runs[-1][1] = number
-        else:
-            runs.append([number, number])
-    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs(numbers))
 
 
 def parse_ranges(text: str, most: int) -> list[int]:

@@ -23,6 +23,7 @@ MAX_DISPLAY_BYTES = 3 << 20
 # Without these, text between two dollar signs would be typeset.
 ROOT_CLASSES = ("stm", "tex2jax_ignore", "mathjax_ignore")
 _LONGEST_BAR = 300
+_SHADED = f"margin-top:6px;padding:4px 8px;background-color:{TINT}"
 _DOT = " \u00b7 "
 _TQDM = re.compile(r"(.{0,200}?([0-9]{1,3})%)(\|[^|]*\|)(.*)")
 
@@ -83,16 +84,14 @@ def prose(text: str) -> str:
 
 
 def excerpt(body: str, heading: str = "", name: str = "") -> str:
-    """A shaded box that scrolls, for a traceback, stacks or search results."""
+    """A shaded box that scrolls, for stacks or search results."""
     top = f'<div style="margin-top:6px;margin-right:60px"><b>{escape(heading)}</b></div>' if heading else ""
-    style = f"margin-top:6px;padding:4px 8px;background-color:{TINT}"
-    return f'{top}<div style="{style}"><div class="stm-excerpt {name}">{body}</div></div>'
+    return f'{top}<div style="{_SHADED}"><div class="stm-excerpt {name}">{body}</div></div>'
 
 
 def preformatted(text: str) -> str:
     """All of a text. A traceback's last line matters most, so none of it is scrolled away."""
-    style = f"margin-top:6px;padding:4px 8px;background-color:{TINT}"
-    return f'<div class="stm-afterword" style="{style}"><pre>{escape(text)}</pre></div>' if text else ""
+    return f'<div class="stm-afterword" style="{_SHADED}"><pre>{escape(text)}</pre></div>' if text else ""
 
 
 def stacks(by_rank: Mapping[int, str], elapsed: float) -> str:
