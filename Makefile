@@ -6,7 +6,7 @@ ASIDE := $(BIN)/python -m pip install --quiet --no-compile --upgrade --no-deps -
 FRAMEWORKS := $(CURDIR)/.venv-frameworks/bin
 PYTEST := pytest --numprocesses 2 --dist loadgroup
 # Outputs are compared, so a first download must not draw bars.
-NBVAL := HF_HUB_DISABLE_PROGRESS_BARS=1 JAVA_TOOL_OPTIONS=-XX:TieredStopAtLevel=1 \
+NBVAL := MLFLOW_DISABLE_TELEMETRY=true HF_HUB_DISABLE_PROGRESS_BARS=1 JAVA_TOOL_OPTIONS=-XX:TieredStopAtLevel=1 \
 	pytest --nbval --nbval-current-env --nbval-sanitize-with example_notebooks/sanitize.cfg
 export PATH := $(BIN):$(PATH)
 # pip compiles nothing here, so without a cache every kernel and rank would compile torch again.
@@ -24,7 +24,7 @@ lab: .venv/demo.stamp
 	jupyter lab example_notebooks
 
 test: lint
-	$(NBVAL) --numprocesses 2 --dist loadscope $(wildcard example_notebooks/0[1-5]*.ipynb)
+	$(NBVAL) --numprocesses 2 --dist loadscope $(wildcard example_notebooks/0[1-59]*.ipynb example_notebooks/1*.ipynb)
 	$(PYTEST) -m "not long"
 
 test-long: .venv/peers.stamp .venv-frameworks/stamp
@@ -45,12 +45,15 @@ soak: .venv/peers.stamp
 
 test-frameworks: .venv-frameworks/stamp .venv/peers.stamp
 	PATH="$(FRAMEWORKS):$$PATH" $(PYTEST) tests/frameworks -m "not long"
-	PATH="$(FRAMEWORKS):$$PATH" $(NBVAL) --numprocesses 2 --dist loadscope $(wildcard example_notebooks/0[6-9]*.ipynb)
+	PATH="$(FRAMEWORKS):$$PATH" $(NBVAL) --numprocesses 2 --dist loadscope $(wildcard example_notebooks/0[6-8]*.ipynb)
 
 bench: .venv/peers.stamp
 	python benchmarks/launch.py
 	python benchmarks/latency.py
 	python benchmarks/loader.py
+	python benchmarks/kept.py
+	python benchmarks/scoring.py
+	python benchmarks/reruns.py
 
 faults: .venv/peers.stamp
 	$(PYTEST) --quiet tests/campaigns/faults.py

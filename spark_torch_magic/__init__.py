@@ -17,10 +17,12 @@ if _TYPE_CHECKING:
     from .errors import LaunchError as LaunchError
     from .errors import RankError as RankError
     from .job.handle import Job as Job
+    from .job.profile import Profile as Profile
     from .runtime.data.shard import Shard as Shard
     from .runtime.rank.training_api import load_checkpoint as load_checkpoint
     from .runtime.rank.training_api import report as report
     from .runtime.rank.training_api import save_checkpoint as save_checkpoint
+    from .scoring.prediction import predict as predict
 
 # Lazy, because ranks and executors import this file too and have only `runtime`.
 _HOMES = {
@@ -28,11 +30,13 @@ _HOMES = {
     "DeepspeedTorchDistributor": "distributors.deepspeed",
     "MirroredStrategyRunner": "distributors.tensorflow",
     "Job": "job.handle",
+    "Profile": "job.profile",
     "DistributeError": "errors",
     "LaunchError": "errors",
     "RankError": "errors",
     "JobCancelled": "errors",
     "JobTimeout": "errors",
+    "predict": "scoring.prediction",
     "Shard": "runtime.data.shard",
     "report": "runtime.rank.training_api",
     "save_checkpoint": "runtime.rank.training_api",

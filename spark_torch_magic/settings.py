@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 GIB = 1 << 30
 MAX_NAME_CHARACTERS = 200
+KEPT_GRACE = 10.0
 CHOICES = {
     "display": ("auto", "widgets", "text"),
     "link": ("auto", "direct", "spark", "none"),
@@ -21,10 +22,14 @@ _LEAST_COUNTS = {
     "num_processes": 1,
     "restarts": 0,
     "seed": 0,
+    "gpus_per_task": 0,
+    "cpus_per_task": 1,
     "max_local_ranks": 1,
     "max_variable_bytes": 1,
     "max_log_bytes": 1,
     "max_history_bytes": 0,
+    "max_debug_bytes": 0,
+    "max_cache_bytes": 0,
     "keep_checkpoints": 1,
 }
 
@@ -69,15 +74,29 @@ class Settings:
     seed: int | None = None
     name: str | None = None
     log_dir: str | None = None
+    profile: bool = False
+    checks: bool = True
+    track_reports: bool = True
+    gpus_per_task: int | None = None
+    cpus_per_task: int | None = None
 
     max_local_ranks: int = 256
     max_variable_bytes: int = 16 * GIB
     max_log_bytes: int = GIB
     max_history_bytes: int = GIB
+    max_debug_bytes: int = 256 << 20
+    max_cache_bytes: int = 8 * GIB
     keep_checkpoints: int = 3
     startup_timeout: float = 300.0
     silence_timeout: float = 60.0
     warm_idle_timeout: float = 3600.0
+    kept_idle_timeout: float = 3600.0
+
+    def for_kept_ranks(self, *, is_grace_given: bool) -> Settings:
+        """Kept ranks never restart. They get longer to stop, since killing them loses what they hold."""
+        grace = self.grace if is_grace_given or self.grace != Settings.grace else KEPT_GRACE
+        # NCCL's watchdog would end a rank whose peer has aborted, as torch's `_abort_process_group` warns.
+        return replace(self, restarts=0, grace=grace, env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", **self.env})
 
     @property
     def warm_for(self) -> float | None:
@@ -85,12 +104,22 @@ class Settings:
         is_cold = self.cold or self.framework != "torch" or self.launcher == "torchrun"
         return None if is_cold else self.warm_idle_timeout
 
+    @property
+    def resource_flags(self) -> str:
+        """Those that ask Spark for more than the session's defaults, as they would be typed."""
+        given = {"--gpus-per-task": self.gpus_per_task, "--cpus-per-task": self.cpus_per_task}
+        return " ".join(f"{flag} {count}" for flag, count in given.items() if count is not None)
+
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
         if self.launcher == "torchrun" and self.framework != "torch":
             raise ValueError("torchrun cannot start TensorFlow workers. Use the builtin launcher.")
+        if self.gpus_per_task is not None and self.use_gpu is not None and bool(self.gpus_per_task) != self.use_gpu:
+            raise ValueError(
+                f"gpus_per_task={self.gpus_per_task} contradicts use_gpu={self.use_gpu}. Keep one of them."
+            )
         for name, least in _LEAST_COUNTS.items():
             value = getattr(self, name)
             if value is not None and not (hasattr(value, "__index__") and value >= least):
@@ -99,7 +128,7 @@ class Settings:
             raise ValueError(f"name must be text of at most {MAX_NAME_CHARACTERS} characters.")
         if self.seed is not None and self.seed >= 1 << 32:
             raise ValueError(f"seed must be below 2**32, which is numpy's limit, not {self.seed}.")
-        for name in ("timeout", "startup_timeout", "silence_timeout", "warm_idle_timeout"):
+        for name in ("timeout", "startup_timeout", "silence_timeout", "warm_idle_timeout", "kept_idle_timeout"):
             if (value := getattr(self, name)) is not None and value <= 0:
                 raise ValueError(f"{name} must be longer than 0 s.")
         for name, value in self.env.items():

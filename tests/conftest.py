@@ -1,9 +1,10 @@
 import collections
-import re
+import os
 
 import pytest
 from helpers.faults import COUNTS
 from helpers.kernels import Kernel
+from helpers.long_tests import is_long
 from helpers.places import MASTERS, open_place
 from helpers.sparks import ConnectServer
 
@@ -18,22 +19,6 @@ PLACES = [
         for link in ("direct", "spark", "none")
     ),
 ]
-# These places differ from "local" only in how processes start, and each job there takes seconds.
-# So the contract's tests that do not depend on that are left to `make test-long`.
-SHORT_CUTS = {
-    "cold": ("test_ddp_trains", "test_own_modules", "test_a_killed_agent", "test_a_cancel_straight"),
-    "torchrun": ("test_ddp_trains", "test_the_error_is", "test_interrupt", "test_a_killed_agent", "sigkill"),
-}
-# Slow repeats of what `make test` proves in a neighbouring place, or at a smaller size.
-REPEATS = re.compile(
-    r"(restart_after_a_random_kill|large_tensors|each_task_on_a_gang).*\[(spark-local|connect-spark|connect-none)"
-    r"|test_contract.*\[(connect-spark|connect-none)-(segfault|os._exit)"
-    r"|test_contract.*(own_modules|stops_ranks|uneven|in_flight|functions_and|stacks_show|sigterm).*\[connect-(spark|none)"
-    r"|(it_is_shared_is_replaced|jobs_that_wait_for_our_own).*\[connect-direct"
-    r"|(an_unsaved_job|reruns_name).*\[ipykernel6"
-    r"|test_libraries.py::test_a_notebook\[on_spark"
-    r"|a_gibibyte|slow_to_register|torchrun_starts_each_tasks|runner_works_on_connect|40-spark"
-)
 DATA_PLACES = ("spark-cluster", "connect-direct")
 
 
@@ -83,6 +68,10 @@ def spark_place(place):
     return place
 
 
+def pytest_configure():
+    os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false")
+
+
 def _place_of(item):
     return item.callspec.params.get("_any_place") if hasattr(item, "callspec") else None
 
@@ -90,13 +79,15 @@ def _place_of(item):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     def applies(item):
+        if only := item.get_closest_marker("places"):
+            return _place_of(item) in only.args
         if "spark_place" in item.fixturenames:
             return _place_of(item) in DATA_PLACES
         return not ("live_place" in item.fixturenames and _place_of(item) == "connect-none")
 
     items[:] = filter(applies, items)
     for item in items:
-        if not any(part in item.name for part in SHORT_CUTS.get(_place_of(item), [""])) or REPEATS.search(item.nodeid):
+        if is_long(item, _place_of(item)):
             item.add_marker(pytest.mark.long)
         # Tests that share a kernel or a server go to the same xdist worker.
         shares_server = "connect_server" in item.fixturenames or str(_place_of(item)).startswith("connect-")

@@ -1,7 +1,9 @@
 """A short cut of `make faults`."""
 
+import random
+
 import pytest
-from helpers.faults import open_arena, strike_a_job
+from helpers.faults import open_arena, strike, strike_a_job
 
 pytestmark = [pytest.mark.slow, pytest.mark.namespaces]
 
@@ -9,5 +11,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.namespaces]
 def test_local_jobs_that_are_struck_at_random(tmp_path):
     with open_arena(tmp_path) as place:
         outcomes = {seed: strike_a_job(place, seed) for seed in range(25)}
+        # A random strike may always miss, so these show that one can land.
+        for fault, error in (("kill", "RankError"), ("interrupt", "JobCancelled")):
+            reply = place.kernel.start(f"%%torch_distribute -n 1\ncheck_in({fault!r}); time.sleep(600)")
+            place.pids(fault)
+            strike(place, fault, random.Random(0), reply, 0, roles={"stm-rank"})
+            assert place.kernel.finish(reply).error == error
+            place.assert_idle()
     assert {seed: outcome for seed, outcome in outcomes.items() if outcome[2]} == {}
-    assert {"succeeded", "JobCancelled"} < {ending.partition(" ")[0] for _, ending, _ in outcomes.values()}

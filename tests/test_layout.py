@@ -6,6 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 TREES = {path.relative_to(ROOT): ast.parse(path.read_text()) for path in (ROOT / "spark_torch_magic").rglob("*.py")}
+MESSAGE_FILES = ("messages", "orders", "control", "prompts", "observations", "tracker_calls")
 CLASSES = [(path, node) for path, tree in TREES.items() for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
 
 
@@ -25,6 +26,6 @@ def test_no_two_modules_or_classes_share_a_name():
 
 def test_the_architecture_page_lists_every_message():
     page = (ROOT / "docs" / "architecture.md").read_text()
-    messages = [node.name for path, node in CLASSES if path.stem in ("messages", "orders")]
+    messages = [node.name for path, node in CLASSES if path.stem in MESSAGE_FILES]
     assert len(messages) > 30
     assert [name for name in messages if f"`{name}`" not in page] == []

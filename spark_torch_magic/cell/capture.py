@@ -7,18 +7,19 @@ import re
 import sys
 import types
 from collections import deque
-from collections.abc import Collection
-from typing import IO, Any
+from collections.abc import Collection, Iterable
+from typing import Any
 
 import cloudpickle
 
 from ..errors import LaunchError
-from ..runtime.pickling import blame, compiled, payload
+from ..runtime.pickling import blame, compiled, payload, tensors
 from ..runtime.pickling.manifest import MANIFEST, Manifest
 from ..runtime.rank import display
 from ..runtime.system import imports, process_settings, reporting
 from ..runtime.system.sizes import format_size
-from . import names
+from . import names, open_trackers
+from .mirror import Delivery
 from .notebook import Notebook, excerpt
 
 _SPARK_CLASSES = {"SparkSession", "SparkContext", "DataFrame", "RDD"}
@@ -30,17 +31,26 @@ _OPTUNA_NOTICE = (
     "Each rank gets a copy of the Optuna trial or study, so ranks suggest different values, and the notebook's study "
     "may hear of none. Suggest and report in the notebook, and pass only the values."
 )
+_KERNEL = ("ipykernel.kernelbase", "Kernel")
 _SIGNALS = (("queue", "Queue"), ("threading", "Event"))
 
 
 class Capture(payload.Writer):
     """Pickles notebook variables by name, with the globals that their functions read.
 
-    `provided` are names that each rank sets itself.
+    `provided` are names that each rank sets itself. With a `delivery`, what kept ranks have already is left out.
     """
 
+    carries_trackers = True  # Their calls can come back to this kernel.
+
     def __init__(
-        self, file: IO[bytes] | None, notebook: Notebook, provided: Collection[str], limit: int, shares_files: bool
+        self,
+        file: payload.Sink,
+        notebook: Notebook,
+        provided: Collection[str],
+        limit: int,
+        shares_files: bool,
+        delivery: Delivery | None = None,
     ) -> None:
         super().__init__(file, payload.Context(notebook.namespace, shares_files=shares_files))
         self.sizes: dict[str, int] = {}
@@ -49,8 +59,10 @@ class Capture(payload.Writer):
         self.modules: set[str] = set()
         self.codes: list[types.CodeType] = []
         self.manifest = Manifest()
+        self.originals: list[Any] = []  # By the numbers under which they come back.
         self._notebook = notebook
         self._provided = provided
+        self._delivery = delivery
         self._displays = notebook.platform_displays()
         self._limit = limit
         self._pending: deque[str] = deque()
@@ -72,6 +84,11 @@ class Capture(payload.Writer):
         self._add_or_refuse(name, value, shown_as)
         self._add_pending()
 
+    def add_reads_of_earlier_code(self, reads: Iterable[str]) -> None:
+        """Send what has changed of the names that functions on kept ranks read, if this task can reach those."""
+        for name in self._delivery.also_read(reads) if self._delivery else ():
+            self.add_name(name)
+
     def unsent_names(self) -> frozenset[str]:
         return frozenset(self._notebook.namespace.keys() - self.sizes.keys())
 
@@ -80,11 +97,13 @@ class Capture(payload.Writer):
             return False
         if name in self._provided and name not in self.hidden:
             self.hidden.append(name)
-        return name not in self._provided
+        return name not in self._provided and not (self._delivery and self._delivery.is_on_ranks(name))
 
     def _add_pending(self) -> None:
         while self._pending:
             if (name := self._pending.popleft()) not in self.sizes:
+                if self._delivery is not None:
+                    self.refer_to(self._delivery.send(name))
                 self.sizes[name] = self._add_or_refuse(name, self._notebook.namespace[name], name)
 
     def _add_or_refuse(self, name: str, value: object, shown_as: str) -> int:
@@ -105,9 +124,15 @@ class Capture(payload.Writer):
             raise LaunchError(f"Cannot send `{shown_as}` to the ranks: {problem}. {_remedy(error, shown_as)}") from None
 
     def reducer_override(self, item: Any) -> Any:
+        if plain := tensors.reduce_plain(item, self._ledger):
+            return plain
         kind = type(item)
         if (ours := self._displays.get(id(item))) is not None:
             return getattr, (display, ours.__name__)
+        if self.carries_trackers and (stand_in := open_trackers.reduce(item)):
+            return stand_in
+        if kind is types.MethodType and item.__name__ == "getpass" and imports.is_a(item.__self__, *_KERNEL):
+            return getattr, (sys.modules["getpass"], "getpass")
         if kind.__name__ in _SPARK_CLASSES and re.match(r"pyspark\.(sql|core|context|rdd)", kind.__module__):
             raise payload.Unsendable(item, "it only works on the Spark driver")
         if issubclass(kind, types.ModuleType) and item is not display:
@@ -121,6 +146,10 @@ class Capture(payload.Writer):
             return super().reducer_override(item)
         if (item.__module__, item.__name__) == ("IPython.core.display_functions", "display"):
             return getattr, (builtins, "display")  # Executors may have no IPython.
+        if item.__name__ == "set_trace" and item.__module__.startswith("IPython."):  # ipykernel puts it in pdb.
+            return getattr, (sys.modules["pdb"], "set_trace")
+        if self._delivery and isinstance(item, type) and (theirs := self._delivery.ranks_class(item)):
+            return theirs
         reduced = super().reducer_override(item)
         if reduced is NotImplemented:
             self.modules.add(item.__module__)
@@ -158,13 +187,17 @@ class Capture(payload.Writer):
 
     def close(self, cell: types.CodeType | None) -> None:
         manifest, notebook = self.manifest, self._notebook
-        first_lines: dict[str, list[int]] = {}
+        mirror = self._delivery.mirror if self._delivery else None
+        first_lines, self.originals = (mirror.first_lines, mirror.originals) if mirror else ({}, [])
         for code in self.codes:
-            first_lines.setdefault(code.co_filename, []).append(code.co_firstlineno)
-        for filename, lines in first_lines.items():
-            if not imports.is_installed(filename) and (text := excerpt(filename, lines)):
+            first_lines.setdefault(code.co_filename, set()).add(code.co_firstlineno)
+        for filename in {code.co_filename for code in self.codes}:
+            if not imports.is_installed(filename) and (text := excerpt(filename, first_lines[filename])):
                 manifest.sources[filename] = (text, notebook.label(filename))
+        numbers = {id(original): number for number, original in enumerate(self.originals)}
         for original in manifest.originals:
+            manifest.numbers.append(numbers.setdefault(id(original), len(numbers)))
+            self.originals += [original] * (len(numbers) - len(self.originals))
             # Also a class that its cell has defined again since: `torch.save` needs its name to lead to it.
             is_top_level_class = isinstance(original, type) and original.__qualname__.isidentifier()
             is_named = (is_top_level_class and original.__module__ == "__main__") or self._is_bound_by_name(original)
@@ -176,6 +209,10 @@ class Capture(payload.Writer):
         manifest.submodules = _submodules_used(self._sent_modules, codes)
         self.modules.update(manifest.submodules, *map(names.imported_modules, codes))
         self._note_process()
+        if self._delivery is not None:
+            manifest.edits, manifest.changed_in_place = self._delivery.edits, self._delivery.changed_in_place
+            self.notices.update(dict.fromkeys(self._delivery.notices))
+            self._delivery.note_code(cell, self.codes, manifest.qualified_names)
         self._add_or_refuse(MANIFEST, manifest, "the notebook's classes")
         self.finish()
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import re
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from . import names
 from .scopes import Definition, dotted_name
 
 _WORTH_PARSING = re.compile(r"seed|umask|setrlimit|\.\w+(\[.*\])?\s*[-+*/|]?=[^=]")
@@ -26,18 +28,26 @@ def read_deeds(cells: Iterable[str]) -> Deeds:
     return Deeds(*(frozenset[str]().union(*column) for column in zip(Deeds(), *found, strict=True)))
 
 
+def surely_bound(cell: str, failed_line: int | None) -> frozenset[str]:
+    """The names that a cell has bound, whichever way it went up to the line where it failed."""
+    tree = _parse(cell)
+    tree.body = [each for each in tree.body if failed_line is None or (each.end_lineno or 0) < failed_line]
+    return names.analyse(tree).surely_binds
+
+
+def _parse(cell: str) -> ast.Module:
+    with warnings.catch_warnings(), contextlib.suppress(SyntaxError, ValueError, RecursionError):
+        warnings.simplefilter("ignore")
+        return ast.parse(cell)
+    return ast.Module([], [])
+
+
 @functools.lru_cache(maxsize=10_000)
 def _deeds_of(cell: str) -> Deeds:
     if not _WORTH_PARSING.search(cell):
         return Deeds()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
-            tree = ast.parse(cell)
-        except (SyntaxError, ValueError, RecursionError):
-            return Deeds()
     calls, assigned = set(), set()
-    for node in _run_at_once(tree):
+    for node in _run_at_once(_parse(cell)):
         if isinstance(node, ast.Call):
             calls.add(dotted_name(node))
         elif isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):

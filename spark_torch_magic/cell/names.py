@@ -36,13 +36,14 @@ class NameUsage:
     reads: dict[str, frozenset[str]]
     binds: frozenset[str]
     open_ended: bool
+    surely_binds: frozenset[str] = frozenset()  # If the cell runs to its end.
 
 
 def analyse(tree: ast.Module) -> NameUsage:
     flow = _Flow()
     flow.run(tree.body)
     flow.read_unreferenced_definitions()
-    return NameUsage(flow.reads, frozenset(flow.binds), _is_open_ended(tree))
+    return NameUsage(flow.reads, frozenset(flow.binds), _is_open_ended(tree), flow._path.bound)
 
 
 def _is_open_ended(tree: ast.Module) -> bool:

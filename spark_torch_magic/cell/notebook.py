@@ -6,9 +6,10 @@ import ast
 import functools
 import linecache
 import sys
+import traceback
 import types
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import cloudpickle
@@ -60,6 +61,24 @@ class Notebook:
     def cells(self) -> list[str]:
         """The cells that have been run, as Python."""
         return list(self._shell.history_manager.input_hist_parsed) if self._shell else []
+
+    def after_each_cell(self, listener: Callable[[str, int | None], None]) -> Callable[[], None]:
+        """Call `listener` with each cell's Python and the line where it failed. Returns the way to stop that."""
+        events = getattr(self._shell, "events", None)
+
+        def tell(result: Any) -> None:
+            has_run = result is not None and result.error_before_exec is None
+            if not has_run or result.info.raw_cell.lstrip().startswith("%%torch_distribute"):
+                listener("", None)
+                return
+            frames = traceback.walk_tb(getattr(result.error_in_exec, "__traceback__", None))
+            line = next((line for frame, line in frames if frame.f_globals is self.namespace), 0)
+            listener(self._shell.transform_cell(result.info.raw_cell), None if result.success else line)
+
+        if events is None:
+            return lambda: None
+        events.register("post_run_cell", tell)
+        return lambda: events.unregister("post_run_cell", tell)
 
     def future_imports(self) -> list[str]:
         flags = self._shell.compile.flags if self._shell else 0

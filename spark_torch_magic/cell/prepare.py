@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import dataclasses
 import functools
@@ -12,11 +13,12 @@ import tempfile
 import tokenize
 import types
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any
 
 from ..errors import LaunchError
+from ..placement.cache.outgoing import OutgoingFile
 from ..runtime.pickling.payload import Context
 from ..runtime.protocol.messages import Task
 from ..runtime.protocol.plan import Plan
@@ -24,9 +26,10 @@ from ..runtime.rank.execution import CALL_NAME, RESULT_NAME
 from ..runtime.rank.prologue import RANK_NAMES
 from ..runtime.system import imports
 from ..settings import Settings
-from . import names, script
+from . import following_on, names, open_trackers, script
 from .call_label import describe_call
 from .capture import Capture
+from .mirror import Delivery, Mirror
 from .notebook import Notebook
 from .submission import Submission
 from .surprises import Inspection
@@ -45,11 +48,11 @@ class Names:
 
 
 @contextlib.contextmanager
-def _payload_file() -> Iterator[IO[bytes]]:
+def _payload_file(settings: Settings | None = None, *, only_measures: bool = False) -> Iterator[OutgoingFile]:
     """Open a file with no name, which is gone however the kernel ends. It is closed here only after an error."""
     with contextlib.ExitStack() as on_failure:
         try:
-            file = on_failure.enter_context(tempfile.TemporaryFile())
+            file = on_failure.enter_context(contextlib.closing(OutgoingFile(settings, only_measures=only_measures)))
             yield file
             file.flush()
         except OSError as error:
@@ -71,11 +74,14 @@ def from_cell(
     *,
     is_saved: bool = False,
     measure_only: bool = False,
+    delivery: Delivery | None = None,
 ) -> Submission:
-    title = notebook.running_cell()
     # The magic's line keeps its place, so that lines have the editor's numbers. Its options may be secret.
     source = "# %%torch_distribute\n" + body.replace("\r\n", "\n").replace("\r", "\n")
-    tree = parse_cell(source, title)
+    title = notebook.running_cell()
+    if delivery is not None:
+        title = delivery.mirror.title_for(source, title)
+    tree = parse_cell(source, title, may_be_empty=delivery is not None)
     usage = names.analyse(tree)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -87,10 +93,11 @@ def from_cell(
     # TensorFlow allows one strategy in a process, so a cell that makes its own gets none from us.
     make_strategy = plan.framework == "tensorflow" and "strategy" not in usage.binds
     provided = (*RANK_NAMES, "strategy") if make_strategy else RANK_NAMES
-    with _payload_file() as file:
+    with _payload_file(None if is_saved else settings, only_measures=measure_only) as file:
         shares_files = plan.shares_files and not is_saved  # A saved script may run anywhere.
         limit = settings.max_variable_bytes
-        capture = Capture(None if measure_only else file, notebook, (*provided, *wanted.data), limit, shares_files)
+        capture = Capture(file, notebook, (*provided, *wanted.data), limit, shares_files, delivery)
+        capture.carries_trackers = not is_saved
         for name in wanted.inputs:
             capture.add_name(name)
         for name, rebound in usage.reads.items():
@@ -98,13 +105,27 @@ def from_cell(
         for name in (*wanted.out, *wanted.gather):
             if name not in usage.binds and name not in RANK_NAMES:
                 capture.add_name(name)  # The cell may change it in place, through another name.
+        capture.add_reads_of_earlier_code(_reads_of(usage.reads, capture))
         capture.close(code)
-        check_wanted_back((*wanted.out, *wanted.gather), wanted.data, usage, capture, tree, notebook.namespace)
+        on_ranks = delivery.mirror.names if delivery else ()
+        check_wanted_back(
+            (*wanted.out, *wanted.gather), wanted.data, usage, capture, tree, notebook.namespace, on_ranks
+        )
+        if delivery is not None:
+            delivery.note_binds(usage.binds, usage.surely_binds)
 
     text = script.cell_script(
-        source, tree, title, list(capture.sizes), plan, notebook.future_imports(), make_strategy, _seed(settings)
+        source,
+        tree,
+        title,
+        list(capture.sizes),
+        plan,
+        notebook.future_imports(),
+        make_strategy,
+        _seed(settings),
+        bool(delivery),
     )
-    task = Task("cell", title, text, out=wanted.out, gather=wanted.gather, **_module_fields(capture.modules))
+    task = Task("cell", title, text, out=wanted.out, gather=wanted.gather, **module_fields(capture.modules))
     notices = [
         f"`{name}` is each rank's own here, and hides the notebook's `{name}` ({notebook.namespace[name]!r:.40}). "
         "Rename yours to use it."
@@ -118,10 +139,14 @@ def from_cell(
             if imports.is_a(value := notebook.namespace[name], "torch", "Tensor") and value.grad_fn is not None
         ]
     inspection = Inspection(notebook, [code, *capture.codes], capture.modules, source)
-    notices += inspection.notices(plan, settings)
-    return _in_its_place(
-        _submission(task, file, capture, {title: (source, title)}, notices), inspection, plan, settings
-    )
+    notices += inspection.notices(plan, settings, delivery)
+    submission = _submission(task, file, capture, {title: (source, title)}, notices)
+    classes = tuple(node.name for node in tree.body if isinstance(node, ast.ClassDef))
+    return _in_its_place(dataclasses.replace(submission, classes=classes), inspection, plan, settings, delivery)
+
+
+def _reads_of(own: Iterable[str], capture: Capture) -> set[str]:
+    return set(own).union(*map(names.global_reads, capture.codes))
 
 
 def from_function(
@@ -132,10 +157,11 @@ def from_function(
     plan: Plan,
     settings: Settings,
     every_rank: bool,
+    delivery: Delivery | None = None,
 ) -> Submission:
     name = getattr(function, "__name__", type(function).__name__)
-    with _payload_file() as file:
-        capture = Capture(file, notebook, (), settings.max_variable_bytes, plan.shares_files)
+    with _payload_file(settings) as file:
+        capture = Capture(file, notebook, (), settings.max_variable_bytes, plan.shares_files, delivery)
         # One by one first, so that a refusal names the argument. The memo keeps them from going twice.
         for shown_as, value in {
             name: function,
@@ -144,43 +170,68 @@ def from_function(
         }.items():
             capture.add_value(CALL_NAME, value, shown_as)
         capture.add_value(CALL_NAME, functools.partial(function, *args, **kwargs), name)
+        capture.add_reads_of_earlier_code(_reads_of((), capture))
         capture.close(None)
+        if delivery is not None:
+            delivery.note_binds((), ())
     wanted: dict[str, Any] = {"gather" if every_rank else "out": (RESULT_NAME,)}
-    task = Task("function", f"{name}()", script.function_script(name), **wanted, **_module_fields(capture.modules))
+    task = Task("function", f"{name}()", script.function_script(name), **wanted, **module_fields(capture.modules))
     inspection = Inspection(notebook, capture.codes, capture.modules, "")
-    submission = _submission(task, file, capture, {}, inspection.notices(plan, settings))
+    submission = _submission(task, file, capture, {}, inspection.notices(plan, settings, delivery))
     submission = dataclasses.replace(submission, label=describe_call(function, args, kwargs))
-    return _in_its_place(submission, inspection, plan, settings)
+    return _in_its_place(submission, inspection, plan, settings, delivery)
 
 
 def from_file(
-    path: str, args: Sequence[str], notebook: Notebook, wanted: Names, plan: Plan, settings: Settings
+    path: str,
+    args: Sequence[str],
+    notebook: Notebook,
+    wanted: Names,
+    plan: Plan,
+    settings: Settings,
+    delivery: Delivery | None = None,
 ) -> Submission:
     may_be_on_executors = plan.on_spark and os.path.isabs(path)
     path = os.path.abspath(os.path.expanduser(path))
     source, codes = ("", []) if may_be_on_executors and not os.path.exists(path) else _read_script(path)
     modules = set[str]().union(*map(names.imported_modules, codes))
-    fields = _module_fields(modules)
+    fields = module_fields(modules)
     task = Task("file", os.path.basename(path), source, path, tuple(args), wanted.out, wanted.gather, **fields)
     with _payload_file() as nothing:
-        return _in_its_place(Submission(task, nothing), Inspection(notebook, codes, modules, source), plan, settings)
+        return _in_its_place(
+            Submission(task, nothing), Inspection(notebook, codes, modules, source), plan, settings, delivery
+        )
+
+
+def for_post_mortem(mirror: Mirror) -> Submission:
+    """A task that opens the debugger on the frames which kept ranks hold."""
+    with _payload_file() as nothing:
+        return Submission(Task("post-mortem", "%debug", "", may_pause=True), nothing, delivery=Delivery(mirror))
 
 
 def _seed(settings: Settings) -> int | None:
     return None if settings.seed is None else int(settings.seed)  # It may be numpy's.
 
 
-def _in_its_place(submission: Submission, inspection: Inspection, plan: Plan, settings: Settings) -> Submission:
+def _in_its_place(
+    submission: Submission, inspection: Inspection, plan: Plan, settings: Settings, delivery: Delivery | None
+) -> Submission:
     """Add what every kind of task takes from the job's place and settings."""
-    watched = inspection.watched_variables(plan, settings)
+    open_runs = open_trackers.open_runs()
+    watched = inspection.watched_variables(plan, settings, open_runs)
     task = dataclasses.replace(
         submission.task,
         seed=_seed(settings),
         limits=inspection.limits(plan),
         shares_files=plan.shares_files,
         watched_env=tuple(watched),
+        may_pause=inspection.may_pause(),
+        open_runs=open_runs,
+        is_checked=bool(settings.checks),
+        is_profiled=bool(settings.profile),
     )
-    return dataclasses.replace(submission, task=task, watched_env=watched)
+    submission = dataclasses.replace(submission, task=task, watched_env=watched)
+    return submission if delivery is None else following_on.for_kept_ranks(submission, delivery)
 
 
 def _read_script(path: str) -> tuple[str, list[types.CodeType]]:
@@ -203,7 +254,7 @@ def _read_script(path: str) -> tuple[str, list[types.CodeType]]:
 
 
 def _submission(
-    task: Task, file: IO[bytes], capture: Capture, own: dict[str, tuple[str, str]], notices: list[str]
+    task: Task, file: OutgoingFile, capture: Capture, own: dict[str, tuple[str, str]], notices: list[str]
 ) -> Submission:
     sources = {**capture.manifest.sources, **own}
     labels = {filename: label for filename, (_, label) in sources.items() if label}
@@ -211,7 +262,7 @@ def _submission(
     return Submission(
         task,
         file,
-        Context(originals=capture.manifest.originals),
+        Context(originals=capture.originals),
         labels,
         texts,
         capture.sizes,
@@ -220,7 +271,7 @@ def _submission(
     )
 
 
-def _module_fields(modules: set[str]) -> dict[str, Any]:
+def module_fields(modules: set[str]) -> dict[str, Any]:
     packages = sorted({name.partition(".")[0] for name in modules if name} - {"__main__"})
     files = {name: imports.file_of(sys.modules.get(name)) for name in packages}
     own = {name: os.path.abspath(file) for name, file in files.items() if file and not imports.is_installed(file)}

@@ -35,8 +35,8 @@ def save_script(submission: Submission, destination: str) -> Path:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source, target)
             with (staging / PAYLOAD_FILE).open("wb") as file:
-                submission.payload.seek(0)
-                shutil.copyfileobj(submission.payload, file)
+                submission.payload.file.seek(0)
+                shutil.copyfileobj(submission.payload.file, file)
             (staging / "train.py").write_text(submission.task.script, encoding="utf-8")
             if (folder / SUPPORT_FOLDER).exists():
                 (folder / SUPPORT_FOLDER).rename(staging / "old")

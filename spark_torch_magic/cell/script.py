@@ -30,6 +30,16 @@ del sys, Path
 
 """
 
+# It binds no name of the user's, since the namespace outlasts the cell.
+_KEPT_HEADER = """\
+{first_line} 1, from {title}, for kept ranks.
+{futures}import spark_torch_magic.runtime.rank.prologue as __prologue__
+
+{variables}
+__prologue__.{enter}(globals(), gpu={gpu}, {option}{seed})
+
+"""
+
 _FUNCTION_SCRIPT = f"""\
 {FIRST_LINE} 1, to call {{name!r}}.
 import spark_torch_magic.runtime.rank.prologue as __prologue__
@@ -49,6 +59,7 @@ def cell_script(
     futures: Sequence[str],
     make_strategy: bool,
     seed: int | None,
+    is_kept: bool = False,
 ) -> str:
     lines, features = source.split("\n"), list(futures)
     for node in tree.body:
@@ -59,7 +70,7 @@ def cell_script(
             rest = lines[last].encode()[node.end_col_offset :].decode()
             lines[first : last + 1] = [""] * (last - first) + [f"pass{rest}  # A __future__ import, moved up."]
     variables = f"Loads from {PAYLOAD_FILE}: {', '.join(sent) or 'no variables'}."
-    header = _CELL_HEADER.format(
+    header = (_KEPT_HEADER if is_kept else _CELL_HEADER).format(
         first_line=FIRST_LINE,
         title=title,
         futures="".join(f"from __future__ import {name}\n" for name in dict.fromkeys(features)),
@@ -69,7 +80,7 @@ def cell_script(
         seed="" if seed is None else f", seed={seed}",
         **_framework_fields(plan, make_strategy),
     )
-    return header + BODY_MARK + "\n".join(lines).rstrip("\n") + "\n" + FOOTER
+    return header + BODY_MARK + "\n".join(lines).rstrip("\n") + "\n" + FOOTER * (not is_kept)
 
 
 def _framework_fields(plan: Plan, make_strategy: bool) -> dict[str, str]:

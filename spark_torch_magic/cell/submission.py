@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
+from ..placement.cache.outgoing import OutgoingFile
 from ..runtime.pickling.payload import Context
 from ..runtime.protocol.messages import Task
+from .mirror import Delivery
 
 
 class WatchedVariable(NamedTuple):
@@ -22,7 +24,7 @@ class Submission:
     """A task and its payload, with what the notebook keeps in order to describe them and understand the answers."""
 
     task: Task
-    payload: IO[bytes]  # An unlinked file, which the job closes.
+    payload: OutgoingFile  # The job closes it.
     context: Context = field(default_factory=Context)
     labels: dict[str, str] = field(default_factory=dict)  # File name to "Cell In[3]".
     texts: dict[str, str] = field(default_factory=dict)  # File name to source.
@@ -31,6 +33,10 @@ class Submission:
     notices: list[str] = field(default_factory=list)
     watched_env: dict[str, WatchedVariable] = field(default_factory=dict, repr=False)
     label: str = ""  # What to call the job, if not by its task's title.
+    # For kept ranks: what it changes in the kernel's record of them, that in words, and the classes that it defines.
+    delivery: Delivery | None = None
+    sent: str = ""
+    classes: tuple[str, ...] = ()
 
     def env_notices(self, on_rank: Mapping[str, str]) -> list[str]:
         """Compare the watched variables with a rank's digests of its own."""

@@ -7,14 +7,15 @@ import os
 import re
 import sys
 import types
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from ..runtime.protocol.messages import Limits
 from ..runtime.protocol.plan import Plan
 from ..runtime.system import environment, process_settings
 from ..settings import Settings
-from . import history, own_modules, seeding
+from . import history, names, own_modules, seeding
+from .mirror import Delivery
 from .notebook import Notebook
 from .submission import WatchedVariable
 
@@ -47,10 +48,14 @@ class Inspection:
         self._packages = packages | {name.partition(".")[0] for name in self._own}
         self._words = _words_in(self._codes).union(*map(own_modules.words_of, self._own.values()))
 
-    def notices(self, plan: Plan, settings: Settings) -> list[str]:
+    def notices(self, plan: Plan, settings: Settings, delivery: Delivery | None = None) -> list[str]:
         """For a cell or a function. A file is a program of its own, and expects none of this."""
         found = [*self._about_modules(), *self._about_torch()]
-        if settings.seed is None and (unseeded := self._left_unseeded()):
+        if is_later := bool(delivery and delivery.mirror.names):
+            found += self._about_late_variables(
+                delivery.mirror.environment if delivery and not plan.on_spark else os.environ
+            )
+        if settings.seed is None and not is_later and (unseeded := self._left_unseeded()):
             found.append(
                 f"The notebook is seeded and this job is not ({', '.join(unseeded)}), so each rank and run draws other "
                 "random numbers, for random_split too. Pass --seed N (seed=N), or seed in the code that the ranks run."
@@ -59,28 +64,45 @@ class Inspection:
             found.append("The notebook's resource limits do not reach the executors. Call setrlimit in the cell.")
         return found
 
+    def may_pause(self) -> bool:
+        """Whether the code has a breakpoint or a question."""
+        words = _words_in(self._codes, with_text=False).union(*map(own_modules.words_of, self._own.values()))
+        asks = not words.isdisjoint({"breakpoint", "set_trace", "getpass"})
+        return asks or any("input" in names.global_reads(code) for code in self._codes)
+
     def limits(self, plan: Plan) -> Limits:
         """Executors keep their own, but for what the notebook has set on purpose."""
         if not plan.on_spark or (plan.shares_files and self._has_called("setrlimit")):
             return process_settings.read_limits()
         return Limits(process_settings.read_umask() if self._has_called("umask") else None)
 
-    def watched_variables(self, plan: Plan, settings: Settings) -> dict[str, WatchedVariable]:
+    def watched_variables(self, plan: Plan, settings: Settings, open_runs: Iterable[str]) -> dict[str, WatchedVariable]:
         """The notebook's environment variables that the job may read, and that nothing sends to the executors."""
         if not plan.on_spark:
             return {}
         cells, inherited = "\n".join(self._notebook.cells()), _inherited_environment()
-        prefixes = "|".join(key for key, users in _LIBRARY_VARIABLES.items() if users is None or users & self._packages)
+        prefixes = self._library_prefixes()
         sent = {*settings.env, *_SET_BY_US, *environment.FOLLOWING_VARIABLES, *environment.assigned_in(self._text)}
-        names = [
+        carried = tuple(f"{library.upper()}_" for library in open_runs)  # The kernel makes those calls.
+        read = [
             name
             for name in os.environ.keys() - sent
-            if (name in self._words and name != "_") or (re.match(prefixes, name) and name in cells)
+            if (name in self._words and name != "_")
+            or (re.match(prefixes, name) and name in cells and not name.startswith(carried))
         ]
         return {
             name: WatchedVariable(digest, is_changed=os.fsencode(f"{name}={os.environ[name]}") not in inherited)
-            for name, digest in environment.digests(names).items()
+            for name, digest in environment.digests(read).items()
         }
+
+    def _library_prefixes(self) -> str:
+        return "|".join(key for key, users in _LIBRARY_VARIABLES.items() if users is None or users & self._packages)
+
+    def _about_late_variables(self, at_start: Mapping[str, str]) -> Iterator[str]:
+        for name in sorted({name for name, _ in os.environ.items() ^ at_start.items()}):
+            is_read = name in self._words or re.match(self._library_prefixes(), name)
+            if is_read and name not in environment.assigned_in(self._text):
+                yield f"The notebook changed {name} after these ranks had started. Set it in os.environ in the cell."
 
     def _has_called(self, function: str) -> bool:
         return any(call.rpartition(".")[2] == function for call in self._deeds.calls)
@@ -125,7 +147,7 @@ class Inspection:
             yield f"The notebook's default device, {default}, does not follow. Call set_default_device in the cell."
 
 
-def _words_in(codes: Iterable[types.CodeType]) -> set[str]:
+def _words_in(codes: Iterable[types.CodeType], *, with_text: bool = True) -> set[str]:
     """The names and the strings in some code."""
     pending: list[object] = list(codes)
     words: set[str] = set()
@@ -135,7 +157,7 @@ def _words_in(codes: Iterable[types.CodeType]) -> set[str]:
             pending += item.co_consts
         elif isinstance(item, tuple | frozenset):
             pending += item
-        elif isinstance(item, str):
+        elif with_text and isinstance(item, str):
             words.update([item, *re.findall(r"\$\{?(\w+)", item)])
     return words
 

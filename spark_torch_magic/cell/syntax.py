@@ -43,7 +43,7 @@ _TOP_LEVEL_AWAIT = (
 _SHOWN_AROUND_CARET = 100
 
 
-def parse_cell(source: str, label: str) -> ast.Module:
+def parse_cell(source: str, label: str, *, may_be_empty: bool = False) -> ast.Module:
     """The cell's tree. Raises LaunchError, pointing at the line, if plain Python cannot run it."""
     lines = re.split(r"\r\n|\r|\n", source)
     if "\0" in source:
@@ -62,7 +62,7 @@ def parse_cell(source: str, label: str) -> ast.Module:
             raise LaunchError(f"{label} nests too deeply for Python. Split its longest statement.") from None
         except ValueError as error:
             raise LaunchError(f"{label} is not valid Python source: {error}") from None
-    if not tree.body:
+    if not (tree.body or may_be_empty):
         raise LaunchError(f"{label} has no code to run. Put the training code below the magic's line.")
     return tree
 

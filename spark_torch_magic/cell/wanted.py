@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ..errors import LaunchError
@@ -27,6 +27,7 @@ def check_wanted_back(
     capture: Capture,
     tree: ast.Module,
     namespace: Mapping[str, Any],
+    on_ranks: Collection[str] = (),
 ) -> None:
     if not wanted:
         return
@@ -34,7 +35,7 @@ def check_wanted_back(
         raise LaunchError(
             f"`{name}` is a shard on the ranks, and stays there. Ask for `{name}.to_arrow()` by another name."
         )
-    known = {*usage.binds, *capture.sizes, *RANK_NAMES}.union(*map(names.global_writes, capture.codes))
+    known = {*usage.binds, *capture.sizes, *RANK_NAMES, *on_ranks}.union(*map(names.global_writes, capture.codes))
     for name in wanted:
         if name not in known and not usage.open_ended:
             raise LaunchError(f"`{name}` is wanted back, but the cell never sets it.{suggest(name, known)}")

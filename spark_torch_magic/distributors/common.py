@@ -10,6 +10,7 @@ from typing import Any
 
 from .. import view
 from ..cell import prepare
+from ..cell.mirror import Delivery
 from ..cell.notebook import Notebook, current_shell
 from ..cell.submission import Submission
 from ..errors import LaunchError
@@ -26,7 +27,7 @@ from ..settings import Settings, parse_duration
 
 Trainable = Callable[..., Any] | str | os.PathLike[str]
 _OPTIONS = {field.name for field in dataclasses.fields(Settings)} - {"num_processes", "on_spark", "use_gpu"}
-_DURATIONS = ("timeout", "grace", "startup_timeout", "silence_timeout", "warm_idle_timeout")
+_DURATIONS = ("timeout", "grace", "startup_timeout", "silence_timeout", "warm_idle_timeout", "kept_idle_timeout")
 
 
 def read_options(class_name: str, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -77,7 +78,7 @@ def launch(make: Callable[[], tuple[Submission, Placement]], settings: Settings,
     """Start the job that `make` prepares, and show it. Unless it is in the background, wait for it."""
     with Interrupts() as interrupts:
         if (made := interrupts.allow(lambda: disk.with_room(make))) is not None:
-            job = registry.start(*made, settings)
+            job = registry.start(*made, settings, lambda job: view.prepare_for(job, in_background=in_background))
             if not in_background or interrupts.count:
                 view.watch(job, settings.display, interrupts)
             else:
@@ -99,6 +100,7 @@ def submission_of(
     *,
     every_rank: bool,
     adjust: Callable[[Task], Task],
+    delivery: Delivery | None = None,
 ) -> tuple[Submission, Placement]:
     notebook, plan = Notebook(current_shell()), placement.plan
     if isinstance(trainable, str | os.PathLike):
@@ -107,9 +109,9 @@ def submission_of(
         if settings.data:
             raise ValueError("data needs a function, which receives each shard as a keyword argument.")
         words = [str(arg) for arg in args]
-        submission = prepare.from_file(os.fspath(trainable), words, notebook, prepare.Names(), plan, settings)
+        submission = prepare.from_file(os.fspath(trainable), words, notebook, prepare.Names(), plan, settings, delivery)
     elif callable(trainable):
-        submission = prepare.from_function(trainable, args, kwargs, notebook, plan, settings, every_rank)
+        submission = prepare.from_function(trainable, args, kwargs, notebook, plan, settings, every_rank, delivery)
     else:
         raise TypeError(f"Expected a function or the path of a Python file, not a {type(trainable).__name__}.")
     return dataclasses.replace(submission, task=adjust(submission.task)), placement

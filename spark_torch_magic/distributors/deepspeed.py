@@ -39,11 +39,18 @@ class DeepspeedTorchDistributor(TorchDistributor):
         self.deepspeed_config = deepspeedConfig
         self._own_files = self._settings.files
 
+    def keep(self) -> Any:
+        self._send_config_along()
+        return super().keep()
+
     def _start(self, *args: Any, **kwargs: Any) -> Any:
+        self._send_config_along()
+        return super()._start(*args, **kwargs)
+
+    def _send_config_along(self) -> None:
         path = self._config_path()
         travels = not self.local_mode and os.path.isfile(path)
         self._settings = dataclasses.replace(self._settings, files=self._own_files + (path,) * travels)
-        return super()._start(*args, **kwargs)
 
     def _config_path(self) -> str:
         config = self.deepspeed_config

@@ -16,6 +16,7 @@ from ..placement.spark.cluster import SparkPlacement, describe_cluster
 from ..runtime.protocol.messages import Task
 from ..settings import Settings
 from . import common
+from .kept import KeptDistributor
 
 
 class TorchDistributor:
@@ -31,6 +32,7 @@ class TorchDistributor:
     ) -> None:
         chosen = common.read_options(type(self).__name__, options)
         self._settings = Settings(num_processes, on_spark=not local_mode, use_gpu=bool(use_gpu), **chosen)
+        self._is_grace_given = "grace" in chosen
         self.local_mode = local_mode
         self.use_gpu = use_gpu
         self.spark = spark
@@ -49,6 +51,10 @@ class TorchDistributor:
     def submit(self, train_object: common.Trainable, *args: Any, **kwargs: Any) -> Job:
         """Like `run`, but returns the job at once."""
         return self._start(train_object, args, kwargs, in_background=True)
+
+    def keep(self) -> KeptDistributor:
+        """Return a context manager with `run`, `submit` and `close`, whose ranks last until it closes."""
+        return KeptDistributor(self, is_grace_given=self._is_grace_given)
 
     def _start(
         self, trainable: common.Trainable, args: tuple[Any, ...], kwargs: dict[str, Any], in_background: bool

@@ -45,7 +45,7 @@ class Trial:
     """
 
     def __init__(self, settings: Settings, session: sessions.Session | None, deadline: float) -> None:
-        self._settings = dataclasses.replace(settings, timeout=None, grace=0, restarts=0, log_dir=None)
+        self._settings = dataclasses.replace(settings, timeout=None, grace=0, restarts=0, log_dir=None, profile=False)
         self._session = session
         self._deadline = deadline
         self._job: Job | None = None
@@ -118,6 +118,9 @@ class Trial:
             yield fine("all_reduce", f"{plan.world_size} ranks agree, {job._state.elapsed:.1f} s after the launch")
         else:
             yield failed("all_reduce", f"The sum is {totals}, not {expected}.", "Try --backend gloo, and report this.")
+        for off in re.findall(rf"^\[rank 0\] {probe.CHECKS_MARK}(.*)", job.logs(), re.MULTILINE):
+            is_whole = self._settings.checks and not off
+            yield fine("checks", "all on") if is_whole else noted("checks", f"Off: {off or 'all, by the setting'}.")
         if plan.on_spark:
             yield from self._check_routes(job._state.route)
 

@@ -6,19 +6,31 @@ import contextlib
 import itertools
 import queue
 import time
+from collections.abc import Callable
+from dataclasses import replace
 
 from ..cell.submission import Submission
 from ..placement.gang import Gang
-from ..placement.spark.routes import ROUTE_NAMES
 from ..runtime.protocol import messages as m
+from ..runtime.protocol.control import Position, Replicas
 from ..runtime.protocol.messages import Phase
+from ..runtime.protocol.observations import WHOLE_JOB, Observation, Sample, Stretches
+from ..runtime.protocol.prompts import FramesCopy, Prompt
+from ..runtime.protocol.tracker_calls import TrackerCall, TrackerQuestion
+from ..runtime.system import stacks
 from ..settings import Settings
-from . import diagnosis
+from . import alignment, diagnosis, frames_copy
+from .checks.checker import Checker
+from .halting import Halting
+from .pauses import Pauses
+from .profile import Profile
 from .requests import Dispatcher
 from .state import Status
+from .trackers.service import Tracking
 from .turns import Turn
 
 _TICK = 0.1
+_PROFILE_PATIENCE = 10.0
 # How long the notebook waits for the other ranks to end before it shows a failure anyway.
 _FAILURE_PATIENCE = 1.2
 
@@ -27,15 +39,20 @@ class Attempt:
     """Follows one gang through one task, and notes what its ranks return or fail with."""
 
     def __init__(
-        self, gang: Gang, dispatcher: Dispatcher, turn: Turn, submission: Submission, settings: Settings
+        self, gang: Gang, dispatcher: Dispatcher, turn: Turn, submission: Submission, settings: Settings, pauses: Pauses
     ) -> None:
         self.gang = gang
         self.faults: list[diagnosis.Fault] = []
         self.returned: dict[int, m.Returned] = {}
         self.started = False
         self.ended = False
+        self.task = m.WHOLE_GANG
+        self.last_seen: dict[int, str] = {}  # Where each rank was when it raised, or was ended.
+        self.profiles: dict[int, Profile] = {}  # Those that are being taken, by number.
+        self.surveys: dict[int, Replicas] = {}
         self.heard_at = time.monotonic()
         self._dispatcher = dispatcher
+        self._pauses = pauses
         self._turn = turn
         self._state = turn.state
         self._submission = submission
@@ -44,17 +61,52 @@ class Attempt:
         self._failed_at: float | None = None
         self._waiting_since = time.monotonic()
         self._master = ""
+        reported = [run["key"] for run in submission.task.open_runs.values() if settings.track_reports]
+        self.tracking = Tracking(turn.state, submission.context, reported)
+        self._checker = Checker(turn.state)
+        self._profile_numbers = itertools.count(WHOLE_JOB + 1)
+        if submission.task.is_profiled:
+            self._state.profile = self.profiles[WHOLE_JOB] = self._new_profile()
         self._stack_requests = itertools.count()
         self._stack_replies: dict[int, queue.SimpleQueue[dict[int, str]]] = {}
 
     @property
     def may_have_started(self) -> bool:
         """Whether ranks may have run, though none was heard to start."""
-        return bool(self._master) or self._state.route == ROUTE_NAMES["none"]
+        return bool(self._master) or not self._state.is_live
 
     @property
     def failure_is_overdue(self) -> bool:
         return self._failed_at is not None and time.monotonic() - self._failed_at > _FAILURE_PATIENCE
+
+    def begin(self) -> None:
+        self._run(then_close=True)
+
+    def _run(self, *, then_close: bool) -> None:
+        self.task = self.gang.run(self._submission.task, self._submission.payload, then_close=then_close)
+        self.halting = Halting(self.gang.send, self.task, len(self._state.ranks), self._settings.grace)
+
+    def finish(self) -> None:
+        """Begin a Stop & keep, or go on with it."""
+        halting = self.halting
+        halting.begin("keep")
+        self._set_phase(Phase.FINISHING if halting.running else self._state.phase)
+        if halting.why == "keep" and halting.running and time.monotonic() > halting.due_at + self._settings.grace:
+            late = diagnosis.name_ranks(halting.running)
+            self._state.stall = f"Stop & keep is waiting for {late}. Stacks shows why, and Cancel does not wait."
+
+    def report_halt(self) -> None:
+        """Say in the job's state how its ranks were stopped, and whether their weights still agree."""
+        state, positions = self._state, self.halting.positions
+        if self.halting.why == "keep" and any(each.was_halted for each in positions.values()):
+            steps = {each.steps for each in positions.values()}
+            state.stopped_early = True
+            after = f", after optimizer step {max(steps):,}" if len(steps) == 1 and max(steps) else ""
+            state.notify(f"Stopped early by Stop & keep{after}.")
+            if not alignment.are_in_step({rank: replace(each, is_cut_off=False) for rank, each in positions.items()}):
+                state.notify("A collective was cut short, so the tensors that it was writing to are not valid.")
+        for notice in alignment.differences(self.surveys, positions):
+            state.notify(notice)
 
     def step(self) -> None:
         """Fold the next event, if one comes within a tick."""
@@ -64,6 +116,11 @@ class Attempt:
             event = None
         if event is not None:
             self._fold(event)
+        if self._pauses.waiting:
+            self._heard()
+            if self._stopping or self.halting.why:
+                self._pauses.drop_all()
+        self.halting.tick()
         self._check_start_up()
 
     def stop(self, grace: float) -> None:
@@ -84,8 +141,31 @@ class Attempt:
         del self._stack_replies[request]
         return dumps
 
+    def sample(self, seconds: float, wait: Callable[[float], object]) -> Profile:
+        """Profile the ranks that are running. Not for the job's own thread either."""
+        number = next(self._profile_numbers)
+        profile = self.profiles[number] = self._new_profile()
+        try:
+            while not (self.ended or (self.task and self.halting.running <= self.halting.started)):
+                wait(_TICK / 2)
+            self.gang.send(Sample(self.task, number, seconds))
+            deadline = time.monotonic() + seconds + _PROFILE_PATIENCE
+            while not (self.ended or self.halting.running <= profile._ended) and time.monotonic() < deadline:
+                wait(_TICK / 2)
+            if not self.ended and (silent := self.halting.running - profile._ended):
+                remark = f"No whole answer came from {diagnosis.name_ranks(silent)}. Stacks shows where."
+                profile._remarks[remark] = None
+        finally:
+            del self.profiles[number]
+        return profile
+
+    def _new_profile(self) -> Profile:
+        return Profile(self._state.ranks)
+
     def _fold(self, event: m.Event) -> None:
         state, ranks = self._state, self._state.ranks
+        if isinstance(event, m.Raised):
+            self.last_seen[event.rank] = event.where
         match event:
             case m.Output(rank, data):
                 ranks[rank].log.append(data)
@@ -95,33 +175,67 @@ class Attempt:
                 self._heard()
             case m.Metric(rank, points):
                 state.metrics.add(rank, points)
+                self.tracking.take_report(event)
                 self._heard()
-            case m.Usage(rank, cpu, memory, gpu_memory):
+            case m.Usage(rank, cpu, memory, gpu_memory) if memory:  # None is left of a rank that has just ended.
                 ranks[rank].cpu_percent, ranks[rank].memory_bytes = cpu, memory
                 ranks[rank].gpu_memory_bytes = gpu_memory
             case m.Placed(rank, host, device, master):
                 ranks[rank].host, ranks[rank].device, self._master = host, device, master
                 self._waiting_since = time.monotonic()
                 self._set_phase(Phase.STARTING)
+            case m.Transferred(sent, reused):
+                state.note_transfer(sent, reused)
             case m.Loaded(rank, rows):
                 ranks[rank].rows = rows
             case m.Started(rank, env):
                 for notice in self._submission.env_notices(env):
                     state.notify(notice)
                 self.started, ranks[rank].phase = True, "running"
+                self.halting.started.add(rank)
                 self._heard()
                 if not state.done:
                     state.status = Status.RUNNING
                 self._set_phase(Phase.RUNNING)
             case m.Returned(rank):
                 self.returned[rank], ranks[rank].phase = event, "finished"
-            case m.Raised(after_stop=False) | m.Lost():
+                self.halting.ended.add(rank)
+            case m.Raised(rank, after_stop=True):
+                self.halting.ended.add(rank)
+            case Position(rank):
+                self.halting.positions[rank] = event
+            case Replicas(rank):
+                self.surveys[rank] = event
+            case m.Raised(rank):
+                self.halting.ended.add(rank)
+                self._fail(event)
+            case m.Lost():
                 self._fail(event)
             case m.Exited():
                 self._on_exit(event)
             case m.Stacks(request, dumps):
                 if replies := self._stack_replies.get(request):
                     replies.put(dumps)
+            case Observation():
+                self._checker.hear(event)
+                if (deadlock := self._checker.deadlock) and not (self._stopping or self.faults or self.halting.why):
+                    self._fail(diagnosis.Deadlock(deadlock[0], deadlock[1], "", "in a deadlock", b"", lost_peer=False))
+            case Stretches(rank, numbers, _, ended):
+                for number, profile in self.profiles.copy().items():
+                    if number in numbers:
+                        profile._add(event)
+                    if number in ended:
+                        profile._ended.add(rank)
+            case Prompt() if not (self._stopping or self.halting.why):
+                self._pauses.add(event, self.gang.send)
+            case Prompt():
+                pass  # It stays there until it is stopped.
+            case FramesCopy():
+                frames_copy.hold(state.id, event, self.gang.folder, self._submission.context, self._submission.labels)
+            case TrackerCall():
+                self.tracking.take(event, self.gang.folder)
+            case TrackerQuestion():
+                self.tracking.answer(event, self.gang.send)
             case m.Request():
                 self._dispatcher.submit(event)
             case m.Notice(text):
@@ -139,7 +253,7 @@ class Attempt:
         may_wait = news.may_wait or phase in (Phase.WAITING_FOR_SLOTS, Phase.STARTING_SPARK)
         self._turn.holds_slots = not may_wait
         state.waits_for = self._turn.slot_holders() if may_wait else ()
-        state.stall = "" if state.waits_for else news.stall or ""
+        state.stall = "" if state.waits_for else (may_wait and self._turn.kept_slots()) or news.stall or ""
         self._set_phase(Phase.WAITING_FOR_SLOTS if state.waits_for else phase)
         if state.phase is Phase.RUNNING:
             state.status = Status.RUNNING
@@ -153,6 +267,10 @@ class Attempt:
 
     def _on_exit(self, event: m.Exited) -> None:
         rank = self._state.ranks[event.rank]
+        self.halting.ended.add(event.rank)
+        self.last_seen.setdefault(
+            event.rank, stacks.locate(stacks.parse_dump(event.crash_dump), self._submission.labels)
+        )
         has_raised = any(isinstance(fault, m.Raised) and fault.rank == event.rank for fault in self.faults)
         if event.after_stop or has_raised:
             if rank.phase in ("starting", "running"):
@@ -176,7 +294,8 @@ class Attempt:
         state.failed_rank = None if isinstance(cause, m.Lost) else cause.rank
         self._set_phase(Phase.STOPPING)
         # Agents stop their own ranks, after giving the cause of a lost peer time to show.
-        if not self._stopping and not (isinstance(fault, m.Raised) and fault.lost_peer):
+        is_timed = fault.lost_peer if isinstance(fault, m.Raised) else isinstance(fault, m.Exited) and fault.stop_delay
+        if not (self._stopping or is_timed):
             self.stop(self._settings.grace)
 
     def _check_start_up(self) -> None:

@@ -6,6 +6,7 @@ import linecache
 import re
 import signal
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from ..cell.submission import Submission
 from ..errors import DistributeError, JobCancelled, LaunchError, RankError
@@ -22,7 +23,10 @@ _LAST_LINES = 10
 _LINES_SEARCHED = 300
 ASK_THE_DOCTOR = "\nTo check this place, run %torch_doctor with the same options."
 _DRAINING = "in an async collective or on the GPU, after the end of your code"
-_SAME_CALLS = "Every rank must make the same collective calls, so give each the same number of steps."
+SAME_CALLS = (
+    "Every rank must make the same collective calls, so put none under `if rank == 0`, and give each the same number "
+    "of steps."
+)
 _RED, _GREEN, _PLAIN = "\x1b[31m", "\x1b[32m", "\x1b[0m"
 _SIGNAL_HINTS = {
     "SIGKILL": "That is most often the system running out of memory: try smaller batches or fewer ranks. "
@@ -30,6 +34,11 @@ _SIGNAL_HINTS = {
     "SIGSEGV": "That is a crash in native code.",
     "SIGBUS": "That often means that shared memory (/dev/shm) or the disk is full.",
 }
+
+
+@dataclass(frozen=True)
+class Deadlock(Raised):
+    """A fault that the kernel has found, with the whole message as its summary."""
 
 
 def root_cause(faults: Sequence[Fault]) -> Fault:
@@ -94,6 +103,7 @@ def explain(
     may_have_started: bool,
     submission: Submission,
     data: Collection[str],
+    last_seen: Mapping[int, str],
 ) -> DistributeError:
     """Make the error that the user sees. `started` says whether any of their code ran, and `data` names the shards."""
     labels, unsent = submission.labels, submission.unsent_names
@@ -105,8 +115,14 @@ def explain(
         return LaunchError(fault.reason + ("" if fault.kind == "launch" else ASK_THE_DOCTOR))
     rank = ranks[fault.rank]
     who = f"rank {rank.rank} on {rank.host}"
+    if isinstance(fault, Deadlock):
+        return RankError(fault.summary, rank.rank, rank.host)
     if isinstance(fault, Exited):
-        message = _explain_watchdog(fault, ranks) or _explain_exit(fault, rank, who, labels)
+        message = (
+            _explain_watchdog(fault, ranks)
+            or _explain_sizes(fault, rank, last_seen)
+            or _explain_exit(fault, rank, who, labels)
+        )
         return RankError(message, rank.rank, rank.host, fault.code)
 
     cause = None
@@ -138,7 +154,7 @@ def _explain_lost_peer(fault: Raised, ranks: Sequence[RankState]) -> str:
     finished = [rank.rank for rank in ranks if rank.phase == "finished"]
     if not (fault.lost_peer and finished):
         return ""
-    return f"{name_ranks(finished)} finished while rank {fault.rank} was waiting {fault.where}. {_SAME_CALLS}"
+    return f"{name_ranks(finished)} finished while rank {fault.rank} was waiting {fault.where}. {SAME_CALLS}"
 
 
 def _explain_watchdog(fault: Exited, ranks: Sequence[RankState]) -> str:
@@ -152,13 +168,28 @@ def _explain_watchdog(fault: Exited, ranks: Sequence[RankState]) -> str:
         return ""
     waiting = f"rank {fault.rank} on {ranks[fault.rank].host} was waiting in a collective"
     if finished := [rank.rank for rank in ranks if rank.phase == "finished"]:
-        cause = f"{name_ranks(finished)} finished while {waiting}. {_SAME_CALLS}"
+        cause = f"{name_ranks(finished)} finished while {waiting}. {SAME_CALLS}"
     else:
         cause = (
             f"{waiting} that another rank did not join in time. Every rank must make the same collective calls. If "
             "one is only slow, call init_process_group with a longer timeout."
         )
     return f"{cause}\nNCCL's watchdog ended rank {fault.rank}:\n    {found[0]}"
+
+
+def _explain_sizes(fault: Exited, rank: RankState, last_seen: Mapping[int, str]) -> str:
+    """Explain a rank that gloo has ended for a message longer than it expected, or return "" for any other."""
+    last_lines = "\n".join(rank.log.last_lines(_LAST_LINES, rank.attempt_start))
+    if fault.code != -signal.SIGABRT or "op.preamble.length <= op.nbytes" not in last_lines:
+        return ""
+    groups: dict[str, list[int]] = {}
+    for number, where in sorted(last_seen.items()):
+        groups.setdefault(where, []).append(number)
+    places = "; ".join(f"{name_ranks(members)} {where}" for where, members in groups.items() if where)
+    return (
+        f"The ranks called a collective with tensors of different sizes, and gloo ended rank {rank.rank} for it: "
+        f"{places}. Give every rank's tensor the same shape and dtype. {SAME_CALLS}"
+    )
 
 
 def _explain_exit(fault: Exited, rank: RankState, who: str, labels: Mapping[str, str], where: str = "") -> str:
@@ -180,7 +211,7 @@ def _explain_exit(fault: Exited, rank: RankState, who: str, labels: Mapping[str,
 def _colour(fault: Raised) -> str:
     """Give a traceback the colours of IPython's own."""
     text = re.sub(
-        r"^(Cell In\[\d*\], line \d+|File .*:\d+| *---> \d+)",
+        r"^(Cell In\[\d*\](?: #\d+)?, line \d+|File .*:\d+| *---> \d+)",
         rf"{_GREEN}\1{_PLAIN}",
         fault.traceback,
         flags=re.M,

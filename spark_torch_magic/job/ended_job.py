@@ -10,6 +10,8 @@ from ..errors import DistributeError
 from .handle import Job
 from .logs import TAIL_BYTES
 
+_STRETCH_BYTES = 300
+
 
 class EndedJob(Job):
     """A copy of an ended job's handle that holds none of the user's objects."""
@@ -18,6 +20,7 @@ class EndedJob(Job):
         self._state, self._settled, self._finished = job._state, job._settled, job._finished
         self._submission = Submission(job._submission.task, job._submission.payload)
         self._attempt = self._stop_reason = None
+        self._pauses, self._has_raised = job._pauses, job._has_raised
         self._is_error_shown = True
         self._has_lost_values = any(job._values or ())
         self._values = None if self._has_lost_values else job._values
@@ -47,5 +50,6 @@ class EndedJob(Job):
         ranks = self._state.ranks
         shown = sum(len(text) for rank in ranks for each in rank.displays for text in each.data.values())
         tails = sum(min(TAIL_BYTES, rank.log.size) for rank in ranks)
+        traced = _STRETCH_BYTES * len(self._state.profile._stretches) if self._state.profile else 0
         stored = [rank.log.disk_bytes for rank in ranks]
-        return sum(stored), shown + tails + self._state.metrics.memory_bytes, sum(map(bool, stored))
+        return sum(stored), shown + tails + traced + self._state.metrics.memory_bytes, sum(map(bool, stored))

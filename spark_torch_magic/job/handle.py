@@ -17,25 +17,28 @@ from concurrent.futures import Future
 from typing import Any
 
 from ..cell.submission import Submission
-from ..errors import DistributeError, JobCancelled, JobTimeout, LaunchError
-from ..placement.gang import Placement
+from ..errors import DistributeError, JobCancelled, JobTimeout, LaunchError, RankError
+from ..placement.gang import Gang, Placement
 from ..placement.planning import describe
-from ..runtime.protocol.messages import Lost, MakeRoom, Phase
+from ..runtime.protocol.messages import Lost, MakeRoom, Phase, Raised
+from ..runtime.protocol.prompts import OfferCopy
 from ..runtime.system import disk, log
-from ..settings import Settings
-from . import diagnosis, hints, returned_values, view_hooks
+from ..settings import Settings, parse_duration
+from . import diagnosis, frames_copy, hints, returned_values, view_hooks
 from .attempt import Attempt
 from .checkpoints import CheckpointService, make_folder
+from .clock import STACKS_PATIENCE, Clock
 from .interrupts import plain_interrupt, wait_doing
 from .log_dir import LogDir
 from .logs import RankLog
+from .pauses import Pauses, last_error_mark
+from .profile import Profile
 from .requests import Answer, Dispatcher
 from .state import RESULT_RAISES, JobState, RankState, Status
 from .turns import Turn
 
-_STACKS_PATIENCE = 5.0
-_TIMEOUT_STACKS_PATIENCE = 1.5
 _TURN_CHECK_SECONDS = 0.02
+_PAUSE_CHECK_SECONDS = 0.2
 # Takes each rank's values, and returns notices to show.
 OnSuccess = Callable[[list[dict[str, Any]]], list[str]]
 _ids = itertools.count(1)
@@ -57,6 +60,13 @@ class Job:
         self._state = JobState(next(_ids), title, ranks, placement.name, placement.plan.nodes)
         self._log_dir = LogDir(settings.log_dir, self._state) if settings.log_dir else None
         self._state.notices += dict.fromkeys([*placement.notices, *submission.notices])
+        self._state.can_finish = submission.task.kind != "function" and bool(
+            submission.task.out or submission.task.gather
+        )
+        if (payload := submission.payload).pieces and not placement.plan.on_spark:
+            self._state.note_transfer(payload.size - payload.reused, payload.reused)
+        self._pauses = Pauses(self._state)
+        self._has_raised = False  # A rank has, so there were frames.
         self._turn = Turn(self._state, placement, path)
         log.keep_secret(settings.env.values())
         self._submission = submission
@@ -68,8 +78,8 @@ class Job:
         self._is_error_shown = False
         self._stop_reason: DistributeError | None = None
         self._grace = settings.grace
-        self._inspector: threading.Thread | None = None
-        self._next_silence = settings.silence_timeout
+        self._is_finishing = False
+        self._clock = Clock(self._state, settings, self._pauses, submission.labels)
         self._on_success: OnSuccess | None = None
         self._settled = threading.Event()
         self._finished: Future[Status] = Future()
@@ -129,6 +139,20 @@ class Job:
             self._grace = 0.0  # Any ranks that are left have had their SIGTERM.
         self._request_stop(JobCancelled(f"Job {self.id} was cancelled."))
 
+    def finish(self) -> None:
+        """Stop the code, and bind the `--out` and `--gather` names as they stand. Returns at once."""
+        if self._state.done:
+            return
+        if not self._state.can_finish:
+            raise DistributeError(
+                f"Job {self.id} has no --out or --gather names, so stopping it would keep nothing. Use cancel()."
+            )
+        if not self._state.is_live:
+            raise DistributeError(f"Job {self.id} has no live link, so its ranks cannot be told to stop and keep.")
+        self._is_finishing = True
+        if attempt := self._attempt:
+            attempt.gang.wake()
+
     def logs(self, rank: int | None = None) -> str:
         """All that one rank printed, or all ranks with `[rank N]` before each line."""
         ranks = self._state.ranks
@@ -147,13 +171,29 @@ class Job:
 
     def stacks(self) -> dict[int, str]:
         """Where each rank is now."""
-        dumps = self._attempt.dump_stacks(_STACKS_PATIENCE) if self._attempt else {}
+        dumps = self._attempt.dump_stacks(STACKS_PATIENCE) if self._attempt else {}
         return {
             rank.rank: diagnosis.format_stack(dumps[rank.rank], self._submission.labels, self._submission.texts)
             if rank.rank in dumps
             else {"running": "did not answer"}.get(rank.phase, rank.phase)
             for rank in self._state.ranks
         }
+
+    def profile(self, seconds: float | str = 5) -> Profile:
+        """Sample the running ranks for this long. For a job that has ended, return the profile that it has."""
+        if not (seconds := parse_duration(seconds)):
+            raise ValueError("A profile must be longer than 0 s.")
+        if not (self._state.done or self._state.is_live):
+            raise DistributeError(f"Job {self.id} has no live link, so it cannot be sampled. Run it with --profile.")
+        while not self._state.done and (attempt := self._attempt) is None:
+            self._wait(_TURN_CHECK_SECONDS)
+        if not self._state.done and attempt is not None:
+            taken = attempt.sample(seconds, self._wait)
+            self._state.profile = self._state.profile if self._settings.profile else taken
+            return taken
+        if not isinstance(self._state.profile, Profile):
+            raise DistributeError(f"Job {self.id} has ended, and was not profiled. Run it again with --profile.")
+        return self._state.profile
 
     def __repr__(self) -> str:
         return f"<Job {self.id}: {self._state.title}, {len(self._state.ranks)} ranks, {self.status}>"
@@ -162,6 +202,9 @@ class Job:
         view_hooks.display(self)
 
     def _start(self, on_success: OnSuccess | None = None) -> None:
+        if self._submission.task.may_pause and not self._pauses.has_person:
+            task = dataclasses.replace(self._submission.task, may_pause=False)
+            self._submission = dataclasses.replace(self._submission, task=task)
         self._on_success = on_success
         self._turn.take()
         if self._log_dir:
@@ -170,6 +213,10 @@ class Job:
 
     def _wait(self, timeout: float | None = None) -> Status:
         try:
+            if timeout is None and self._pauses.has_person and threading.current_thread() is threading.main_thread():
+                while not self._settled.is_set():
+                    wait_doing(view_hooks.pump, self._settled, _PAUSE_CHECK_SECONDS)
+                    view_hooks.attend(self)
             wait_doing(view_hooks.pump, self._settled, timeout)
         except KeyboardInterrupt:
             raise plain_interrupt(f"Job {self.id} is still {self.status}. {hints.to_see_or_end(self.id)}") from None
@@ -194,14 +241,15 @@ class Job:
         try:
             while self._stop_reason is None and (obstacle := self._turn.obstacle()):
                 self._state.phase, self._state.waits_for = obstacle[0], obstacle[1:]
-                if self._is_past_timeout(0):
-                    self._time_out("")
+                self._clock.check(None, self._request_stop)
                 time.sleep(_TURN_CHECK_SECONDS)
             for number in itertools.count():
                 if not self._state.done:
                     self._run_attempt(number)
                 if self._state.done:
                     break
+        except LaunchError as refusal:
+            self._settle(refusal)
         except Exception as problem:
             error = DistributeError(f"Job {self.id} could not go on: {type(problem).__name__}: {problem}")
             error.__cause__ = problem
@@ -223,33 +271,39 @@ class Job:
             return self._settle(self._stop_reason)
         self._state.phase, self._state.waits_for = Phase.STARTING, ()
         log.debug(f"job {self.id} begins attempt {number}: {describe(self._placement.plan)}")
-        gang = self._placement.open(number)
+        gang = self._open(number)
         dispatcher = Dispatcher(gang.send)
         dispatcher.register(MakeRoom, lambda _: Answer(disk.reclaim()))
         CheckpointService(self._checkpoints, gang.folder, self._state).serve(dispatcher)
-        attempt = self._attempt = Attempt(gang, dispatcher, self._turn, self._submission, self._settings)
+        attempt = self._attempt = self._follow(gang, dispatcher)
         may_restart = number < self._settings.restarts
+        dispatcher.register(OfferCopy, lambda offer: Answer(self._bytes_to_copy(attempt, offer.rank, may_restart)))
         grace_given, cancelled_first = None, False
-        gang.run(self._submission.task, self._submission.payload, then_close=True)
         try:
+            attempt.begin()
             while not attempt.ended:
+                if self._is_finishing:
+                    attempt.finish()
                 attempt.step()
-                self._watch_clock(attempt)
-                if self._stop_reason is not None and grace_given != self._grace:
+                if not (self._stop_reason or attempt.faults):
+                    self._clock.check(attempt, self._request_stop)
+                if self._stop_reason is not None and grace_given != self._grace and not attempt.ended:
                     cancelled_first = cancelled_first or (grace_given is None and not attempt.faults)
                     grace_given = self._grace
                     attempt.stop(grace_given)
                     self._state.phase = self._state.phase if self._state.done else Phase.CANCELLING
                 if attempt.failure_is_overdue and not (may_restart or cancelled_first or self._state.done):
                     self._settle(self._judge(attempt), is_gone=False)
+            attempt.report_halt()
             error = self._error or (self._stop_reason if cancelled_first else self._judge(attempt))
         finally:
-            while not attempt.ended:  # Only after a fault of our own; it must not leave ranks behind.
+            while attempt.task and not attempt.ended:  # Only after a fault of our own; it must not leave ranks behind.
                 attempt.stop(0)
                 attempt.step()
             dispatcher.close()
-            gang.dispose()
+            self._let_go(attempt)
             self._attempt = None
+            attempt.tracking.close(lambda: self._stop_reason is not None)
         self._turn.holds_slots = False
         has_finished = len(attempt.returned) == len(self._state.ranks) or any(
             isinstance(fault, Lost) and fault.kind == "results" for fault in attempt.faults
@@ -257,16 +311,41 @@ class Job:
         is_final = (
             isinstance(error, LaunchError | JobCancelled | JobTimeout) or self._values is not None or has_finished
         )
-        if error is None or is_final or not may_restart:
+        if error is None or is_final or self._is_finishing or not may_restart:
             return self._settle(error)
         return self._state.note_restart(error, number, self._settings.restarts)
+
+    def _bytes_to_copy(self, attempt: Attempt, rank: int, may_restart: bool) -> int:
+        cause = diagnosis.root_cause(attempt.faults) if attempt.faults else None
+        is_wanted = isinstance(cause, Raised) and cause.rank == rank and not may_restart and self._stop_reason is None
+        return self._settings.max_debug_bytes if is_wanted else 0
+
+    def _open(self, number: int) -> Gang:
+        return self._placement.open(number)
+
+    def _follow(self, gang: Gang, dispatcher: Dispatcher) -> Attempt:
+        return Attempt(gang, dispatcher, self._turn, self._submission, self._settings, self._pauses)
+
+    def _let_go(self, attempt: Attempt) -> None:
+        attempt.gang.dispose()
+
+    def _bind(self, values: list[dict[str, Any]]) -> None:
+        if self._on_success is not None:
+            self._state.notices.extend(self._on_success(values))
 
     def _judge(self, attempt: Attempt) -> DistributeError | None:
         submission, ranks = self._submission, self._state.ranks
         if attempt.faults:
             cause = diagnosis.root_cause(attempt.faults)
+            self._has_raised = type(cause) is Raised
             return diagnosis.explain(
-                cause, ranks, attempt.started, attempt.may_have_started, submission, self._settings.data
+                cause,
+                ranks,
+                attempt.started,
+                attempt.may_have_started,
+                submission,
+                self._settings.data,
+                attempt.last_seen,
             )
         if unfinished := [rank.rank for rank in ranks if rank.phase != "finished"]:
             return DistributeError(f"Job {self.id} ended early: {diagnosis.name_ranks(unfinished)} did not finish.")
@@ -276,53 +355,21 @@ class Job:
         )
         return error
 
-    def _watch_clock(self, attempt: Attempt) -> None:
-        if self._stop_reason or attempt.faults:
-            return
-        if self._inspector and self._inspector.is_alive():
-            if self._is_past_timeout(2 * _TIMEOUT_STACKS_PATIENCE):  # It cannot even ask a stuck agent.
-                self._time_out("")
-            return
-        settings, silent = self._settings, time.monotonic() - attempt.heard_at
-        if silent < settings.silence_timeout:
-            self._next_silence = settings.silence_timeout
-        if self._is_past_timeout(0):
-            self._inspect(attempt, _TIMEOUT_STACKS_PATIENCE, self._time_out)
-        elif attempt.started and silent >= self._next_silence:
-            self._next_silence *= 2
-            self._inspect(attempt, _STACKS_PATIENCE, lambda where: self._note_stall(attempt, where))
-
-    def _is_past_timeout(self, margin: float) -> bool:
-        return self._settings.timeout is not None and self._state.elapsed >= self._settings.timeout + margin
-
-    def _inspect(self, attempt: Attempt, patience: float, then: Callable[[str], None]) -> None:
-        def look() -> None:
-            dumps = attempt.dump_stacks(patience)
-            then(diagnosis.summarise_stacks(dumps, self._state.ranks, self._submission.labels))
-
-        self._inspector = threading.Thread(target=look, name=f"job {self.id} stacks", daemon=True)
-        self._inspector.start()
-
-    def _time_out(self, where: str) -> None:
-        message = f"Job {self.id} was cancelled after its timeout of {self._settings.timeout:g} s"
-        self._request_stop(JobTimeout(f"{message}: {where or f'it was still {diagnosis.activity(self._state)}'}."))
-
-    def _note_stall(self, attempt: Attempt, where: str) -> None:
-        silent = time.monotonic() - attempt.heard_at
-        if where and silent >= self._settings.silence_timeout and not attempt.ended:
-            self._state.stall = f"No output for {silent:.0f} s: {where}."
-
     def _settle(self, error: DistributeError | None, *, is_gone: bool = True) -> None:
         if self._settled.is_set():
             return
         if is_gone:
             self._release()  # Before the next job can start.
-        if error is None and self._on_success is not None:
+        if error is None:
             assert self._values is not None
-            self._state.notices.extend(self._on_success(self._values))
+            self._bind(self._values)
         if error is not None:
             error.job = self
         self._error = error
+        self._pauses.drop_all()
+        if isinstance(error, RankError):
+            self._pauses.error_mark = last_error_mark()
+            frames_copy.drop(unless_of=self.id)
         if self._log_dir:
             self._log_dir.write()  # First too, so that the record has the notice if it fails.
         self._state.close(error)

@@ -17,9 +17,6 @@ _MISSING_NAME = re.compile(
 )
 _WANTS_INTEGERS = re.compile(r"(?i)expected (scalar type|target dtype to be|.*scalar types?:) Long")
 _REMEDIES = {
-    r"^(EOFError: EOF when reading a line|bdb\.BdbQuit)": (
-        "Ranks have no keyboard, so input() and debuggers cannot work there. Print, or press Stacks in the panel."
-    ),
     "invalid device ordinal": (
         "A rank's GPU need not be number `local_rank`: ranks may share one. In a cell, use `device`."
     ),

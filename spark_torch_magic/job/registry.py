@@ -9,16 +9,20 @@ import shutil
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..cell.submission import Submission
-from ..errors import JobCancelled
+from ..errors import JobCancelled, RankError
 from ..placement.gang import Placement
+from ..placement.spark import session
 from ..settings import Settings
+from . import turns
 from .ended_job import EndedJob
 from .handle import Job, OnSuccess
+from .kept_job import KeptJob
+from .kept_ranks import Ending, KeptRanks
 
 _JOBS_LISTED = 1000
 # Beside `max_history_bytes`, which is for the disk.
@@ -69,15 +73,25 @@ def start(
     settings: Settings,
     before_launch: Callable[[Job], None] | None = None,
     on_success: OnSuccess | None = None,
+    *,
+    is_listed: bool = True,
 ) -> Job:
     try:
-        job = Job(submission, placement, settings)
+        if not (isinstance(placement, KeptRanks) and placement.has_started):
+            data_cluster = session.cluster_of(session.of_frames(settings.data)) if settings.data else None
+            submission.notices.extend(turns.check_kept_ranks(placement, data_cluster))
+        job = (
+            KeptJob(submission, placement, settings)
+            if isinstance(placement, KeptRanks)
+            else Job(submission, placement, settings)
+        )
     except BaseException:
         submission.payload.close()
         raise
     state = job._state
     entry = Entry(job.id, state.title, len(state.ranks), state.place, weakref.ref(job))
-    entries.append(entry)
+    if is_listed:
+        entries.append(entry)
     _running[job.id] = job
 
     most_bytes = settings.max_history_bytes
@@ -113,6 +127,25 @@ def _trim_history(newest: Entry, bounds: tuple[int, int, int]) -> None:
 def running_jobs() -> list[Job]:
     """The jobs that have not ended, and failed ones whose other ranks are still using their grace period."""
     return [job for job in _running.copy().values() if not job._state.done or job._attempt is not None]
+
+
+def last_failed() -> Job | None:
+    """Of the jobs that a rank's error has ended, the last to end."""
+    failed = [job for entry in entries.copy() if (job := entry.job()) and isinstance(job._error, RankError)]
+    return max(failed, key=lambda job: job._state.ended_at or 0.0, default=None)
+
+
+def stop_ranks(chosen: Collection[KeptRanks], ending: Ending) -> None:
+    """End kept ranks with their running and queued jobs, and wait until all are gone."""
+    jobs = [job for job in running_jobs() if any(job._placement is ranks for ranks in chosen)]
+    for ranks in chosen:
+        ranks.stop(ending)
+    for job in jobs:
+        job.cancel()
+    for job in jobs:
+        job._wait()
+    for ranks in chosen:
+        ranks.gone.wait()
 
 
 @atexit.register

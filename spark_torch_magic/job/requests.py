@@ -49,6 +49,7 @@ class Dispatcher:
         """Wait until every request has been handled."""
         self._requests.put(None)
         self._worker.join()
+        self._handlers.clear()  # They refer to the job, whose results would then wait for Python's collector.
 
     def _work(self) -> None:
         for request in iter(self._requests.get, None):

@@ -6,10 +6,12 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Literal
+from typing import Any, Literal
 
 from ..errors import DistributeError, JobCancelled, JobTimeout
+from ..placement.spark.routes import ROUTE_NAMES
 from ..runtime.protocol.messages import Phase
+from ..runtime.system.sizes import format_size
 from .logs import RankLog
 from .metrics import Metrics
 
@@ -57,6 +59,7 @@ class RankState:
     cpu_percent: float | None = None
     memory_bytes: int | None = None
     gpu_memory_bytes: int | None = None
+    paused_at: str = ""  # Such as "at Cell In[5], line 7", while it waits at a prompt.
     rows: dict[str, int] = field(default_factory=dict)  # By DataFrame. Replaced like `displays`.
 
     def show(self, data: dict[str, str]) -> None:
@@ -83,6 +86,12 @@ class JobState:
     waits_for: tuple[int, ...] = ()  # The ids of our own jobs that are in its way.
     route: str = ""  # How live output comes from executors.
     spark_ui: str = ""
+    kept_as: str = ""  # The label of its ranks, if they stay.
+    sent: str = ""  # The variables that went to those.
+    transfer: str = ""  # How much of its large variables and files had to be sent.
+    can_finish: bool = False  # Whether Stop & keep would have anything to keep.
+    stopped_early: bool = False
+    profile: Any = None  # The `Profile` of `--profile`, or else the last that was taken.
     metrics: Metrics = field(default_factory=Metrics)
     started_at: float = field(default_factory=time.monotonic)
     ended_at: float | None = None
@@ -92,17 +101,31 @@ class JobState:
         return self.status not in (Status.STARTING, Status.RUNNING)
 
     @property
+    def is_live(self) -> bool:
+        return self.route != ROUTE_NAMES["none"]
+
+    @property
     def elapsed(self) -> float:
         return (self.ended_at or time.monotonic()) - self.started_at
 
     def progress(self) -> object:
         """Something that compares unequal whenever there is news to show."""
-        ranks = [(rank.log.size, rank.phase, [shown.number for shown in rank.displays[-1:]]) for rank in self.ranks]
+        ranks = [
+            (rank.log.size, rank.phase, rank.paused_at, [shown.number for shown in rank.displays[-1:]])
+            for rank in self.ranks
+        ]
         return self.status, self.phase, self.stall, len(self.notices), self.metrics.point_count, ranks
 
     def notify(self, text: str) -> None:
         if text not in self.notices:
             self.notices.append(text)
+
+    def note_transfer(self, sent: int, reused: int) -> None:
+        self.transfer = f"Variables and files: {format_size(sent)} sent, {format_size(reused)} reused"
+
+    @property
+    def sent_lines(self) -> list[str]:
+        return [line for line in (self.sent and f"Sent: {self.sent}", self.transfer) if line]
 
     def note_restart(self, error: DistributeError, attempt: int, restarts: int) -> None:
         """Mark the end of a failed attempt in the notices and in each rank's log."""

@@ -6,6 +6,7 @@ import argparse
 import functools
 import keyword
 import os
+import re
 import textwrap
 import unicodedata
 from typing import Any, NoReturn
@@ -75,6 +76,12 @@ def _name(text: str) -> str:
     return name
 
 
+def _label(text: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,59}", text):
+        raise argparse.ArgumentTypeError(f"{text[:60]!r} will not do. Use up to 60 letters, digits, dots and dashes.")
+    return text
+
+
 def _count(text: str, least: int) -> int:
     try:
         if int(text) >= least:
@@ -118,6 +125,7 @@ def parser() -> Parser:
         ("--gpu", True, "Use GPUs. The default where the chosen place has them."),
         ("--cpu", False, "Use no GPUs."),
     )
+    table.option("--on", "NAME", "Run on the kept ranks called NAME, starting them if there are none.", type=_label)
     table.option("--out", "a,b", "Bind rank 0's values in the notebook, on success only.", **names)
     table.option("--gather", "a,b", "The same, each as a list in rank order.", **names)
     table.option("--in", "a,b", "Also send names that reading the code cannot reveal.", dest="inputs", **names)
@@ -156,6 +164,10 @@ def parser() -> Parser:
     table.option("--checkpoint-dir", "DIR", "Where save_checkpoint lands, on this machine.", type=path)
     table.option("--name", "TEXT", "A label for the job, in its panel, in the list of jobs and on shared charts.")
     table.option("--log-dir", "DIR", "Write logs, metrics and status there as the job runs.", type=path)
+    table.switch("--profile", "Profile the whole job, and show the result when it ends.")
+    for kind, least, what in (("gpus", 0, "GPUs"), ("cpus", 1, "Cores")):
+        text = f"{what} for each of this job's Spark tasks, whatever the session's default."
+        table.option(f"--{kind}-per-task", "N", text, type=functools.partial(_count, least=least))
     return table
 
 

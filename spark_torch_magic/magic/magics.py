@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from .run import Prepared
 
 _DEFAULTS = Settings()
-_LINE_MAGICS = ("torch_distribute", "torch_job", "torch_jobs", "torch_cancel", "torch_doctor")
+_LINE_MAGICS = ("torch_distribute", "torch_job", "torch_jobs", "torch_cancel", "torch_ranks", "torch_doctor")
 
 
 class _Duration(AnyTrait):
@@ -60,15 +60,25 @@ class TorchDistribute(Magics):
     seed = traitlets.Int(None, allow_none=True, min=0, help="Seeds random, numpy and torch on every rank.")
     name = traitlets.Unicode(None, allow_none=True, help="A label for each job.")
     log_dir = traitlets.Unicode(None, allow_none=True, help="Where logs, metrics and status are written.")
+    profile = traitlets.Bool(_DEFAULTS.profile, help="Profile each job.")
+    checks = traitlets.Bool(
+        _DEFAULTS.checks, help="Watch for deadlocks, unequal replicas, repeated data and stragglers."
+    )
+    track_reports = traitlets.Bool(_DEFAULTS.track_reports, help="Send report's values to the open MLflow or W&B run.")
+    gpus_per_task = traitlets.Int(None, allow_none=True, min=0, help="GPUs for each of a job's Spark tasks.")
+    cpus_per_task = traitlets.Int(None, allow_none=True, min=1, help="Cores for each of a job's Spark tasks.")
 
     max_local_ranks = traitlets.Int(_DEFAULTS.max_local_ranks, min=1, help="Most ranks on one machine.")
     max_variable_bytes = traitlets.Int(_DEFAULTS.max_variable_bytes, min=1, help="Largest variable to send.")
     max_log_bytes = traitlets.Int(_DEFAULTS.max_log_bytes, min=1, help="Most output kept for one rank.")
     max_history_bytes = traitlets.Int(_DEFAULTS.max_history_bytes, min=0, help="Most output kept of ended jobs.")
+    max_debug_bytes = traitlets.Int(_DEFAULTS.max_debug_bytes, min=0, help="Most of a failed rank to copy for %debug.")
+    max_cache_bytes = traitlets.Int(_DEFAULTS.max_cache_bytes, min=0, help="Most that a node keeps for reruns.")
     keep_checkpoints = traitlets.Int(_DEFAULTS.keep_checkpoints, min=1, help="Newest checkpoints to keep.")
     startup_timeout = _Duration(_DEFAULTS.startup_timeout, help="Give up on a job that has not started.")
     silence_timeout = _Duration(_DEFAULTS.silence_timeout, help="Say where ranks are after this silence.")
     warm_idle_timeout = _Duration(_DEFAULTS.warm_idle_timeout, help="An unused warm process exits after this.")
+    kept_idle_timeout = _Duration(_DEFAULTS.kept_idle_timeout, help="Kept ranks that have run nothing end after this.")
     warm_on_load = traitlets.Bool(True, help="Start the warm process at %load_ext, not at the first job.")
 
     for _trait in list(locals().values()):
@@ -131,6 +141,13 @@ class TorchDistribute(Magics):
 
         job_magics.cancel(line)
 
+    @line_magic
+    def torch_ranks(self, line: str) -> None:
+        """%torch_ranks [stop NAME | stop --all]: list the ranks that --on has kept, or end them."""
+        from . import kept_magics
+
+        kept_magics.run(line)
+
     @no_var_expand
     @line_magic
     def torch_doctor(self, line: str) -> None:
@@ -180,3 +197,5 @@ def unload(shell: Any) -> None:
         view.uninstall()
     if pool := sys.modules.get(f"{package}.runtime.owner.kernel_pool"):
         pool.cool_down()
+    if cache := sys.modules.get(f"{package}.placement.cache.segments"):
+        cache.drop_all()

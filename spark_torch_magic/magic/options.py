@@ -21,7 +21,7 @@ from .tokens import Word, closest, expand, split
 __all__ = ["Options", "help_text", "parse", "parse_for_doctor"]
 
 _NAME_FIELDS = ("out", "gather", "inputs", "data")
-_OTHER_FIELDS = ("job", "background", "dry_run", "save_script")
+_OTHER_FIELDS = ("on", "job", "background", "dry_run", "save_script")
 _LONG_DASH = re.compile("[\u2010-\u2015\u2212]")
 _STARTS_AN_OPTION = re.compile(r"[-\u2010-\u2015\u2212](?![\d.])")
 _ENV_NAME = re.compile(r"[A-Za-z_][\w.-]*")
@@ -36,6 +36,8 @@ _OTHER_SPELLINGS = {
     "np": "--num-processes",
     "world-size": "--num-processes",
     "max-restarts": "--restarts",
+    "gpus": "--gpu",
+    "cpus": "--cpu",
 }
 
 
@@ -55,6 +57,7 @@ class Options:
     background: bool = False
     dry_run: bool = False
     save_script: str | None = None
+    on: str | None = None
     script: str | None = None
     script_args: tuple[str, ...] = ()
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from .. import view
 from ..cell import prepare
+from ..cell.mirror import Delivery
 from ..cell.notebook import Notebook
 from ..cell.save import save_script
 from ..cell.submission import Submission
@@ -17,16 +18,17 @@ from ..errors import LaunchError
 from ..job import registry
 from ..job.handle import Job
 from ..job.interrupts import Interrupts, plain_interrupt
+from ..job.kept_ranks import KeptRanks
 from ..placement.choice import place
 from ..placement.gang import Placement
 from ..placement.planning import describe
 from ..placement.spark import session
+from ..runtime.rank.notebook_objects import left_behind
 from ..runtime.system import disk
-from ..runtime.system.imports import is_a
 from ..runtime.system.sizes import format_size
 from ..settings import Settings
 from ..view.formatting import ranges
-from . import sparkmagic
+from . import on_option, sparkmagic
 from .options import Options
 
 
@@ -62,19 +64,30 @@ def prepare_job(shell: Any, options: Options, settings: Settings, cell: str | No
         if name not in shell.user_ns:
             raise LaunchError(f"--data {name}: the notebook has no such name.{suggest(name, shell.user_ns)}")
     settings = dataclasses.replace(settings, data={name: shell.user_ns[name] for name in options.data})
-    placement = place(settings)
-    wanted = prepare.Names(options.out, options.gather, options.inputs, options.data)
-    notebook, plan = Notebook(shell), placement.plan
+    notebook = Notebook(shell)
+    placement: Placement
+    if options.on is None:
+        placement, notices = place(settings), list[str]()
+    else:
+        placement, settings, notices = on_option.ranks_for(options, settings, notebook)
+    delivery = Delivery(placement.mirror, options.inputs) if isinstance(placement, KeptRanks) else None
+    wanted = prepare.Names(options.out, options.gather, options.inputs, tuple(settings.data))
+    plan = placement.plan
     if cell is None:
-        submission = prepare.from_file(options.script or "", options.script_args, notebook, wanted, plan, settings)
+        submission = prepare.from_file(
+            options.script or "", options.script_args, notebook, wanted, plan, settings, delivery
+        )
     else:
         is_saved = bool(options.save_script)
         measure_only = options.dry_run and not is_saved
         submission = disk.with_room(
             lambda: prepare.from_cell(
-                cell, notebook, wanted, plan, settings, is_saved=is_saved, measure_only=measure_only
+                cell, notebook, wanted, plan, settings, is_saved=is_saved, measure_only=measure_only, delivery=delivery
             )
         )
+    submission.notices[:0] = notices
+    if delivery is not None and "files" in options.settings:
+        submission = dataclasses.replace(submission, task=dataclasses.replace(submission.task, brings_files=True))
     if in_sparkmagic:
         submission.notices.append(sparkmagic.WARNING)
     if options.save_script:
@@ -93,6 +106,7 @@ def launch(shell: Any, prepared: Prepared, interrupts: Interrupts) -> None:
     at_launch = {name: _mark(namespace[name]) for name in (*options.out, *options.gather) if name in namespace}
 
     def bind_job(job: Job) -> None:
+        view.prepare_for(job, in_background=options.background)
         if options.job:
             namespace[options.job] = job
 
@@ -151,26 +165,12 @@ def _mark(value: object) -> Callable[[], object]:
 
 
 def _left_behind(namespace: dict[str, Any], bound: dict[str, Any]) -> list[str]:
-    """Return a notice for each optimizer that keeps the parameters of a model about to be replaced.
-
-    It would silently train nothing next time.
-    """
-    replaced = {
-        id(parameter): name
-        for name in bound
-        if is_a(namespace.get(name), "torch.nn", "Module")
-        for parameter in namespace[name].parameters()
-    }
-    notices = []
-    for name, value in list(namespace.items()) if replaced else ():
-        if name not in bound and not name.startswith("_") and is_a(value, "torch.optim", "Optimizer"):
-            held = (replaced.get(id(each)) for group in value.param_groups for each in group["params"])
-            if model := next(filter(None, held), None):
-                notices.append(
-                    f"`{name}` still holds the parameters of the old `{model}`, and would not train the new one. "
-                    f"Make it again, and next time use `--out {model},{name}`."
-                )
-    return notices
+    return [
+        f"`{name}` still holds the parameters of the old `{model}`, and would not train the new one. "
+        f"Make it again, and next time use `--out {model},{name}`."
+        for model, holders in left_behind(namespace, bound).items()
+        for name in holders
+    ]
 
 
 def _dry_run_report(submission: Submission, placement: Placement, settings: Settings) -> str:
@@ -181,6 +181,9 @@ def _dry_run_report(submission: Submission, placement: Placement, settings: Sett
     if task.kind == "cell":
         lines.append("To send:" if submission.sizes else "To send: nothing")
         lines += [f"  {name:<{width}}  {format_size(size):>10}" for name, size in submission.sizes.items()]
+        if reused := submission.payload.reused:
+            where = ", where executors still have it" * placement.plan.on_spark
+            lines.append(f"To reuse from an earlier job{where}: {format_size(reused)} of that")
     if settings.data:
         lines.append(f"To shard: {', '.join(settings.data)}")
     if wanted := [*task.out, *task.gather]:

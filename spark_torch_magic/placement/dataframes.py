@@ -67,7 +67,7 @@ def _describe(name: str, frame: Any, keys: dict[tuple[str, int], str]) -> FrameS
     seen = Counter[str]()
     for field in fields:
         kind = field.dataType
-        if _crosses_as_arrow(kind):
+        if crosses_as_arrow(kind):
             signature = kind.json()
             seen[signature] += 1
             key = keys.setdefault((signature, seen[signature]), f"c{len(keys)}")
@@ -77,17 +77,17 @@ def _describe(name: str, frame: Any, keys: dict[tuple[str, int], str]) -> FrameS
     return FrameSpec(name, tuple(columns), left_out)
 
 
-def _crosses_as_arrow(kind: Any) -> bool:
+def crosses_as_arrow(kind: Any) -> bool:
     from pyspark.sql import types
 
     if isinstance(kind, types.UserDefinedType):
-        return _crosses_as_arrow(kind.sqlType())
+        return crosses_as_arrow(kind.sqlType())
     if isinstance(kind, types.ArrayType):
-        return _crosses_as_arrow(kind.elementType)
+        return crosses_as_arrow(kind.elementType)
     if isinstance(kind, types.MapType):
-        return _crosses_as_arrow(kind.keyType) and _crosses_as_arrow(kind.valueType)
+        return crosses_as_arrow(kind.keyType) and crosses_as_arrow(kind.valueType)
     if isinstance(kind, types.StructType):
-        return len(set(kind.names)) == len(kind) > 0 and all(_crosses_as_arrow(field.dataType) for field in kind)
+        return len(set(kind.names)) == len(kind) > 0 and all(crosses_as_arrow(field.dataType) for field in kind)
     return type(kind).__name__ in (*_FIXED_WIDTHS, *_BYTE_STRINGS)
 
 
@@ -98,13 +98,17 @@ def barrier_input(frames: Mapping[str, Any], specs: Sequence[FrameSpec], tasks: 
     parts = [_in_transit(frames[spec.name], index, spec) for index, spec in enumerate(specs)]
     # A row of no frame: the optimizer removes the shuffle, and with it the tasks, from a plan it knows to be empty.
     parts.append(parts[0].sparkSession.range(0, 1, 1, 1).select(F.lit(-1).cast("short").alias(FRAME)))
-    schemas = [{field.name: field.dataType for field in part.schema} for part in parts]
-    kinds = {key: kind for schema in schemas for key, kind in schema.items()}
+    kinds = {field.name: field.dataType for part in parts for field in part.schema}
+    nested = {key: kind for key, kind in kinds.items() if type(kind).__name__ in ("ArrayType", "MapType", "StructType")}
     padded = [
-        part.select(*(key if key in own else _padding(kind).alias(key) for key, kind in kinds.items()))
-        for part, own in zip(parts, schemas, strict=True)
+        part.withColumns(missing)
+        if (missing := {key: _padding(nested[key]) for key in nested.keys() - {*part.columns}})
+        else part
+        for part in parts
     ]
-    return functools.reduce(lambda one, other: one.union(other), padded).repartition(tasks)
+    return functools.reduce(lambda one, other: one.unionByName(other, allowMissingColumns=True), padded).repartition(
+        tasks
+    )
 
 
 def _padding(kind: Any) -> Any:
@@ -123,18 +127,23 @@ def _padding(kind: Any) -> Any:
 
 def _in_transit(frame: Any, index: int, spec: FrameSpec) -> Any:
     from pyspark.sql import functions as F
-    from pyspark.sql import types
 
     places = {field.name: f"_{position}" for position, field in enumerate(frame.schema)}
-    columns = []
-    for column in spec.columns:
-        value = F.col(places[column.name])
-        if column.is_vector:
-            # A dense vector's indices are a null array, which is slow: see `_padding`.
-            value, no_indices = F.unwrap_udt(value), _padding(types.ArrayType(types.IntegerType()))
-            value = value.withField("indices", F.coalesce(value.getField("indices"), no_indices))
-        columns.append(value.alias(column.key))
-    return frame.toDF(*places.values()).select(F.lit(index).cast("short").alias(FRAME), *columns)
+    renamed = frame.toDF(*places.values())
+    if vectors := [places[column.name] for column in spec.columns if column.is_vector]:
+        renamed = renamed.withColumns({place: unwrap_vector(F.col(place)) for place in vectors})
+    # As text, since a Column object takes several calls into the JVM, and there may be thousands.
+    named = [f"{places[column.name]} as {column.key}" for column in spec.columns]
+    return renamed.selectExpr(f"cast({index} as short) as `{FRAME}`", *named)
+
+
+def unwrap_vector(vector: Any) -> Any:
+    """The struct inside a pyspark.ml vector. A dense one's indices are a null array, which is slow: see `_padding`."""
+    from pyspark.sql import functions as F
+    from pyspark.sql import types
+
+    value, no_indices = F.unwrap_udt(vector), _padding(types.ArrayType(types.IntegerType()))
+    return value.withField("indices", F.coalesce(value.getField("indices"), no_indices))
 
 
 def stream(frames: Mapping[str, Any], specs: Sequence[FrameSpec], cancelled: Callable[[], bool]) -> Iterator[Any]:

@@ -11,12 +11,14 @@ import shutil
 import tempfile
 import threading
 from abc import ABC, abstractmethod
-from typing import IO, Protocol
+from pathlib import Path
+from typing import Protocol
 
 from ..errors import DistributeError
-from ..runtime.protocol.messages import Close, DumpStacks, Ended, Event, Logged, Lost, Reply, Run, Stop, Task
+from ..runtime.protocol.messages import Close, Ended, Event, Immediate, Logged, Lost, Run, Task, file_name
 from ..runtime.protocol.plan import Plan
 from ..runtime.system import disk, log
+from .cache.outgoing import OutgoingFile
 
 _MOST_QUEUED_EVENTS = 64
 
@@ -37,7 +39,7 @@ class Gang(ABC):
         self._is_disposed = False
         self._thread: threading.Thread | None = None
 
-    def run(self, task: Task, payload: IO[bytes], *, then_close: bool = False) -> int:
+    def run(self, task: Task, payload: OutgoingFile, *, then_close: bool = False) -> int:
         """Queue a task, and return the id that its events will have. Keep `payload` open until it has started.
 
         On each rank it ends with `Returned` or `Raised`. With `then_close`, the ranks then exit as a script's would.
@@ -59,7 +61,7 @@ class Gang(ABC):
             self._queue(Close(), None)
 
     @abstractmethod
-    def send(self, command: Stop | DumpStacks | Reply) -> None:
+    def send(self, command: Immediate) -> None:
         """Send a command at once, from any thread. A `Stop` before the launch prevents it."""
 
     def emit(self, event: Event) -> None:
@@ -77,6 +79,11 @@ class Gang(ABC):
         with contextlib.suppress(queue.Full):
             self.events.put_nowait(None)
 
+    def forget(self, task: int) -> None:
+        """Let go of a task that has ended on every rank, and of its files."""
+        for path in Path(self.folder).glob(file_name(task, "*.*")):
+            path.unlink(missing_ok=True)
+
     def dispose(self) -> None:
         """Remove the folder, and with it the results. Call after `Ended`."""
         self._is_disposed = True
@@ -84,7 +91,7 @@ class Gang(ABC):
             self._thread.join()
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _live_to_end(self, first: Run, payload: IO[bytes]) -> None:
+    def _live_to_end(self, first: Run, payload: OutgoingFile) -> None:
         try:
             self._live(first, payload)
         except DistributeError as error:
@@ -99,11 +106,11 @@ class Gang(ABC):
             self.events.put(Ended())
 
     @abstractmethod
-    def _live(self, first: Run, payload: IO[bytes]) -> None:
+    def _live(self, first: Run, payload: OutgoingFile) -> None:
         """Launch the ranks with their first task, and pass on their events until they are gone."""
 
     @abstractmethod
-    def _queue(self, command: Run | Close, payload: IO[bytes] | None) -> None:
+    def _queue(self, command: Run | Close, payload: OutgoingFile | None) -> None:
         """Send a command that must keep its place after the first task, even if that is not on its way yet."""
 
 
@@ -112,11 +119,16 @@ class Placement(Protocol):
 
     plan: Plan
     name: str
-    notices: list[str]
+
+    @property
+    def notices(self) -> list[str]: ...
 
     @property
     def cluster(self) -> object:
         """What the jobs that compete for the same task slots have in common. None for local ranks."""
+
+    def slots(self) -> int | None:
+        """How many tasks that cluster can run at once, if that can be known."""
 
     def open(self, attempt: int) -> Gang:
         """Make a gang. `attempt` counts the job's restarts."""

@@ -11,15 +11,15 @@ import sys
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import IO
 
 from ..runtime.owner import agent_client, kernel_pool
 from ..runtime.protocol.frame_spec import DataError
-from ..runtime.protocol.messages import Close, DumpStacks, Ended, Launch, Lost, Placed, Reply, Run, Stop, Task
+from ..runtime.protocol.messages import Close, Ended, Immediate, Launch, Lost, Placed, Run, Stop, Task
 from ..runtime.system import devices, disk, environment, log
 from ..runtime.system.network import LOOPBACK_INTERFACE
 from ..settings import Settings
 from . import dataframes
+from .cache.outgoing import OutgoingFile
 from .gang import Gang
 from .planning import plan_local, sharing_notices
 from .spark import session, stage_errors
@@ -64,6 +64,8 @@ class LocalPlacement:
         may_miss_gpus = settings.use_gpu is None and settings.framework == "torch" and not self.plan.gpus
         if may_miss_gpus and _torch_is_a_cpu_build() and devices.machine_gpus():
             self.notices.append("This machine has GPUs, but torch is a CPU build. Install a GPU build, or pass --cpu.")
+        if flags := settings.resource_flags:
+            self.notices.append(f"{flags} is for Spark's tasks, and this job runs on this machine. Add --spark.")
         self.data_specs = dataframes.describe(settings.data)
         self.session = session.of_frames(settings.data) if settings.data else None
         # Taken now: the notebook may change these while a background job waits or restarts.
@@ -75,6 +77,9 @@ class LocalPlacement:
     def warm_up(self) -> agent_client.WarmProcess | None:
         return kernel_pool.warm_up(self.env, self.settings.env, self.settings.warm_for)
 
+    def slots(self) -> None:
+        return None
+
     def open(self, attempt: int) -> Gang:
         return _LocalGang(self, attempt)
 
@@ -85,14 +90,14 @@ class _LocalGang(Gang):
     def __init__(self, placement: LocalPlacement, attempt: int) -> None:
         super().__init__()
         self._placement = placement
-        self._before_launch: list[tuple[Run | Close, IO[bytes] | None]] = []
+        self._before_launch: list[tuple[Run | Close, OutgoingFile | None]] = []
         self._attempt = attempt
         self._lock = threading.Lock()
         self._agent: agent_client.AgentLine | None = None
         self._is_launching = self._launched = False
         self._stopped = False
 
-    def _live(self, first: Run, payload: IO[bytes]) -> None:
+    def _live(self, first: Run, payload: OutgoingFile) -> None:
         placement, settings = self._placement, self._placement.settings
         agent = agent_client.open_agent(placement.env, settings.warm_for, placement.warm_up, lambda: self._stopped)
         if agent is None:
@@ -110,7 +115,7 @@ class _LocalGang(Gang):
             store = [listener.fileno()] if settings.framework == "torch" else []
             agent.launch(launch, store)
             for command, file in [(first, payload), *self._before_launch]:
-                agent.send(command, file.fileno() if file else None)
+                agent.send(command, file.descriptors if file else None)
             self._launched = True
         for spec in launch.ranks:
             self.emit(Placed(spec.rank, socket.gethostname(), spec.device, f"{master[0]}:{master[1]}"))
@@ -166,7 +171,7 @@ class _LocalGang(Gang):
             cold=agent.needs_fresh_ranks(task.script),
         )
 
-    def send(self, command: Stop | DumpStacks | Reply) -> None:
+    def send(self, command: Immediate) -> None:
         # Before the lock, which a launch holds for as long as a stuck agent does not read.
         if isinstance(command, Stop) and self._is_launching and (agent := self._agent):
             agent.watchdog.expect_end(command.grace)
@@ -175,12 +180,12 @@ class _LocalGang(Gang):
             if self._launched and self._agent is not None:
                 self._agent.send(command)
 
-    def _queue(self, command: Run | Close, payload: IO[bytes] | None) -> None:
+    def _queue(self, command: Run | Close, payload: OutgoingFile | None) -> None:
         with self._lock:
             if not self._launched:
                 self._before_launch.append((command, payload))
             elif self._agent is not None:
-                self._agent.send(command, payload.fileno() if payload else None)
+                self._agent.send(command, payload.descriptors if payload else None)
 
     def dispose(self) -> None:
         super().dispose()

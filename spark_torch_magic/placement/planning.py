@@ -97,7 +97,9 @@ def plan_spark(settings: Settings, cluster: Cluster, gpu_resource: str = "gpu") 
     else:
         on_gpu = amount > 0 if settings.use_gpu is None else settings.use_gpu
         if on_gpu and amount <= 0:
-            raise LaunchError(f"GPUs were asked for, but {key} is unset. Set it, or pass --cpu (use_gpu=False).")
+            raise LaunchError(
+                f"GPUs were asked for, but {key} is unset. Set it, or pass --gpus-per-task 1, or --cpu (use_gpu=False)."
+            )
         count = settings.num_processes or (_every_gpu(cluster, amount) if on_gpu else DEFAULT_CPU_RANKS)
     per_task = per_task if on_gpu else 1
     if count % per_task and settings.framework == "torch":
@@ -144,10 +146,10 @@ def unused_gpu_notices(plan: Plan, settings: Settings, cluster: Cluster) -> list
     """Say so where executors have GPUs that the job leaves idle, unless the user chose that."""
     if cluster.on_one_machine or not cluster.gpus_per_executor:
         return []
-    if not plan.gpus_per_node and settings.use_gpu is None:
+    if not plan.gpus_per_node and settings.use_gpu is None and settings.gpus_per_task is None:
         return [
             f"The executors have GPUs, but this job runs on CPUs: spark.task.resource.{plan.gpu_resource}.amount is "
-            "unset. Start Spark with that set to 1, or pass --cpu."
+            "unset. Start Spark with that set to 1, or pass --gpus-per-task 1 or --cpu."
         ]
     if plan.gpus_per_node and settings.num_processes is None and cluster.executors is None:
         return [f"This session cannot count its GPUs, so the job uses {sum(plan.gpus_per_node)}. Pass -n for more."]
@@ -156,7 +158,8 @@ def unused_gpu_notices(plan: Plan, settings: Settings, cluster: Cluster) -> list
 
 def describe(plan: Plan) -> str:
     ranks = f"{plan.world_size} rank{'s' * (plan.world_size != 1)}"
-    where = f"in {plan.nodes} Spark barrier task{'s' * (plan.nodes != 1)}" if plan.on_spark else "on this machine"
+    kind = "Spark barrier" if plan.is_barrier else "ordinary Spark"
+    where = f"in {plan.nodes} {kind} task{'s' * (plan.nodes != 1)}" if plan.on_spark else "on this machine"
     devices = "CPU"
     if plan.gpus_per_node:
         devices = f"GPUs {', '.join(dict.fromkeys(plan.gpus))}" if plan.gpus else "the GPUs that Spark assigns"

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 _MATCHER = "spark_torch_magic"
+Completer = Callable[[str, str], list[str]]
 
 
 def cell_label(shell: Any, filename: str) -> str:
@@ -26,8 +27,11 @@ def cell_label(shell: Any, filename: str) -> str:
     return ""
 
 
-def add_completer(shell: Any, lines: re.Pattern[str], complete: Callable[[str, str], list[str]]) -> None:
-    """Have `complete(line so far, whole cell)` answer for such lines. Where it has nothing, IPython's own do."""
+def add_completer(shell: Any, lines: re.Pattern[str], complete: Completer, in_code: Completer) -> None:
+    """Have `complete(line so far, whole cell)` answer for such lines. Where it has nothing, IPython's own do.
+
+    On other lines, `in_code(word so far, whole cell)` adds to IPython's.
+    """
     from IPython.core import completer, error  # A plain program reads this file too, and may have no IPython loaded.
 
     if (api := getattr(completer, "context_matcher", None)) is None:  # Before 8.6, a completer sees only its line.
@@ -48,9 +52,15 @@ def add_completer(shell: Any, lines: re.Pattern[str], complete: Callable[[str, s
             "suppress": bool(found),
         }
 
-    shell.Completer.custom_matchers.append(matcher)
+    @api(identifier=f"{_MATCHER}.code", priority=1)
+    def code_matcher(context: Any) -> dict[str, Any]:
+        is_name = context.token.isidentifier() and not lines.match(context.text_until_cursor)
+        found = in_code(context.token, context.full_text) if is_name else []
+        return {"completions": [completer.SimpleCompletion(each, type="instance") for each in found]}
+
+    shell.Completer.custom_matchers += [matcher, code_matcher]
 
 
 def remove_completers(shell: Any) -> None:
     matchers = shell.Completer.custom_matchers
-    matchers[:] = [each for each in matchers if getattr(each, "matcher_identifier", "") != _MATCHER]
+    matchers[:] = [each for each in matchers if not getattr(each, "matcher_identifier", "").startswith(_MATCHER)]

@@ -2,8 +2,8 @@
 
     RankLog -> Feed (Terminal) -> TextView, or LiveView (Panel, snapshot) -> record
 
-Views read the job's state and call `cancel` and `stacks`, nothing else. They run in the kernel, and may import `job`
-and all that it may.
+Views read the job's state and call only what `protocols.Watched` lists. They run in the kernel, and may
+import `job` and all that it may.
 """
 
 from __future__ import annotations
@@ -13,7 +13,9 @@ from collections.abc import Sequence
 from ..job import view_hooks
 from ..job.interrupts import Interrupts
 from ..job.state import JobState
-from . import afterlife, background, chart, formatting, kernel_hook, record
+from . import afterlife, background, chart, formatting, kernel_hook, profile_table, record
+from .debugger import attending, shell_hook
+from .debugger.console import Console
 from .feed import Feeds
 from .frontend import Frontend
 from .live import LiveView
@@ -23,7 +25,7 @@ from .protocols import View, Watched
 from .text import TextView
 from .watcher import Watcher
 
-__all__ = ["MOST_COMPARED", "compare", "hears_clicks", "uninstall", "watch", "watch_in_background"]
+__all__ = ["MOST_COMPARED", "compare", "hears_clicks", "prepare_for", "uninstall", "watch", "watch_in_background"]
 
 
 def watch(job: Watched, mode: str, interrupts: Interrupts | None = None) -> bool:
@@ -36,15 +38,7 @@ def watch(job: Watched, mode: str, interrupts: Interrupts | None = None) -> bool
             return watch(job, mode, own)
     watcher = Watcher(job, _view(job, mode, blocking=True), in_this_cell=True)
     watcher.start()
-    obeyed = 0
-    while not watcher.finished:
-        if obeyed < (count := interrupts.count):
-            job.cancel()
-            if count > 1:
-                job._kill()
-            obeyed = count
-        interrupts.allow(watcher.wait_a_moment, obeyed)
-        kernel_hook.pump()
+    attending.follow(job, Console(job), interrupts, lambda: watcher.finished, watcher.wait_a_moment)
     watcher.join()
     return interrupts.count > 0
 
@@ -66,6 +60,14 @@ def _display_job(job: Watched) -> None:
 
 
 view_hooks.display = _display_job
+view_hooks.draw_profile = profile_table.standalone
+view_hooks.attend = attending.attend_if_paused
+
+
+def prepare_for(job: Watched, *, in_background: bool) -> None:
+    """Call before a job starts, so that its breakpoints and `%debug` reach the user."""
+    attending.expect_person(job, in_background=in_background)
+    shell_hook.install(Frontend.current().shell)
 
 
 def compare(states: Sequence[JobState]) -> None:
@@ -84,6 +86,8 @@ def uninstall() -> None:
     kernel_hook.uninstall()
     background.uninstall()
     afterlife.close_all()
+    if (shell := Frontend.current().shell) is not None:
+        shell_hook.uninstall(shell)
 
 
 def _view(job: Watched, mode: str, *, blocking: bool) -> View:

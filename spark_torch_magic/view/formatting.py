@@ -14,6 +14,7 @@ NOT_FINITE = {"nan": "NaN", "inf": "\u221e", "-inf": "-\u221e"}
 _MOST_FAILURE_CHARACTERS = 20_000
 _PHASES = {
     Phase.WAITING_FOR_ANOTHER_JOB: "waiting for the last ranks of {jobs} to end",
+    Phase.QUEUED: "queued behind {jobs}",
     Phase.STARTING: "starting",
     Phase.STARTING_SPARK: "starting Spark",
     Phase.WAITING_FOR_SLOTS: "waiting for {state.nodes} slots{behind}",
@@ -22,6 +23,8 @@ _PHASES = {
     Phase.RUNNING: "running",
     Phase.STOPPING: "stopping",
     Phase.CANCELLING: "cancelling",
+    Phase.FINISHING: "stopping, to keep its results",
+    Phase.REPAIRING: "repairing the ranks",
     Phase.FETCHING_RESULTS: "fetching results",
     Phase.ENDED: "{state.status}",
 }
@@ -29,9 +32,15 @@ _PHASES = {
 
 def phase(state: JobState, which: Phase | None = None) -> str:
     """The words for a phase of this job, by default the one that it is in now."""
+    if which is None and any(rank.paused_at for rank in state.ranks):
+        return "paused"
     ids = state.waits_for
     jobs = f"job{'s' * (len(ids) > 1)} {ranges(ids)}"
     return _PHASES[which or state.phase].format(state=state, jobs=jobs, behind=f", behind {jobs}" if ids else "")
+
+
+def rank_state(rank: RankState) -> str:
+    return "paused" if rank.paused_at else rank.phase
 
 
 def count(number: int, noun: str) -> str:
@@ -105,11 +114,21 @@ def time_of_day() -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S %Z")
 
 
+def status(state: JobState) -> str:
+    return (
+        f"{state.status}, stopped early" if state.stopped_early and state.status == "succeeded" else str(state.status)
+    )
+
+
+def place(state: JobState) -> str:
+    return f"{state.place}, on {state.kept_as}" if state.kept_as else state.place
+
+
 def outcome(state: JobState) -> str:
     """The final status line."""
     line = (
-        f"{state.title} {state.status} after {duration(state.elapsed, tenths=True)} "
-        f"({count(len(state.ranks), 'rank')}, {state.place})"
+        f"{state.title} {status(state)}{',' * state.stopped_early} after {duration(state.elapsed, tenths=True)} "
+        f"({count(len(state.ranks), 'rank')}, {place(state)})"
     )
     return f"{line}: {state.failure}" if state.failure else line
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,10 @@ class Frontend:
         kernel = getattr(shell, "kernel", None)
         # Front ends with a person behind them accept input(); papermill, nbconvert and nbval do not.
         return cls(shell, kernel is not None, bool(getattr(kernel, "_allow_stdin", False)))
+
+    @property
+    def takes_input(self) -> bool:
+        return self.in_browser if self.in_kernel else bool(sys.stdin and not sys.stdin.closed and sys.stdin.isatty())
 
     def display(self, data: Mapping[str, Any], display_id: str | None = None) -> None:
         transient = {"display_id": display_id} if display_id else {}

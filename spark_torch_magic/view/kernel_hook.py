@@ -113,6 +113,10 @@ def install(kernel: Any) -> bool:
     return not _tap.needs_pump or threading.current_thread() is threading.main_thread()
 
 
+def needs_pump() -> bool:
+    return _tap is not None and _tap.needs_pump
+
+
 def pump() -> None:
     """On ipykernel 6, move waiting messages from the socket to the kernel's queue."""
     tap = _tap

@@ -43,8 +43,8 @@ def with_culprit(state: JobState, chosen: list[int]) -> list[int]:
 def title(state: JobState, hint: str = "", *, is_live: bool = False) -> str:
     """The header's two lines. Where it is not kept up to date, it says when the job was last seen running."""
     status = str(state.status)
-    facts = [state.place, formatting.count(len(state.ranks), "rank")]
-    phases = Counter(rank.phase for rank in state.ranks)
+    facts = [formatting.place(state), formatting.count(len(state.ranks), "rank")]
+    phases = Counter(map(formatting.rank_state, state.ranks))
     if len(phases) > 1:
         facts += [f"{STATES[phase][1]} {count} {phase}" for phase, count in phases.items()]
     facts += [formatting.duration(state.elapsed, tenths=state.done), state.route, f"job {state.id}", hint]
@@ -52,7 +52,10 @@ def title(state: JobState, hint: str = "", *, is_live: bool = False) -> str:
     if state.spark_ui.startswith(("http://", "https://")):
         detail += f'{_DOT}<a href="{escape(state.spark_ui)}" target="_blank" rel="noopener">Spark UI</a>'
     if state.done or is_live:
-        badge = _badge(status if state.done else formatting.phase(state), status)
+        badge = _badge(
+            formatting.status(state) if state.done else formatting.phase(state),
+            "paused" if "paused" in phases else status,
+        )
     else:
         badge = _badge(f"was {formatting.phase(state)} at {formatting.time_of_day()}", "starting")
     name = escape(state.title)
@@ -70,7 +73,8 @@ def notes(state: JobState) -> str:
     if (older := len(state.notices) - MAX_NOTICES) > 0:
         found.append((formatting.count(older, "earlier notice"), BLUE))
     found += [(notice, BLUE) for notice in state.notices[-MAX_NOTICES:]]
-    return "".join(note(text, colour) for text, colour in found if text)
+    sent = "".join(f'<div class="stm-sent" style="{MUTED}">{escape(line)}</div>' for line in state.sent_lines)
+    return sent + "".join(note(text, colour) for text, colour in found if text)
 
 
 def note(text: str, colour: str) -> str:
@@ -126,13 +130,15 @@ def chip_tint(phase: str) -> str:
 def card_head(rank: RankState, extent: str = "") -> str:
     """`extent` says how much of the log is below, if that is not all of it."""
     where = escape(_DOT.join(filter(None, (rank.host, rank.device))))
-    usage = escape(_DOT.join(formatting.usage(rank)))
+    usage, state = escape(_DOT.join(formatting.usage(rank))), formatting.rank_state(rank)
+    if rank.paused_at:
+        usage, where = "", ""
     return (
         f'<div class="stm-head" style="padding:4px 8px;background-color:{TINT}"><b>rank {rank.rank}</b> '
         + (f'<i class="stm-extent">{extent}</i> ' if extent else "")
         + f'<span class="stm-where" title="{where}" style="{MUTED}">{where}</span> '
         f'<span class="stm-usage" title="{usage}" style="{MUTED}">{usage}</span> '
-        f"{_badge(rank.phase, rank.phase)}</div>"
+        f"{_badge(f'{state} {rank.paused_at}'.strip(), state)}</div>"
     )
 
 

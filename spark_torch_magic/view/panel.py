@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..runtime.protocol.messages import Phase
-from . import chart, kernel_hook, markup, search, snapshot
+from . import chart, kernel_hook, markup, profile_table, search, snapshot
 from .card import Card
 from .chooser import Chooser
 from .drawer import Drawer
@@ -16,6 +16,7 @@ from .protocols import Watched
 from .theme import PANEL_SHEET, STYLE_SHEET, sheet
 from .widgets import Kit
 
+PROFILE_SECONDS = 5
 CHART_INTERVAL = 0.5
 CHART_BYTES_PER_SECOND = 60_000
 _FULL_WIDTH = sheet(".stm-live>.widget-html {flex:1; min-width:0; margin:0}")
@@ -59,7 +60,7 @@ class Panel:
         self._next_card = 0
         self._points_drawn = 0
         self._chart_due = 0.0
-        self._cancelled = False
+        self._cancelled = self._is_finishing = False
 
         self._sheets = kit.make("HTML", value=STYLE_SHEET + PANEL_SHEET + snapshot.hiding_sheet(token))
         self._title, self._notes, self._grid, self._chart = (kit.make("HTML") for _ in range(4))
@@ -69,6 +70,9 @@ class Panel:
         self._chooser = Chooser(kit, state, token) if len(state.ranks) > markup.ALL_CARDS_UP_TO and not hint else None
         if not hint:
             self._stacks_button = kit.button(self._ask_stacks, "Stacks", tooltip="Show where each rank is")
+            self._profile_button = kit.button(self._ask_profile, "Profile", tooltip="Show where the time goes")
+            tip = "Stop after the next optimizer step, and bring back the results as they stand"
+            self._keep_button = kit.button(self._finish, "Stop & keep", tooltip=tip) if state.can_finish else None
             self._cancel_button = kit.button(self._cancel, "Cancel", button_style="danger", icon="times")
             self._search_box = self._make_search_box()
         parts = (self._sheets, self._top, self._notes, self._grid, self._chips, self._shelf, self._chart)
@@ -88,7 +92,22 @@ class Panel:
         controls = []
         if not self._hint:
             kit.set(self._cancel_button, disabled=self._cancelled or state.phase is Phase.CANCELLING)
-            controls = [self._stacks_button, self._cancel_button, self._search_box]
+            if keep := self._keep_button if state.is_live else None:
+                kit.set(
+                    keep,
+                    disabled=self._cancel_button.disabled or self._is_finishing or state.phase is not Phase.RUNNING,
+                )
+            controls = [
+                each
+                for each in (
+                    self._stacks_button,
+                    self._profile_button if state.is_live else None,
+                    keep,
+                    self._cancel_button,
+                    self._search_box,
+                )
+                if each
+            ]
         if chooser:
             chooser.draw(numbers)
             kit.set(self._chips, children=(chooser.colours, chooser.chips, chooser.entry))
@@ -143,12 +162,21 @@ class Panel:
         self._cancelled = True
         self._job.cancel()
 
+    def _finish(self) -> None:
+        self._is_finishing = True
+        self._job.finish()
+
     def _ask_stacks(self) -> None:
         def fetch(_: object) -> str:
             self.stacks = markup.stacks(self._job.stacks(), self._state.elapsed)
             return self.stacks
 
         self._drawer.ask("Asking the ranks", fetch)
+
+    def _ask_profile(self) -> None:
+        self._drawer.ask(
+            f"Profiling for {PROFILE_SECONDS} s", lambda _: profile_table.html(self._job.profile(PROFILE_SECONDS))
+        )
 
     def _make_search_box(self) -> Any:
         traits = {"placeholder": "Search all logs", "continuous_update": False}

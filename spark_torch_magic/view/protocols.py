@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Protocol
 
+from ..job.pauses import Pauses
+from ..job.profile import Profile
 from ..job.state import JobState
 
 
@@ -14,11 +16,18 @@ class Watched(Protocol):
     @property
     def _state(self) -> JobState: ...
 
+    @property
+    def _pauses(self) -> Pauses: ...
+
     def cancel(self) -> object: ...
+
+    def finish(self) -> object: ...
 
     def _kill(self) -> object: ...
 
     def _wait(self, timeout: float | None = None) -> object: ...
+
+    def profile(self, seconds: float) -> Profile: ...
 
     def stacks(self) -> Mapping[int, str]: ...
 

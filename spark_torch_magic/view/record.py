@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..job import hints
 from ..job.state import JobState, RankState
-from . import chart, formatting, markup
+from . import chart, formatting, markup, profile_table
 from .feed import Feed, Feeds, is_rich, text_of
 from .terminal.line import Line
 from .theme import BLUE, BORDER, LOG_HEIGHT, MUTED, RED, STYLE_SHEET
@@ -53,6 +53,7 @@ def bundle(
         markup.grid(state, shown),
         cards(shown),
         chart.html(state, saved=True),
+        profile_table.html(state.profile) if state.profile else "",
         extra,
     ]
     if others:
@@ -117,7 +118,8 @@ def _card(rank: RankState, tail: _Tail, gallery: str, culprit: bool) -> str:
 
 
 def _plain(state: JobState, tails: dict[int, _Tail], way_back: str) -> str:
-    lines = [f"[job] {notice[: markup.MAX_NOTE_CHARACTERS]}" for notice in state.notices[-markup.MAX_NOTICES :]]
+    lines = [f"[job] {line}" for line in state.sent_lines]
+    lines += [f"[job] {notice[: markup.MAX_NOTE_CHARACTERS]}" for notice in state.notices[-markup.MAX_NOTICES :]]
     for rank in state.ranks:
         figures = [line for shown in rank.displays if is_rich(shown) for line in text_of(shown)[:1]]
         tail = tails[rank.rank].lines[-PLAIN_TAIL_LINES:] + [Line(line.text[:80]) for line in figures[-3:]]
@@ -125,5 +127,6 @@ def _plain(state: JobState, tails: dict[int, _Tail], way_back: str) -> str:
     if any(len(tail.lines) > PLAIN_TAIL_LINES or not tail.is_whole for tail in tails.values()):
         lines.append(f"[job] These are the last lines. {way_back}")
     lines += [f"[job] {line}" for line in chart.summary(state.metrics)]
+    lines += [f"[job] {line}" for line in repr(state.profile).splitlines() if state.profile]
     lines.append(formatting.outcome(state) if state.done else f"{state.title} {formatting.phase(state)}")
     return "\n".join(lines)

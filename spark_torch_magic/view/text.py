@@ -90,10 +90,10 @@ class TextView:
         self._allowances: dict[int, _Allowance] = {}
         self._glimpses: dict[int, _Glimpses] = {}
         self._display_allowance = _Allowance(DISPLAY_BURST_BYTES, DISPLAY_BYTES_PER_SECOND)
-        self._notices_said = 0
+        self._notices_said = self._sent_lines_said = 0
         self._stall_said = ""
         self._metrics_due, self._points_said = time.monotonic() + METRICS_GAP, 0
-        self._phases_to_say = {Phase.WAITING_FOR_ANOTHER_JOB, Phase.WAITING_FOR_SLOTS, Phase.LOADING_DATA}
+        self._phases_to_say = {Phase.QUEUED, Phase.WAITING_FOR_ANOTHER_JOB, Phase.WAITING_FOR_SLOTS, Phase.LOADING_DATA}
         self._waiting: list[str] = []
         self._footer: list[str] = []
 
@@ -120,6 +120,11 @@ class TextView:
             self._frontend.display(bundle)
         else:
             self._waiting += [f"[job] {line}" for line in chart.summary(self._state.metrics)]
+        if (profile := self._state.profile) and self._frontend.in_kernel:
+            self._flush([])
+            self._frontend.display({"text/plain": repr(profile), "text/html": profile._repr_html_()})
+        elif profile:
+            self._waiting += [f"[job] {line}" for line in repr(profile).splitlines()]
         self._waiting.append(formatting.outcome(self._state))
         if self._is_in_background and (detail := formatting.unraised_failure(self._state)):
             self._waiting.append(detail)
@@ -134,7 +139,9 @@ class TextView:
     def _collect(self, *, final: bool) -> None:
         notices = self._state.notices[self._notices_said :]
         self._notices_said += len(notices)
-        self._waiting += [f"[job] {notice}" for notice in notices]
+        sent = self._state.sent_lines[self._sent_lines_said :]
+        self._sent_lines_said += len(sent)
+        self._waiting += [f"[job] {line}" for line in (*sent, *notices)]
         for rank in self._state.ranks:
             self._collect_rank(self._feeds.of(rank), final)
 

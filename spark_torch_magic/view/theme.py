@@ -16,6 +16,7 @@ STATES = {
     "finished": (GREEN, "\u2713"),
     "succeeded": (GREEN, "\u2713"),
     "failed": (RED, "\u2715"),
+    "paused": (AMBER, "\u2016"),
     "stopped": (AMBER, "\u25a0"),
     "cancelled": (AMBER, "\u25a0"),
 }
@@ -45,7 +46,7 @@ STYLE_SHEET = sheet(f"""
 .stm.stm a {{color:inherit; text-decoration:underline}}
 .stm.stm summary {{cursor:pointer; margin-top:6px}}
 .stm.stm .stm-top {{display:flex; flex-wrap:wrap; align-items:center; gap:4px 6px; padding:4px 0; overflow:visible}}
-.stm .stm-title {{display:flex; align-items:center; gap:0 10px; flex:1 1 calc(100% - 180px); min-width:0;
+.stm .stm-title {{display:flex; align-items:center; gap:0 10px; flex:1 1 max(100% - 370px, 220px); min-width:0;
   min-height:28px}}
 .stm .stm-title>b {{flex:0 1000 auto; {_CUT_SHORT}; min-width:3em}}
 .stm .stm-title>.stm-badge {{flex:none; max-width:75%}}

@@ -179,7 +179,7 @@ def test_what_cannot_travel_is_pointed_out(kernel):
     assert "`optimizer` still holds the parameters of the old `model`" in text
     assert "overridden" not in text
     assert "Add --in threshold" in kernel.fail("%%torch_distribute\neval('threshold')", "RankError").traceback
-    assert "no keyboard" in kernel.fail("%%torch_distribute\ninput()", "RankError").traceback
+    assert "takes no input" in kernel.fail("%%torch_distribute\ninput()", "RankError").traceback
     assert len(kernel.fail("%%torch_distribute\ndef f(): f()\nf()", "RankError").traceback) < 1000
 
 

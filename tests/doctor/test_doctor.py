@@ -40,13 +40,25 @@ def report_of_a_healthy(place):
     # A container's /dev/shm is often small, and the doctor is right to say so.
     assert problems(report).keys() <= {"space"}, report
     passed = set(re.findall(r"^ok +(\w+)", report, re.MULTILINE))
-    assert {"kernel", "GPUs", "space", "cancel", "place", "slots", "all_reduce"} <= passed
+    assert {"kernel", "GPUs", "space", "cancel", "place", "slots", "all_reduce", "checks"} <= passed
     assert place.kernel.run("%torch_jobs").text == jobs
     return report
 
 
 def test_a_healthy_machine_passes_every_check(local):
     assert re.search(r"^ok +kernel .*Python 3.*torch 2.*ipywidgets", report_of_a_healthy(local), re.MULTILINE)
+
+
+def test_a_check_that_this_torch_cannot_have_is_off_and_the_doctor_says_so(kernel, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("""
+import os
+if "RANK" in os.environ:
+    import torch
+    del torch.utils.data.dataloader._BaseDataLoaderIter
+""")
+    report = kernel.run(f"%torch_doctor -n 2 --cold --env PYTHONPATH={tmp_path}").text
+    assert re.search(r"checks +Off: repeated data", report)
+    assert re.search(r"^ok +all_reduce", report, re.MULTILINE)
 
 
 def test_a_healthy_cluster_has_both_routes(spark_place):

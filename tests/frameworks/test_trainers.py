@@ -1,6 +1,9 @@
 """Lightning, Accelerate and Transformers. Half the rows pull a weight to 0 and half to 2, and each rank
 sees one half, so only shared gradients bring it to 1."""
 
+import re
+import textwrap
+
 import pytest
 from helpers.support import wait_until
 
@@ -101,6 +104,7 @@ def test_each_library_joins_the_ranks(either):
     models = "(lit.net, prepared, tuned, woven)"
     assert kernel.value(f"[(type(m) is Net, round(m.weight.item(), 2)) for m in {models}]") == [(True, 1.0)] * 4
     assert kernel.value("type(lit) is Lit, lit._trainer, [*vars(prepared).keys() - vars(Net())]") == (True, None, [])
+    assert not re.search("Weights differ|same batches|same way|of its own|straggler", str(kernel.value("job.notices")))
     assert "Epoch 0" in reply.text
     assert "20/20" in reply.text
 
@@ -128,6 +132,26 @@ def test_accelerate_and_transformers_do_not_split_a_shard_again(on_spark):
     assert sorted(first) == sorted(second) == list(range(26))
     assert first != second
     assert kernel.value("steps, round(tuned.weight.item(), 2)") == ([26, 26], 1.0)
+
+
+def test_the_checks_pass_healthy_trainers_and_name_one_that_repeats_its_data(local):
+    kernel = local.kernel
+    kernel.run(SETUP)
+    kernel.run("rows = [{'x': torch.tensor([number / 64])} for number in range(64)]")
+    lightning = """
+        trainer = L.Trainer(max_epochs=3, accumulate_grad_batches=2, use_distributed_sampler={}, **QUIET)
+        trainer.fit(model := Lit(), DataLoader(rows, 2, shuffle={}))"""
+    transformers = """
+        args = TrainingArguments(
+            "out", num_train_epochs=3, per_device_train_batch_size=2, gradient_accumulation_steps=2,
+            eval_strategy="epoch", save_strategy="no", report_to=[],
+        )
+        Trainer(model := Net(), args, train_dataset=rows, eval_dataset=rows).train()"""
+    said = []
+    for cell in (lightning.format(True, True), transformers, lightning.format(False, False)):
+        kernel.run(f"%%torch_distribute -n 2 --out model --job job{textwrap.dedent(cell)}")
+        said.append([each[:37] for each in kernel.value("job.notices")])
+    assert said == [[], [], ["Every rank trains on the same batches"]]
 
 
 def test_a_cpu_job_stays_off_apples_gpu(local):

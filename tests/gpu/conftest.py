@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from spark_torch_magic.job import registry
+from spark_torch_magic.job import kept_ranks, registry
 from spark_torch_magic.job.interrupts import Interrupts
 from spark_torch_magic.magic import options, run
 from spark_torch_magic.settings import Settings
@@ -82,6 +82,8 @@ def notebook():
     for job in registry.running_jobs():
         job.cancel()
         job.wait()
+    registry.stop_ranks(kept_ranks.living(), kept_ranks.Ending("the test ended"))
+    kept_ranks.by_label.clear()
     deadline = time.monotonic() + 20
     while ranks := _ranks_below("self"):
         assert time.monotonic() < deadline, f"ranks {ranks} are still running"

@@ -178,3 +178,23 @@ def test_cancel_inside_a_collective_frees_the_gpus_memory(notebook, gpus):
     job.cancel()
     assert job.wait(30) == "cancelled"
     assert free_bytes() > before * 7 / 8
+
+
+def test_the_profile_gives_gpu_time_to_the_line_that_launched_it(notebook):
+    cell = """\
+        x = torch.randn(8192, 8192, device=device)
+        for _ in range(40):
+            y = x @ x
+            y[0, 0].item()
+    """
+    rows = [row for row in notebook.distribute("-n 1 --profile", cell).profile().rows if row["kind"] == "compute"]
+    assert rows[0]["source"] == "y = x @ x"
+    assert sum(row["seconds"] for row in rows if "item()" in row["source"]) < rows[0]["seconds"] / 10
+
+
+def test_a_large_gpu_tensor_is_reused_and_never_stale(notebook):
+    notebook.run("big = torch.rand(3 << 20, device='cuda')")
+    for _ in range(2):
+        notebook.run("big[0] += 1")
+        notebook.distribute("-n 1 --out seen", "seen = big.is_cuda, big[0].item()")
+        assert notebook["seen"] == (True, notebook["big"][0].item())

@@ -4,6 +4,7 @@ import threading
 import time
 
 from spark_torch_magic.job.logs import RankLog
+from spark_torch_magic.job.pauses import Pauses
 from spark_torch_magic.job.state import JobState, RankState, Status
 from spark_torch_magic.runtime.protocol.messages import Phase
 
@@ -15,6 +16,7 @@ class FakeJob:
     def __init__(self, ranks=2, obeys_cancel=True, log_limit=1 << 30):
         states = [RankState(rank, RankLog(log_limit), "node", "cpu", phase="running") for rank in range(ranks)]
         self._state = self.state = JobState(1, "Cell In[5]", states, status=Status.RUNNING, phase=Phase.RUNNING)
+        self._pauses = Pauses(self._state)
         self.calls = []
         self._obeys_cancel = obeys_cancel
         self._ended = threading.Event()

@@ -110,7 +110,7 @@ def strike_a_job(place, seed):
     reply = kernel.start(cell)
     kernel.until(lambda: reply.count)
     time.sleep(moment)
-    detail = _strike(place, fault, chance, reply, duration)
+    detail = strike(place, fault, chance, reply, duration)
     problems = set()
     try:
         kernel.until(lambda: reply.done, patience)
@@ -132,10 +132,10 @@ def strike_a_job(place, seed):
     return f"{fault} {detail} at {moment:.3f} s", ending, problems
 
 
-def _strike(place, fault, chance, reply, duration):
+def strike(place, fault, chance, reply, duration, roles=VICTIMS):
     kernel = place.kernel
     if fault in ("kill", "stop"):
-        ours = [(process, role) for process in marked_processes(kernel.marker) if (role := _role(process))]
+        ours = [(each, role) for each in marked_processes(kernel.marker) if (role := _role(each)) in roles]
         if not ours:
             return "nobody"
         ((victim, role),) = chance.choices(ours, [VICTIMS[role] for _, role in ours])

@@ -36,6 +36,10 @@ class Reply:
     count: int = 0
     done: bool = False
 
+    @property
+    def plain(self):
+        return _COLOUR.sub("", self.text)
+
 
 class Kernel:
     def __init__(self, folder, env=None, python=sys.executable, prefix=(), load=True):
@@ -73,7 +77,7 @@ class Kernel:
         while not condition():
             assert time.monotonic() < deadline, f"timed out; so far: {list(self._replies.values())[-1]}"
             with contextlib.suppress(queue.Empty):
-                self._take(self.client.get_iopub_msg(timeout=0.05))
+                self._take(self.client.get_iopub_msg(timeout=0.02))
 
     def until_printed(self, reply, text, times=1):
         self.until(lambda: reply.done or reply.text.count(text) >= times)
@@ -109,6 +113,28 @@ class Kernel:
         (button,) = (key for key, state in reply.widgets.items() if state.get("description") == description)
         content = {"comm_id": button, "data": {"method": "custom", "content": {"event": "click"}}}
         self.client.shell_channel.send(self.client.session.msg("comm_msg", content))
+
+    def prompt(self, reply):
+        """Wait for the cell to ask for a line, and return its question. None if it ends instead."""
+        asked = []
+
+        def has_asked():
+            with contextlib.suppress(queue.Empty):
+                asked.append(self.client.get_stdin_msg(timeout=0)["content"]["prompt"])
+            return asked or reply.done
+
+        self.until(has_asked)
+        return asked[0] if asked else None
+
+    def converse(self, reply, *lines):
+        """Type a line at each prompt, and wait for the cell's end. Returns the prompts."""
+        prompts = []
+        for line in lines:
+            prompts.append(self.prompt(reply))
+            assert prompts[-1] is not None, f"no prompt for {line!r}: {reply}"
+            self.client.input(line)
+        assert self.prompt(reply) is None, reply
+        return prompts
 
     def completions(self, code, cursor=None):
         request = self.client.complete(code, cursor)

@@ -8,7 +8,13 @@ from helpers.kernels import Kernel
 from helpers.sparks import classic_kernel, connect_kernel
 from helpers.support import wait_until
 
-MASTERS = {"spark-local": "local[2]", "spark-cluster": "local-cluster[2,1,1024]"}
+MASTERS = {"spark-local": "local[2]", **dict.fromkeys(["spark-cluster", "spark-elastic"], "local-cluster[2,1,1024]")}
+ELASTIC = {
+    "spark.dynamicAllocation.enabled": "true",
+    "spark.dynamicAllocation.shuffleTracking.enabled": "true",
+    "spark.dynamicAllocation.executorIdleTimeout": "1h",
+    "spark.executor.cores": "1",
+}
 SPARK_SLACK = 15
 NOTEBOOK = """
 import os, signal, subprocess, sys, time
@@ -83,7 +89,7 @@ def open_place(name, folder, connect_server=None):
             kernel.run(f"%config TorchDistribute.link = {link!r}")
             yield Place(name, kernel, link != "none", SPARK_SLACK, connect_server.marker)
     elif name in MASTERS:
-        with classic_kernel(folder, MASTERS[name]) as kernel:
+        with classic_kernel(folder, MASTERS[name], ELASTIC if name == "spark-elastic" else None) as kernel:
             yield Place(name, kernel, slack=SPARK_SLACK)
     else:
         with Kernel(folder) as kernel:

@@ -102,7 +102,7 @@ class Daemon:
 
 
 class ConnectServer(Daemon):
-    def __init__(self, folder, address="127.0.0.1", conf=None, prefix=()):
+    def __init__(self, folder, address="127.0.0.1", conf=None, prefix=(), master="local[2]"):
         conf = {
             **QUIET,
             "spark.driver.host": address,
@@ -112,7 +112,7 @@ class ConnectServer(Daemon):
             "spark.local.dir": str(folder),
             **(conf or {}),
         }
-        arguments = ["spark-submit", "--master", "local[2]", *(f"--conf={key}={value}" for key, value in conf.items())]
+        arguments = ["spark-submit", "--master", master, *(f"--conf={key}={value}" for key, value in conf.items())]
         arguments += ["--class", "org.apache.spark.sql.connect.service.SparkConnectServer", "spark-internal"]
         super().__init__(folder, arguments, r"Spark Connect server started at: \S*:(\d+)", spark_env(address), prefix)
         self.address = address

@@ -65,9 +65,19 @@ def warm_processes(marker):
     return found
 
 
+def python_workers(marker):
+    """Spark's, with their daemons."""
+    found = []
+    for process in marked_processes(marker):
+        with contextlib.suppress(psutil.Error):
+            if "pyspark.daemon" in process.cmdline():
+                found.append(process)
+    return found
+
+
 def worker_daemon_of(pid):
     """The parent of Spark's Python workers. A warm rank need not descend from it, but its command line names it."""
-    return psutil.Process(int(psutil.Process(pid).cmdline()[-1].partition("-")[0]))
+    return psutil.Process(int(psutil.Process(pid).cmdline()[-2].partition("-")[0]))
 
 
 def executor_of(pid):

@@ -6,6 +6,7 @@ import re
 
 import numpy as np
 import pytest
+from helpers.support import wait_until
 
 from spark_torch_magic.cell.call_label import describe_call
 
@@ -48,6 +49,16 @@ def test_an_ended_job_keeps_its_logs_metrics_and_error_but_not_its_results(kerne
     for _ in range(2):
         assert "in helper" in kernel.fail("job.result()", "RankError").traceback
         assert "in helper" in kernel.run("job").displays[0]["text/html"]
+
+
+def test_an_ended_job_and_its_results_go_without_waiting_for_the_collector(kernel):
+    kernel.run("import gc, weakref; gc.disable()")
+    try:
+        kernel.run("%%torch_distribute --job job --out big\nbig = torch.ones(3)")
+        kernel.run("left = [weakref.ref(job), weakref.ref(big)]; del job, big")
+        wait_until(lambda: kernel.value("[each() is None for each in left]") == [True, True], 10)
+    finally:
+        kernel.run("gc.enable()")
 
 
 def test_the_oldest_logs_go_first_and_their_lines_stay_in_the_list(kernel):

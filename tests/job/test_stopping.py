@@ -1,5 +1,6 @@
 """Jobs stop when they are told to, whenever that is and whatever state our own processes are in."""
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -81,13 +82,13 @@ def test_a_cancel_holds_when_the_agent_and_every_process_above_it_are_stopped(pl
 
 def test_a_timeout_holds_when_the_agent_is_frozen_past_waking(local):
     kernel = local.kernel
-    kernel.run("%%torch_distribute -n 1\npass")
-    reply = kernel.start("%%torch_distribute -n 1 --grace 0.2 --timeout 2\nresist('rank0')")
+    kernel.run("%%torch_distribute -n 1 --grace 0.2 --timeout 1h --background --job job\nresist('rank0')")
     pids = local.pids("rank0")
     agent = psutil.Process(pids[0]).parent()
     # A debugger's stop, which no SIGCONT undoes. 0x4206 seizes it, and 0x4207 interrupts it.
     libc = ctypes.CDLL(None)
     assert (libc.ptrace(0x4206, agent.pid, 0, 0), libc.ptrace(0x4207, agent.pid, 0, 0)) == (0, 0)
+    reply = kernel.start("job._state.started_at -= 3600; job.result()")
     while not os.WIFSIGNALED(os.waitpid(agent.pid, 0x40000000)[1]):  # A tracer has to pass its death on.
         pass
     assert kernel.finish(reply).error == "JobTimeout"
@@ -126,12 +127,16 @@ def test_a_stopped_rank_gets_its_sigterm(local):
 
 def test_an_agent_whose_keeper_was_killed_while_it_was_spare_gets_no_job(kernel):
     def spare_keeper():
-        spares = [each for each in marked_processes(kernel.marker) if each.name() == "stm-spare"]
-        return next((each.parent() for each in spares if each.parent() in spares), None)
+        with contextlib.suppress(psutil.NoSuchProcess):  # One of the last job's, on its way out.
+            spares = [each for each in marked_processes(kernel.marker) if each.name() == "stm-spare"]
+            return next((each.parent() for each in spares if each.parent() in spares), None)
 
-    for _ in range(2):  # The first may teach the warm process, which then forks no spare.
+    def spare_after_a_job():
         kernel.run("%%torch_distribute -n 1\npass")
-    (keeper := wait_until(spare_keeper)).kill()
+        return spare_keeper()
+
+    # No spare is forked after a job whose ranks had to import something, until the warm process has learned that.
+    (keeper := wait_until(spare_after_a_job)).kill()
     assert_gone([keeper.pid], 10)
     kernel.run("%%torch_distribute -n 1 --out value\nvalue = 7")
     assert kernel.value("value") == 7

@@ -4,7 +4,7 @@ import traceback
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from spark_torch_magic.errors import LaunchError
@@ -215,6 +215,7 @@ def test_any_line_is_refused_or_gives_valid_settings():
     accepted = []
 
     @seeded
+    @example(["--cold"], True)
     @given(st.lists(st.sampled_from([*parser().flags, "a", "2", "--"]) | awkward_text, max_size=5), st.booleans())
     def check(words, cell):
         with contextlib.suppress(LaunchError):

@@ -23,9 +23,11 @@ def client(_client):
 
 
 def test_the_direct_route_is_found_and_then_no_relay_starts(client):
+    # Both routes are open at first, and the relay's polls must take none of these packets.
+    client.kernel.run("big = torch.rand(16 << 20)")
     for has_tried in (False, True):
         client.kernel.run("""
-            %%torch_distribute --job job --out relays
+            %%torch_distribute --job job --in big --timeout 60 --out relays
             import psutil
             marked = [p for p in psutil.process_iter() if p.name() == "stm-relay" and p.status() != "zombie"]
             relays = sum(p.environ()["STM_TEST_MARKER"] == os.environ["STM_TEST_MARKER"] for p in marked)
@@ -58,7 +60,7 @@ def test_with_no_route_large_variables_are_refused_and_checkpoints_say_why(clien
     kernel = client.kernel
     kernel.run("big = torch.zeros(500 << 18)")
     message = kernel.fail("%%torch_distribute --link none\nbig", "LaunchError").message
-    assert "500.0 MiB" in message
+    assert "take 500." in message
     assert "100.0 MiB" in message
     reply = kernel.fail("%%torch_distribute --link none --checkpoint-dir c\nload_checkpoint()", "RankError")
     assert "need a live route" in reply.message

@@ -72,6 +72,25 @@ def test_the_ranks_of_a_task_share_its_cores(cluster):
         assert kernel.value("threads") == expected
 
 
+def test_a_job_asks_for_its_own_share_of_each_executor(cluster):
+    kernel, line = cluster.kernel, "%%torch_distribute --gather seen --backend gloo"
+    kernel.run("%config TorchDistribute.use_gpu = None")
+    try:
+        body = "seen = os.environ['LOCAL_WORLD_SIZE'], os.environ['CUDA_VISIBLE_DEVICES']"
+        kernel.run(f"{line} --gpus-per-task 1 --cpus-per-task 1\n{body}")
+        assert sorted(kernel.value("seen")) == [("1", gpu) for gpu in "0123"]
+        kernel.run(f"{line} --gpus-per-task 0 --cpus-per-task 2\nseen = str(device), torch.get_num_threads()")
+        assert kernel.value("seen") == [("cpu", 2)] * 2
+        for options, words in [
+            ("--gpus-per-task 3", "spark.executor.resource.gpu.amount is 2"),
+            ("--gpus-per-task 0 --cpus-per-task 2 -n 3", "needs 3 task slots"),
+            ("--gpus-per-task 1 --cpu", "contradicts"),
+        ]:
+            assert words in kernel.fail(f"{line} {options}\nseen = 1", "LaunchError").message
+    finally:
+        kernel.run("%config TorchDistribute.use_gpu = False")
+
+
 def test_the_default_rank_count_comes_from_the_executors_gpus(cluster):
     kernel, key = cluster.kernel, "spark.task.resource.gpu.amount"
     try:
@@ -130,7 +149,8 @@ def test_tls_and_dynamic_allocation(cluster):
         kernel.run("spark.conf.set('pytorch.spark.distributor.ignoreSsl', 'true')")
         assert "not encrypted" in kernel.run(cell).text
         kernel.run("spark.conf.set('spark.dynamicAllocation.enabled', 'true')")
-        assert "spark.dynamicAllocation.enabled" in kernel.fail(cell, "LaunchError").message
+        assert "2 ordinary Spark tasks" in kernel.run(cell).text
+        assert "needs a live link" in kernel.fail("%%torch_distribute --link none\npass", "LaunchError").message
     finally:
         kernel.run("for key in ('ssl', 'dynamicAllocation'): spark.conf.set(f'spark.{key}.enabled', 'false')")
 
@@ -269,8 +289,9 @@ def test_an_embedded_session_starts_and_stopping_it_ends_the_job(tmp_path):
         reply = kernel.run(f"%%torch_distribute --spark -n 2 --env CUDA_VISIBLE_DEVICES=4 --gather seen\n{SEEN}")
         assert kernel.value("seen") == [(0, 0, "cuda:0", "4"), (1, 0, "cuda:0", "4")]
         assert "2 ranks share 1 GPU," in reply.text
-        kernel.run(RESIST.format("--spark --backend gloo --background"))
-        pids = place.pids("rank0", "rank1")
+        kernel.run("%%torch_distribute --spark --backend gloo -n 1 --on idle\ncheck_in('idle')")
+        kernel.run(RESIST.format("--spark --backend gloo -n 1 --background"))
+        pids = place.pids("rank0", "idle")
         kernel.run("from pyspark.sql import SparkSession; SparkSession.active().stop()")
         reply = kernel.fail("job.result()", "JobCancelled")
         assert "stopped" in reply.message

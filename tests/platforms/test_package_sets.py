@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 from helpers import package_sets
+from helpers.kept import REFERENCE, Kept, training
 from helpers.kernels import Kernel
 from helpers.places import Place
 from helpers.sparks import spark_env, start_session
@@ -86,7 +87,7 @@ def notebook(_notebook):
 
 def test_installing_replaces_nothing(package_set, installed):
     _, before, after = installed
-    assert after == {**before, "spark_torch_magic": after["spark_torch_magic"]}
+    assert after == {"xxhash": after["xxhash"], **before, "spark_torch_magic": after["spark_torch_magic"]}
     for name, version in package_sets.SETS[package_set].pins.items():
         assert re.match(rf"{re.escape(version)}(?!\.?\d)", after[name]), name
 
@@ -173,6 +174,44 @@ def test_a_collective_in_flight_outlasts_its_rank_and_the_store_is_private(noteb
     assert notebook.kernel.value("[each.item() for each in total], listening") == ([2, 2], ["0100007F"])
 
 
+def test_kept_ranks_are_repaired_debugged_and_stopped(notebook):
+    kept, kernel = Kept(notebook), notebook.kernel
+    kind = "fsdp2" if kernel.value("torch.__version__ >= '2.11'") else "ddp"  # Older ones may need a GPU for it.
+    kernel.run(REFERENCE)
+    try:
+        kept.run(training(kind) + "step()")
+        assert "are kept" in kept.fail("step(lambda: 1 / rank)", "RankError").message
+        kernel.converse(reply := kernel.start("%debug", in_browser=True), "all steps + 100", "q")
+        assert "[rank 0] 101\n[rank 1] 101" in reply.text
+        kept.run("step(); check_in(f'rank{rank}')\nwhile True: step()", "--background --out model,steps")
+        notebook.pids("rank0", "rank1")
+        kernel.run("job.finish(); job.result()")
+        assert kernel.value("distance(model, reference(steps))") < 1e-5
+    finally:
+        kernel.run("%torch_ranks stop --all")
+
+
+def test_mistakes_are_named_and_a_large_variable_is_reused(notebook):
+    kernel = notebook.kernel
+    kernel.run("rows = torch.utils.data.TensorDataset(torch.rand(64, 8192))")
+    cell = """
+        %%torch_distribute --job job --out model --profile
+        model = DDP(nn.Linear(8192, 1)); optimizer = torch.optim.SGD(model.parameters(), 0.01 * rank)
+        for (x,) in torch.utils.data.DataLoader(rows, 8): model(x).sum().backward(); optimizer.step()
+    """
+    assert ["2.0 MiB reused" in kernel.run(cell).text for _ in range(2)] == [False, True]
+    assert kernel.value("[each[:14] for each in job.notices]") == ["Every rank tra", "Weights differ"]
+
+
+def test_a_breakpoint_and_a_failed_ranks_copy_have_prompts(notebook):
+    kernel = notebook.kernel
+    cell = "%%torch_distribute\nx = torch.ones(2)\nif rank: breakpoint()\nx @ torch.ones(2 + rank)"
+    kernel.converse(reply := kernel.start(cell, in_browser=True), "x *= 21", "c")
+    assert "x: float32 (2,) on cpu" in reply.traceback
+    kernel.converse(reply := kernel.start("%debug", in_browser=True), "x.sum()", "list", "q")
+    assert ("tensor(42.)" in reply.plain, "x = torch.ones(2)" in reply.plain) == (True, True)
+
+
 def test_the_real_torchrun_starts_the_ranks(notebook):
     notebook.kernel.run("""
         %%torch_distribute --launcher torchrun --gather got
@@ -207,4 +246,9 @@ def test_a_dataframe_trains_on_the_platforms_spark(package_set, notebook):
     """)
     assert kernel.value("[round(w, 2) for w in model.weight.flatten().tolist()]") == [2, 1]
     assert kernel.value("sorted(ids[0] + ids[1]), len(ids[0])") == (list(range(1000)), 500)
+    kernel.run("""
+        model.register_buffer("ballast", torch.rand(1 << 19))
+        errors = predict(model, df, "x").selectExpr("abs(prediction[0] - y) < 0.02 as is_close").groupBy("is_close")
+    """)
+    assert kernel.value("[tuple(row) for row in errors.count().collect()]") == [(True, 1000)]
     kernel.run("spark.stop()\n%config TorchDistribute.spark = False")

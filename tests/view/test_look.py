@@ -1,5 +1,7 @@
 """The panel's layout and contrast, measured in JupyterLab."""
 
+import re
+
 import pytest
 
 pytestmark = pytest.mark.browser
@@ -72,6 +74,24 @@ def test_nothing_jumps_and_all_text_has_contrast_in_light_and_dark(lab, output, 
     lab.run(2)
     expect(output.locator(".stm-record")).to_be_visible()
     assert output.evaluate(TOPS) == pytest.approx(tops, abs=2)
+
+
+def test_one_click_profiles_a_running_job_and_its_record_keeps_that(lab, expect):
+    cell = "%%torch_distribute --cpu --job job\nimport time, torch\nwhile True:\n"
+    cell += "    time.sleep(0.2 * rank)\n    torch.distributed.barrier()"
+    lab.open("profile.ipynb", ["%load_ext spark_torch_magic", cell])
+    lab.run(0)
+    lab.run(1)
+    output = lab.output(1)
+    output.get_by_role("button", name="Profile").click()
+    expect(output.locator(".stm-live .stm-profile")).to_contain_text(re.compile("Rank 0 spent .* waiting.* line 4"))
+    for theme in ("JupyterLab Dark", "JupyterLab Light"):
+        lab.command("apputils:change-theme", theme=theme)
+        expect(lab.page.locator("body")).to_have_attribute("data-jp-theme-name", theme)
+        assert output.locator(".stm-live .stm-profile").evaluate(LOWEST_CONTRAST)[1] >= 4.5
+    output.get_by_role("button", name="Cancel").click()
+    expect(output.locator(".stm-record .stm-profile")).to_contain_text("time.sleep(0.2 * rank)")
+    lab.end_kernels()
 
 
 def test_at_400_px_nothing_is_clipped_and_cancel_stays_in_reach(lab, output, expect):

@@ -1,18 +1,18 @@
-"""A gang on Spark: one barrier stage, with an agent in each of its tasks."""
+"""A gang on Spark: one stage, with an agent in each of its tasks. It is a barrier stage wherever Spark allows one."""
 
 from __future__ import annotations
 
 import contextlib
-import os
 import pickle
 import secrets
-import tempfile
+import sys
 import threading
 import time
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any
 
 from ...errors import LaunchError
 from ...runtime.protocol import messages as m
@@ -21,6 +21,7 @@ from ...runtime.spark_task.main import ROW_SCHEMA
 from ...runtime.system import log, network
 from ...runtime.system.sizes import format_size
 from .. import dataframes
+from ..cache.outgoing import OutgoingFile
 from ..gang import Gang
 from . import bootstrap, inputs, routes
 from .session import Session, is_local_master
@@ -40,8 +41,18 @@ _WAITING = (
     "Spark has not started the tasks yet. A barrier stage needs all its slots at once: other jobs may hold "
     "them, executors may be starting, or the cluster may have fewer slots or GPUs than this job needs."
 )
+NEEDS_A_LINK = (
+    "Under dynamic allocation the tasks meet through the notebook, which needs a live link, and this job has none. "
+    "Run %torch_doctor, or start Spark with spark.dynamicAllocation.enabled=false."
+)
+_GATHERING = (
+    "{} of {} tasks have a slot. The rest wait for executors: other jobs may hold them, or the cluster or "
+    "spark.dynamicAllocation.maxExecutors may allow too few."
+)
 # The route that worked for each SparkSession, so that only its first job has to try them.
 _found_routes: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+
+_tokens: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 class SparkGang(Gang):
@@ -55,10 +66,10 @@ class SparkGang(Gang):
         self._lock = threading.Lock()
         self._stage: Stage | None = None
         self._stopped = threading.Event()
-        self._later: list[Parcel] = []  # All that follows the first task.
-        self._archives = contextlib.ExitStack()
+        self._later: dict[int, Parcel] = {}  # All that follows the first task, by id.
+        self._archives: defaultdict[int, contextlib.ExitStack] = defaultdict(contextlib.ExitStack)
 
-    def send(self, command: m.Stop | m.DumpStacks | m.Reply) -> None:
+    def send(self, command: m.Immediate) -> None:
         with self._lock:
             if isinstance(command, m.Stop):
                 self._stopped.set()
@@ -66,29 +77,40 @@ class SparkGang(Gang):
                 per_node = self._placement.plan.ranks_per_node
                 self._stage.send(command, command.rank // per_node if isinstance(command, m.Reply) else None)
 
+    def forget(self, task: int) -> None:
+        super().forget(task)
+        with self._lock:
+            self._later.pop(task, None)
+        self._archives.pop(task).close()
+
+    def _is_idle(self) -> bool:
+        return not (self._archives or self._later or self._stopped.is_set())
+
     def dispose(self) -> None:
         super().dispose()
-        self._archives.close()
+        while self._archives:
+            self._archives.popitem()[1].close()
 
-    def _queue(self, command: m.Run | m.Close, payload: IO[bytes] | None) -> None:
-        files = self._pack(command, payload, {}) if isinstance(command, m.Run) and payload else {}
+    def _queue(self, command: m.Run | m.Close, payload: OutgoingFile | None) -> None:
+        files, place = {}, sys.maxsize
+        if isinstance(command, m.Run) and payload:
+            work_files = self._placement.files if command.task.brings_files else {}
+            files, place = self._pack(command, payload, work_files), command.id
         with self._lock:
-            self._later.append(Parcel(command, files))
+            self._later[place] = Parcel(command, files)
             if self._stage is not None:
                 self._stage.send_later_parcels()
 
-    def _pack(self, run: m.Run, payload: IO[bytes], work_files: dict[str, Path]) -> dict[str, int]:
-        """The descriptors of a task's inputs, by their names on the nodes."""
-        archive = self._archives.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        inputs.write_archive(
-            archive, run.task, self._placement.sys_path, work_files, lambda text: self.emit(m.Notice(text))
-        )
+    def _pack(self, run: m.Run, payload: OutgoingFile, work_files: dict[str, Path]) -> dict[str, OutgoingFile]:
+        """A task's inputs, by their names on the nodes."""
+        opened, path = self._archives[run.id], (*self._placement.sys_path, *run.task.search_path)
+        archive = opened.enter_context(contextlib.closing(OutgoingFile(self._settings)))
+        inputs.write_archive(archive, run.task, path, work_files, lambda text: self.emit(m.Notice(text)))
         # A slow node may still be reading it when the task has started elsewhere.
-        own_payload = os.dup(payload.fileno())
-        self._archives.callback(os.close, own_payload)
-        return {m.file_name(run.id, PAYLOAD_INPUT): own_payload, m.file_name(run.id, FILES_INPUT): archive.fileno()}
+        own_payload = opened.enter_context(contextlib.closing(payload.share()))
+        return {m.file_name(run.id, PAYLOAD_INPUT): own_payload, m.file_name(run.id, FILES_INPUT): archive}
 
-    def _live(self, first: m.Run, payload: IO[bytes]) -> None:
+    def _live(self, first: m.Run, payload: OutgoingFile) -> None:
         if self._placement.session is None:
             self.emit(m.Progress(m.Phase.STARTING_SPARK))
         session = self._placement.connect()
@@ -108,21 +130,31 @@ class SparkGang(Gang):
         link = self._settings.link
         if link == "auto":
             link = _found_routes.get(session.spark, "auto")
+            link = "auto" if link == "none" and not self._placement.plan.is_barrier else link
         if link == "auto":
             # Classic executors dial the driver anyway, which is on the kernel's machine.
-            return ["direct", "spark"] if session.is_remote else ["direct"]
+            # And two attempts of an ordinary task must not each find a door of their own.
+            return ["direct", "spark"] if session.is_remote and self._placement.plan.is_barrier else ["direct"]
         return [] if link == "none" else [link]
 
-    def _run_stage(self, session: Session, names: Sequence[str], first: m.Run, files: dict[str, int]) -> bool:
+    def _run_stage(self, session: Session, names: Sequence[str], first: m.Run, files: dict[str, OutgoingFile]) -> bool:
         """Submit a stage and follow it. Returns False if its tasks gave up before launching, for want of a link."""
         from .certificate import make_keys  # Local jobs need not wait for this import.
 
         keys, nodes = make_keys(), self._placement.plan.nodes
-        stage = Stage(nodes, self.folder, files, self._later, self._settings.grace, self.emit)
+        stage = Stage(
+            self._placement.plan, self.folder, Parcel(first, files), self._later, self._settings.grace, self.emit
+        )
         with contextlib.ExitStack() as stack:
             opened = self._open_routes(session, names, keys, stage, stack)
+            if not opened and not self._placement.plan.is_barrier:
+                if "spark" in names or not names:
+                    raise LaunchError(NEEDS_A_LINK)
+                return False
             if not opened and not first.then_close:
-                raise LaunchError("Ranks can run more than one task only over a live link. Try --link auto.")
+                raise LaunchError(
+                    "Kept ranks need a live link to the executors, and none works here. Run %torch_doctor."
+                )
             log.debug(f"submitting {nodes} Spark tasks, with the routes {[route.door.route for route in opened]}")
             orders = self._orders(session, keys, tuple(route.door for route in opened), first, files)
             with self._lock:
@@ -134,7 +166,7 @@ class SparkGang(Gang):
                 self.emit(m.Progress(route=routes.ROUTE_NAMES["none"]))
             description = f"torch_distribute: {first.task.title}, {self._placement.plan.world_size} ranks"
             job = TaggedJob(session, description, lambda: self._submit(session, orders))
-            stage.follow(job, self._start_up_reporter(stage, job, bool(opened)))
+            stage.follow(job, self._start_up_reporter(stage, job, bool(opened)), self._is_idle)
         taken = set(stage.routes.values())
         if self._settings.link == "auto" and taken:
             _found_routes[session.spark] = next(name for name in ("none", "spark", "direct") if name in taken)
@@ -154,7 +186,7 @@ class SparkGang(Gang):
         opened = []
         for name in names:
             try:
-                opened.append(routes.open_route(name, session, keys, stage.channels))
+                opened.append(routes.open_route(name, session, keys, stage.channels, self._is_idle))
                 stack.callback(opened[-1].close)
             except OSError as error:
                 log.debug(f"no {name} route: {error}")
@@ -163,10 +195,9 @@ class SparkGang(Gang):
         return opened
 
     def _orders(
-        self, session: Session, keys: Keys, ways: tuple[Door, ...], first: m.Run, files: dict[str, int]
+        self, session: Session, keys: Keys, ways: tuple[Door, ...], first: m.Run, files: dict[str, OutgoingFile]
     ) -> Orders:
-        sizes = {name: os.fstat(descriptor).st_size for name, descriptor in files.items()}
-        total, settings = sum(sizes.values()), self._settings
+        total, settings = sum(file.size for file in files.values()), self._settings
         if not ways and total > LARGEST_CLOSURE:
             raise LaunchError(
                 f"The job's variables and files take {format_size(total)}, and with no live link the limit is "
@@ -176,7 +207,7 @@ class SparkGang(Gang):
         # Spark's own traffic may not be encrypted. Through the relay, they would be part of that either way.
         is_relayed = all(door.route == "spark" for door in ways)
         if not ways or (is_relayed and total <= _LARGEST_CLOSURE_BESIDE_A_LINK):
-            carried_inputs = {name: os.pread(descriptor, sizes[name], 0) for name, descriptor in files.items()}
+            carried_inputs = {name: file.read_all() for name, file in files.items()}
         return Orders(
             first=first,
             plan=self._placement.plan,
@@ -193,6 +224,8 @@ class SparkGang(Gang):
             driver_host=self._placement.driver_host,
             on_one_machine=is_local_master(self._placement.master),
             watch_kernel=session.is_remote,
+            session_token=_tokens.setdefault(session.spark, secrets.token_hex(16)),
+            max_cache_bytes=settings.max_cache_bytes,
             is_logged=log.is_on(),
             data_specs=self._placement.data_specs,
             has_thread_setting=bool(session.conf("spark.executorEnv.OMP_NUM_THREADS")),
@@ -204,8 +237,10 @@ class SparkGang(Gang):
             source = dataframes.barrier_input(self._settings.data, orders.data_specs, nodes)
         else:
             source = session.spark.range(0, nodes, 1, nodes)
+        function = bootstrap.task_function(pickle.dumps(orders), "spark_task.main", "run")
+        profile = {"profile": self._placement.profile} if self._placement.profile else {}
         # Nothing may follow the barrier: Spark never retries a barrier stage that is the job's last.
-        return source.mapInArrow(bootstrap.task_function(pickle.dumps(orders)), ROW_SCHEMA, barrier=True).collect()
+        return source.mapInArrow(function, ROW_SCHEMA, barrier=orders.plan.is_barrier, **profile).collect()
 
     def _start_up_reporter(self, stage: Stage, job: TaggedJob, is_live: bool) -> Callable[[], None]:
         submitted_at = time.monotonic()
@@ -213,11 +248,16 @@ class SparkGang(Gang):
 
         def report() -> None:
             nonlocal next_look
-            if (now := time.monotonic()) < next_look or stage.routes:
+            if (now := time.monotonic()) < next_look or stage.has_slots:
                 return
             next_look = now + 1
-            has_data = bool(self._placement.data_specs)
-            if job.has_running_tasks():
+            plan, has_data = self._placement.plan, bool(self._placement.data_specs)
+            if not plan.is_barrier:
+                gathering = _GATHERING.format(len(stage.routes), plan.nodes)
+                is_in_query = has_data and not stage.routes and job.has_running_tasks()
+                waiting = m.Progress(m.Phase.WAITING_FOR_SLOTS, stall=gathering)
+                stage.emit_while_gathering(m.Progress(m.Phase.LOADING_DATA, may_wait=True) if is_in_query else waiting)
+            elif job.has_running_tasks():
                 # With no link, this is the last that is heard until the end.
                 starting = m.Phase.LOADING_DATA if has_data else m.Phase.STARTING
                 self.emit(m.Progress(starting if is_live else m.Phase.RUNNING))

@@ -24,7 +24,8 @@ def runtime_zip() -> bytes:
     return data.getvalue()
 
 
-def task_function(orders: bytes) -> Callable[[Iterator[Any]], Iterator[Any]]:
+def task_function(orders: bytes, module: str, entry: str) -> Callable[[Iterator[Any]], Iterator[Any]]:
+    """A function of batches, which calls that function of a module of the runtime with the orders and them."""
     runtime = runtime_zip()
     name = f"runtime-{hashlib.sha256(runtime).hexdigest()[:16]}.zip"
 
@@ -43,14 +44,15 @@ def task_function(orders: bytes) -> Callable[[Iterator[Any]], Iterator[Any]]:
             path = os.path.abspath(os.path.join(folder, name))
             with open(path, "wb") as file:
                 file.write(runtime)
-            for module in [module for module in sys.modules if module.partition(".")[0] == package]:
-                del sys.modules[module]
+            for stale in [each for each in sys.modules if each.partition(".")[0] == package]:
+                del sys.modules[stale]
             sys.path.insert(0, path)
             try:
                 importlib.import_module(package)
+                importlib.import_module("cloudpickle")  # The notebook's version, if this worker has none loaded.
             finally:
                 sys.path.remove(path)
-        yield from importlib.import_module(f"{package}.runtime.spark_task.main").run(orders, batches)
+        yield from getattr(importlib.import_module(f"{package}.runtime.{module}"), entry)(orders, batches)
 
     return torch_distribute
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import time
+from typing import Any
 
 from ...errors import LaunchError
 from ...runtime.system import devices
@@ -13,9 +14,9 @@ from ...settings import Settings
 from .. import dataframes, local
 from ..gang import Gang
 from ..planning import Cluster, plan_spark, sharing_notices, unused_gpu_notices
-from . import inputs
+from . import inputs, resources
 from . import session as sessions
-from .barrier_gang import SparkGang
+from .barrier_gang import NEEDS_A_LINK, SparkGang
 
 _SSL_OVERRIDES = {
     "torch": "pytorch.spark.distributor.ignoreSsl",
@@ -45,8 +46,10 @@ class SparkPlacement:
         if settings.data:
             session = sessions.of_frames(settings.data)
         self.session = session
+        self.profile: Any = None
         if session is None:
             sessions.check_embedding()
+            resources.refuse_on_local_master(settings, "local")
             self.plan = plan_spark(
                 settings, Cluster(True, driver_gpus=tuple(local.visible_gpus(settings))), gpu_resource
             )
@@ -58,16 +61,23 @@ class SparkPlacement:
             return
         self.master, self.driver_host = session.conf("spark.master"), session.conf("spark.driver.host")
         self._check_settings(session, ssl_override or _SSL_OVERRIDES[settings.framework])
-        cluster = describe_cluster(session, settings, gpu_resource)
+        self.profile = resources.profile_for(settings, session, gpu_resource)
+        cluster = describe_cluster(session, settings, gpu_resource, self.profile)
         shares_files = cluster.on_one_machine and not session.is_remote
-        self.plan = dataclasses.replace(plan_spark(settings, cluster, gpu_resource), shares_files=shares_files)
+        self.plan = dataclasses.replace(
+            plan_spark(settings, cluster, gpu_resource), shares_files=shares_files, is_barrier=not session.is_elastic()
+        )
+        if settings.link == "none" and not self.plan.is_barrier:
+            raise LaunchError(NEEDS_A_LINK)
         self.notices += sharing_notices(self.plan) + unused_gpu_notices(self.plan, settings, cluster)
         self.awaits_slots(session)
 
     @property
     def cluster(self) -> object:
-        # A process has one classic SparkContext, whichever session reaches it.
-        return self.session.spark if self.session and self.session.is_remote else "classic"
+        return sessions.cluster_of(self.session)
+
+    def slots(self) -> int | None:
+        return self.session.slots() if self.session else None
 
     def _check_settings(self, session: sessions.Session, ssl_override: str) -> None:
         if session.is_on("spark.ssl.enabled"):
@@ -77,11 +87,6 @@ class SparkPlacement:
                     f"encrypted. To send it in the clear anyway, set {ssl_override} to true."
                 )
             self.notices.append(f"Training traffic is not encrypted, although Spark's is: {ssl_override} is true.")
-        if not sessions.is_local_master(self.master) and session.is_on("spark.dynamicAllocation.enabled"):
-            raise LaunchError(
-                "Spark cannot run barrier tasks while spark.dynamicAllocation.enabled is true. Start the session "
-                "with it set to false."
-            )
 
     def awaits_slots(self, session: sessions.Session, *, has_fitted: bool = False) -> bool:
         """Whether the job must wait for executors that are on their way. Raises if it can never fit.
@@ -89,12 +94,12 @@ class SparkPlacement:
         A job that `has_fitted` before is restarting, and waits for a lost executor to be replaced.
         """
         needed, deadline = self.plan.nodes, time.monotonic() + _EXECUTOR_PATIENCE
-        while (slots := session.slots()) is not None and slots < needed:
+        while (slots := session.slots(self.profile)) is not None and slots < needed:
             if has_fitted or session.awaits_executors():
                 return True
             may_grow = not sessions.is_local_master(self.master) and session.is_young()
             # The count again, in case the last executor has just arrived.
-            if (not may_grow or time.monotonic() > deadline) and session.slots() == slots:
+            if (not may_grow or time.monotonic() > deadline) and session.slots(self.profile) == slots:
                 raise LaunchError(
                     f"The job needs {needed} task slots at once, and {self.master} has {slots}. Use fewer ranks, "
                     "or start a session with more cores or executors."
@@ -112,7 +117,7 @@ class SparkPlacement:
         return SparkGang(self, attempt)
 
 
-def describe_cluster(session: sessions.Session, settings: Settings, gpu_resource: str) -> Cluster:
+def describe_cluster(session: sessions.Session, settings: Settings, gpu_resource: str, profile: Any = None) -> Cluster:
     on_one_machine = sessions.is_local_master(session.conf("spark.master"))
     if settings.use_gpu is False:
         return Cluster(on_one_machine)
@@ -120,11 +125,12 @@ def describe_cluster(session: sessions.Session, settings: Settings, gpu_resource
     if on_one_machine:
         driver_gpus = session.driver_gpus(gpu_resource) or (None if session.is_remote else local.visible_gpus(settings))
     per_executor = session.conf(f"spark.executor.resource.{gpu_resource}.amount").strip()
+    default = session.conf(f"spark.task.resource.{gpu_resource}.amount")
     return Cluster(
         on_one_machine,
-        task_gpu_amount=session.conf(f"spark.task.resource.{gpu_resource}.amount"),
+        task_gpu_amount=default if settings.gpus_per_task is None else str(settings.gpus_per_task),
         driver_gpus=None if driver_gpus is None else tuple(driver_gpus),
-        slots=session.slots() if settings.num_processes is None else None,
+        slots=session.slots(profile) if settings.num_processes is None else None,
         gpus_per_executor=int(per_executor) if per_executor.isdigit() else 0,
-        executors=session.executors() if per_executor else None,
+        executors=session.executors() if per_executor and not session.is_elastic() else None,
     )

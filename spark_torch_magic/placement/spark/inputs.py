@@ -6,11 +6,12 @@ import os
 import tarfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import IO
+from typing import Any
 
 from ...errors import LaunchError
 from ...runtime.protocol.messages import Task
 from ...runtime.protocol.orders import MODULES_FOLDER, WORK_FOLDER
+from ...runtime.system.all_cores import PIECE_BYTES
 from .. import bundle
 
 
@@ -34,12 +35,12 @@ def find_files(paths: Sequence[str]) -> dict[str, Path]:
 
 
 def write_archive(
-    target: IO[bytes], task: Task, search_path: Sequence[str], files: dict[str, Path], notify: Callable[[str], None]
+    target: Any, task: Task, search_path: Sequence[str], files: dict[str, Path], notify: Callable[[str], None]
 ) -> None:
     modules = bundle.own_modules(task, search_path, notify)
     if task.path and os.path.isfile(task.path):
         modules[os.path.basename(task.path)] = Path(task.path)
-    with tarfile.open(fileobj=target, mode="w", dereference=True) as archive:
+    with tarfile.open(fileobj=target, mode="w", dereference=True, copybufsize=PIECE_BYTES) as archive:  # type: ignore[call-overload]
         for name, file in modules.items():
             archive.add(file, f"{MODULES_FOLDER}/{name}")
         first_names: dict[Path, str] = {}

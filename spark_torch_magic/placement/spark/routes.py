@@ -7,7 +7,8 @@ import dataclasses
 import pickle
 import secrets
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from ...runtime.link import relay, tcp
@@ -21,7 +22,10 @@ ROUTE_NAMES = {"direct": "direct link", "spark": "link through Spark", "none": "
 _REQUEST_BYTES = 8 << 20
 _BUSY_REPLY_BYTES = 64 << 10
 _RETRY_PAUSE = 0.3
-_IDLE_PAUSE = 0.15
+# Each poll costs the driver a query analysis. So they follow each other at once only after the kernel has spoken.
+_TALK_SECONDS = 0.5
+_PAUSE = 0.15
+_PAUSE_BETWEEN_TASKS = 1.2
 _FAREWELL_PATIENCE = 2.0
 
 
@@ -33,9 +37,11 @@ class Route(Protocol):
     def close(self) -> None: ...
 
 
-def open_route(name: str, session: Session, keys: Keys, channels: Sequence[Channel]) -> Route:
+def open_route(
+    name: str, session: Session, keys: Keys, channels: Sequence[Channel], is_idle: Callable[[], bool]
+) -> Route:
     """Open the route of this name, or raise OSError if this session cannot have it."""
-    return (DirectRoute if name == "direct" else RelayRoute)(session, keys, channels)
+    return DirectRoute(session, keys, channels) if name == "direct" else RelayRoute(session, keys, channels, is_idle)
 
 
 class DirectRoute:
@@ -55,9 +61,15 @@ class DirectRoute:
 class RelayRoute:
     """A relay beside Spark's driver, which tasks dial and a thread of the kernel polls."""
 
-    def __init__(self, session: Session, keys: Keys, channels: Sequence[Channel]) -> None:
+    def __init__(self, session: Session, keys: Keys, channels: Sequence[Channel], is_idle: Callable[[], bool]) -> None:
+        self._is_idle = is_idle
+        self._roused = threading.Event()
+        self._spoke_at = 0.0
+        for channel in channels:
+            channel.on_post = self._rouse
         self._session = session
         self._channels = channels
+        self._callers: set[int] = set()  # The other nodes may have taken the direct route, which needs their packets.
         self._closed = threading.Event()
         on_one_machine = is_local_master(session.conf("spark.master"))
         host = "127.0.0.1" if on_one_machine else session.conf("spark.driver.host")
@@ -73,6 +85,10 @@ class RelayRoute:
         self.door = Door("spark", host.strip("[]"), int(port))
         self._thread = threading.Thread(target=self._poll, name="relay", daemon=True)
         self._thread.start()
+
+    def _rouse(self) -> None:
+        self._spoke_at = time.monotonic()
+        self._roused.set()
 
     def _call(self, running: tuple[int, int] | None, request: Any) -> bytes:
         from pyspark.sql.functions import lit
@@ -99,9 +115,14 @@ class RelayRoute:
                 if node == relay.OWN_LOG:
                     log.write(pickle.loads(packet))
                 else:
+                    self._callers.add(node)
                     self._channels[node].receive(packet)
-            if len(reply) < _BUSY_REPLY_BYTES and not any(channel.has_messages for channel in self._channels):
-                self._closed.wait(_IDLE_PAUSE)  # Each poll costs the driver a query analysis.
+            self._roused.clear()
+            is_busy = len(reply) >= _BUSY_REPLY_BYTES or any(
+                self._channels[each].has_messages for each in self._callers
+            )
+            if not (is_busy or self._closed.is_set() or time.monotonic() < self._spoke_at + _TALK_SECONDS):
+                self._roused.wait(_PAUSE_BETWEEN_TASKS if self._is_idle() else _PAUSE)
         # It also leaves by itself, once nobody polls it.
         with log.ignoring(*spark_errors(), doing="dismissing the relay"):
             self._call(self._relay, pickle.dumps((number, None)))
@@ -111,7 +132,7 @@ class RelayRoute:
         for node in ((turn + step) % count for step in range(count)):
             channel = self._channels[node]
             # The relay would have to hold packets for a task that is not there to take them.
-            while channel.heard_within(relay.CLIENT_PATIENCE) and size < _REQUEST_BYTES:
+            while node in self._callers and channel.heard_within(relay.CLIENT_PATIENCE) and size < _REQUEST_BYTES:
                 if (packet := channel.next_packet(0)) is None:
                     break
                 packets.append((node, packet))
@@ -120,4 +141,5 @@ class RelayRoute:
 
     def close(self) -> None:
         self._closed.set()
+        self._rouse()
         self._thread.join(_FAREWELL_PATIENCE)

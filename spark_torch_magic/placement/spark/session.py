@@ -57,10 +57,23 @@ class Session:
     def is_on(self, key: str) -> bool:
         return self.conf(key).strip().lower() == "true"
 
+    def version(self) -> tuple[int, ...]:
+        """The older of the server's and the client's."""
+        versions = (self.spark.version, sys.modules["pyspark"].__version__)
+        return min(tuple(map(int, re.findall(r"\d+", each)[:2])) for each in versions)
+
+    def is_elastic(self) -> bool:
+        """Whether executors come and go with the work."""
+        return self.is_on("spark.dynamicAllocation.enabled") and not is_local_master(self.conf("spark.master"))
+
+    def register(self, profile: Any) -> None:
+        """Make a ResourceProfile known to Spark, which raises if it cannot schedule by it."""
+        profile.id  # noqa: B018  On Connect, reading it does that.
+
     def driver_gpus(self, resource: str) -> list[str]:
         raise NotImplementedError
 
-    def slots(self) -> int | None:
+    def slots(self, profile: Any = None) -> int | None:
         """How many tasks can run at once, if that can be known."""
         return None
 
@@ -117,10 +130,17 @@ class Classic(Session):
         found = self.spark.sparkContext.resources.get(resource)
         return list(found.addresses) if found else []
 
-    def slots(self) -> int | None:
+    def register(self, profile: Any) -> None:
+        self.spark.sparkContext._jsc.sc().resourceProfileManager().addResourceProfile(profile._java_resource_profile)
+
+    def slots(self, profile: Any = None) -> int | None:
         with log.ignoring(*spark_errors(), doing="counting slots"):  # A private call, which a platform may block.
-            context = self.spark.sparkContext._jsc.sc()
-            return int(context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile()))
+            if not self.is_elastic():
+                context = self.spark.sparkContext._jsc.sc()
+                own = profile and profile._java_resource_profile
+                return int(
+                    context.maxNumConcurrentTasks(own or context.resourceProfileManager().defaultResourceProfile())
+                )
         return None
 
     def executors(self) -> int | None:
@@ -243,6 +263,11 @@ def wrap(spark: Any) -> Session:
     if spark.is_stopped if is_connect else spark.sparkContext._jsc is None:
         raise LaunchError("The SparkSession has been stopped. Start a new one.")
     return Connect(spark) if is_connect else Classic(spark)
+
+
+def cluster_of(session: Session | None) -> object:
+    """What sessions with the same task slots have in common. A process has only one classic SparkContext."""
+    return session.spark if session and session.is_remote else "classic"
 
 
 def of_frames(frames: Mapping[str, Any]) -> Session:

@@ -1,4 +1,4 @@
-"""One barrier stage, from the kernel's side: its routes, its tasks' messages, and how it is stopped."""
+"""One stage, from the kernel's side: its routes, its tasks' messages, and how it is stopped."""
 
 from __future__ import annotations
 
@@ -7,17 +7,21 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ...runtime.link.channel import Channel
 from ...runtime.protocol import messages as m
-from ...runtime.protocol.orders import Hello, InputsSent, Roster, Routed, WantInputs
+from ...runtime.protocol.orders import HasPieces, Hello, InputsSent, Roster, Routed, WantInputs, WantPieces
+from ...runtime.protocol.plan import Plan
+from ..cache.outgoing import OutgoingFile
 from . import stage_errors
+from .deliveries import Deliveries
 from .routes import ROUTE_NAMES
 from .tagged_job import TaggedJob
 
 _TICK = 0.02
+_IDLE_TICK = 0.5
 _ROSTER_PATIENCE = 4.0
 _LIVE_SILENCE = 2.0
 _LOST_SILENCE = 6.0
@@ -30,60 +34,72 @@ _LINK_LOST = "The live link to an executor is down. Training goes on; output, ch
 
 
 class Parcel(NamedTuple):
-    """A command that follows the first task, and the descriptors of the files that must reach a node before it."""
+    """A command, and the files that must reach a node before it."""
 
     command: m.Run | m.Close
-    files: dict[str, int]
+    files: dict[str, OutgoingFile]
 
 
 class Stage:
-    """Holds a channel to each Spark task. `inputs` are the first task's files, and the gang appends to `later`."""
+    """Holds a channel to each Spark task. `inputs` is the first task, and the gang adds to `later`."""
 
     def __init__(
         self,
-        nodes: int,
+        plan: Plan,
         folder: str,
-        inputs: dict[str, int],
-        later: Sequence[Parcel],
+        inputs: Parcel,
+        later: dict[int, Parcel],
         grace: float,
         emit: Callable[[m.Event], None],
     ):
-        self.channels = [Channel(folder, functools.partial(self._on_message, node)) for node in range(nodes)]
+        self.channels = [Channel(folder, functools.partial(self._on_message, node)) for node in range(plan.nodes)]
+        self._is_barrier = plan.is_barrier
         self.routes: dict[int, str] = {}
         self._inputs = inputs
         self._emit = emit
+        self._deliveries = Deliveries(self.channels, self._files_of, emit)
         self._grace = grace
         self._lock = threading.Lock()
         self._hellos: dict[int, Hello] = {}
         self._first_hello_at: float | None = None
         self._roster_sent = False
         self._later = later
-        self._launched: dict[int, int] = {}  # For each node whose ranks have started, the parcels that it was sent.
+        self._launched: dict[int, int] = {}  # For each node whose ranks have started, the last parcel that it was sent.
         self._ended: set[int] = set()
         self._ended_at = math.inf
         self._vanished: tuple[float, m.Lost] | None = None
         self._stop_deadline: float | None = None
+
+    @property
+    def has_slots(self) -> bool:
+        return len(self.routes) >= (1 if self._is_barrier else len(self.channels))
+
+    def emit_while_gathering(self, news: m.Progress) -> None:
+        with self._lock:
+            if not self.has_slots:
+                self._emit(news)
 
     def send(self, command: m.Command, node: int | None = None) -> None:
         if isinstance(command, m.Stop):
             deadline = time.monotonic() + command.grace + _STOP_MARGIN
             self._stop_deadline = min(deadline, self._stop_deadline or deadline)
         for channel in self.channels if node is None else [self.channels[node]]:
-            channel.post(command, urgent=not isinstance(command, m.Reply))
+            channel.post(command, urgent=not isinstance(command, m.Reply | m.Control))
 
     def send_later_parcels(self) -> None:
         with self._lock:
             for node, sent in self._launched.items():
-                for command, files in self._later[sent:]:
-                    for name, descriptor in files.items():
-                        self.channels[node].post_file(name, descriptor)
-                    self.channels[node].post(command)
-                    self._launched[node] += 1
+                for place, (command, files) in self._later.copy().items():
+                    if place > sent:
+                        for name, file in files.items():
+                            self.channels[node].post_file(name, file.descriptors[0])
+                        self.channels[node].post(command)
+                        self._launched[node] = place
 
-    def follow(self, job: TaggedJob, on_tick: Callable[[], None]) -> None:
+    def follow(self, job: TaggedJob, on_tick: Callable[[], None], is_idle: Callable[[], bool]) -> None:
         """Wait until Spark has ended the stage, and every message of its tasks has been passed on."""
         cancelled_at = None
-        while not job.finished.wait(_TICK):
+        while not job.finished.wait(_IDLE_TICK if is_idle() else _TICK):
             on_tick()
             self._watch_links()
             if self._must_cancel_in_spark():
@@ -107,6 +123,10 @@ class Stage:
         while self._live_nodes() and time.monotonic() < (self._stop_deadline or 0):
             time.sleep(_TICK)
 
+    def _files_of(self, task: int) -> list[OutgoingFile]:
+        parcels = (self._inputs, *self._later.copy().values())
+        return [file for each in parcels if getattr(each.command, "id", None) == task for file in each.files.values()]
+
     def _unfinished(self) -> list[int]:
         return [node for node in range(len(self.channels)) if node not in self._ended]
 
@@ -126,7 +146,7 @@ class Stage:
 
     def _watch_links(self) -> None:
         now = time.monotonic()
-        if self._first_hello_at and now - self._first_hello_at > _ROSTER_PATIENCE:
+        if self._is_barrier and self._first_hello_at and now - self._first_hello_at > _ROSTER_PATIENCE:
             if all(channel.heard_at for channel in self.channels):
                 self._first_hello_at = now
             else:
@@ -150,8 +170,9 @@ class Stage:
         channel = self.channels[node]
         match message:
             case Routed(route):
-                self.routes[node] = route
-                self._emit(m.Progress(m.Phase.STARTING, route=ROUTE_NAMES[route]))
+                with self._lock:
+                    self.routes[node] = route
+                    self._emit(m.Progress(m.Phase.STARTING if self.has_slots else None, route=ROUTE_NAMES[route]))
             case Hello():
                 self._hellos[node] = message
                 self._first_hello_at = self._first_hello_at or time.monotonic()
@@ -159,9 +180,11 @@ class Stage:
                     self._send_roster(tuple(self._hellos[each] for each in sorted(self._hellos)))
             case WantInputs():
                 self._emit(m.Progress(m.Phase.LOADING_VARIABLES))
-                for name, descriptor in self._inputs.items():
-                    channel.post_file(name, descriptor)
+                for name, file in self._inputs.files.items():
+                    channel.post_file(name, file.descriptors[0])
                 channel.post(InputsSent())
+            case WantPieces() | HasPieces():
+                self._deliveries.hear(node, message)
             case m.Lost(kind="vanished"):
                 self._vanished = self._vanished or (time.monotonic(), message)
             case m.Ended():

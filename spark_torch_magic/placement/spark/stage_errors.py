@@ -54,12 +54,16 @@ def explain(error: BaseException) -> Lost:
         return Lost(
             f"Spark lost {what}{where}. It was killed, ran out of memory or lost its machine: see its log.", "killed"
         )
+    if "SeatTaken" in text:
+        return Lost("Spark lost a task's executor, or its Python worker, and ran the task again.", "killed")
     if "maxResultSize" in text:
         return Lost("The results are over spark.driver.maxResultSize. Raise that, or use a live --link.", "results")
     if "BarrierJobSlotsNumberCheckFailed" in text or "SPARK-24819" in text:
         return Lost("The cluster has fewer task slots than the job has tasks. Use fewer ranks.", "launch")
     if "SPARK-24942" in text:
-        return Lost("Barrier tasks need spark.dynamicAllocation.enabled=false. Start Spark with that.", "launch")
+        return Lost(
+            "This session hides that spark.dynamicAllocation.enabled is true. Start Spark with it false.", "launch"
+        )
     if match := re.search(r"No module named '(\w+)|(PyArrow|Pandas) >= [\d.]+ must be installed", text):
         package = match[1] or match[2].lower()
         return Lost(f"The executors' Python{where} has no {package}. Install it there.", "launch")

@@ -12,7 +12,7 @@ import struct
 from collections import deque
 from multiprocessing.connection import Connection
 
-from ..protocol.messages import WHOLE_GANG, Close, Launch, RankSpec, Reply, Run
+from ..protocol.messages import WHOLE_GANG, Close, Control, Launch, RankSpec, Reply, Run
 from ..rank import lifecycle
 from ..system import log, processes
 
@@ -39,7 +39,7 @@ class RankProcess:
         self._dump_path = lifecycle.dump_path(launch.folder, spec.rank)
         self._dump_start = 0
         self._received = bytearray()
-        self._backlog: deque[tuple[Run, int] | Close] = deque()
+        self._backlog: deque[tuple[Run, list[int]] | Close] = deque()
         self._launch = launch
         self._spec = spec
 
@@ -114,8 +114,8 @@ class RankProcess:
     def task(self) -> int:
         return self.run.id if self.run else WHOLE_GANG
 
-    def queue(self, run: Run, payload: int) -> None:
-        self._backlog.append((run, os.dup(payload)))
+    def queue(self, run: Run, payload: list[int]) -> None:
+        self._backlog.append((run, list(map(os.dup, payload))))
 
     def queue_close(self) -> None:
         self._backlog.append(Close())
@@ -130,14 +130,15 @@ class RankProcess:
         else:
             (self.run, payload), self.is_busy = item, True
             self.send(self.run.id, payload)
-            os.close(payload)
+            for descriptor in payload:
+                os.close(descriptor)
 
-    def send(self, message: Reply | Close | int, descriptor: int | None = None) -> None:
+    def send(self, message: Reply | Control | Close | int, descriptors: list[int] | None = None) -> None:
         data = pickle.dumps(message)
         with log.ignoring(ConnectionError, doing=f"writing to rank {self.rank}"):
             self.channel.sendall(_LENGTH.pack(len(data)) + data)
-            if descriptor is not None:
-                socket.send_fds(self.channel, [b"."], [descriptor])
+            if descriptors:
+                socket.send_fds(self.channel, [b"."], descriptors)
 
     def request_dump(self) -> None:
         with contextlib.suppress(FileNotFoundError):

@@ -28,6 +28,7 @@ from pathlib import Path
 
 from ..protocol.messages import (
     Close,
+    Control,
     DumpStacks,
     Ended,
     Exited,
@@ -43,9 +44,11 @@ from ..protocol.messages import (
     Run,
     Stacks,
     Stop,
+    file_name,
 )
+from ..protocol.orders import piece_path
 from ..rank import lifecycle, uplink
-from ..rank.patches import torch_extensions
+from ..rank.patches import python_prompts, torch_extensions
 from ..system import disk, imports, log, processes, wire
 from .outbox import Outbox
 from .rank_process import RankProcess
@@ -219,7 +222,9 @@ class Agent:
             self._forward_output(child)  # What was printed first comes first.
             event = dataclasses.replace(pickle.loads(message), task=child.task)
             if isinstance(event, Raised):
-                event = dataclasses.replace(event, after_stop=self._stopping)
+                event = dataclasses.replace(event, after_stop=event.after_stop or self._stopping)
+            if isinstance(event, Raised | Returned):
+                self._pass_on_workers_notices()
             if isinstance(event, Request):
                 self._desk.take(event, child)
             else:
@@ -264,7 +269,7 @@ class Agent:
             ended = self._hear_torchrun(self._torchrun, codes.get(self._torchrun.pid))
         else:
             ended = {child: codes[child.pid] for child in self._alive() if child.pid in codes}
-        stopping = self._stopping
+        stopping, delays = self._stopping, list[float]()
         for child, code in ended.items():
             self._on_messages(child)
             self._forward_output(child)
@@ -272,10 +277,11 @@ class Agent:
             log.debug(f"rank {child.rank} exited with code {code}")
             child.end_group()
             crash_dump = child.read_dump() if child.exit_code < 0 else ""
-            self._events.put(Exited(child.rank, child.exit_code, stopping, crash_dump, task=child.task))
-        # For a rank that raised, the stop is already timed.
-        if any(child.exit_code and not child.has_raised for child in ended):
-            self._stop()
+            self._events.put(event := Exited(child.rank, child.exit_code, stopping, crash_dump, task=child.task))
+            # For a rank that raised, the stop is already timed.
+            delays += [event.stop_delay] if child.exit_code and not child.has_raised else []
+        if delays:
+            self._after(min(delays), self._stop) if min(delays) else self._stop()
 
     def _hear_torchrun(self, torchrun: Torchrun, own_code: int | None) -> dict[RankProcess, int]:
         """The ranks that have just ended, with their exit codes. If torchrun has, they all went with it."""
@@ -300,7 +306,7 @@ class Agent:
             command = KernelGone()
         match command:
             case Run():
-                self._accept(command, descriptors[0])
+                self._accept(command, descriptors)
             case Close():
                 for child in self._alive():
                     child.queue_close()
@@ -312,13 +318,20 @@ class Agent:
                 self._stop()
             case Reply():
                 self._desk.deliver(command)
+            case Control():
+                for child in self._alive():
+                    child.send(command)
             case DumpStacks(request):
                 for child in self._alive():
                     child.request_dump()
                 self._after(_STACK_WAIT, partial(self._send_stacks, request))
 
-    def _accept(self, run: Run, payload: int) -> None:
+    def _accept(self, run: Run, payload: list[int]) -> None:
         folder = self._launch.folder
+        if not any(child.is_busy for child in self._children) and (last := self._children[0].run):
+            for name in (file_name(last.id, "script"), piece_path(last.id)):
+                shutil.rmtree(os.path.join(folder, name), ignore_errors=True)
+            Path(uplink.run_path(folder, last.id)).unlink(missing_ok=True)
         if not run.task.path:
             (script := Path(lifecycle.script_path(folder, run))).parent.mkdir()
             script.write_text(run.task.script, encoding="utf-8")
@@ -326,7 +339,8 @@ class Agent:
         for child in self._alive():
             child.queue(run, payload)
             self._advance(child)
-        os.close(payload)
+        for descriptor in payload:
+            os.close(descriptor)
 
     def _send_stacks(self, request: int) -> None:
         dumps = {child.rank: child.read_dump() for child in self._alive()}
@@ -335,7 +349,12 @@ class Agent:
     def _report_usage(self) -> None:
         for usage in self._meter.measure(self._alive()):
             self._events.put(usage)
+        self._pass_on_workers_notices()
         self._after(_USAGE_INTERVAL, self._report_usage)
+
+    def _pass_on_workers_notices(self) -> None:
+        for text in python_prompts.take_notices(self._launch.folder):
+            self._events.put(Notice(text, task=self._children[0].task))
 
     def _stop(self, grace: float | None = None) -> None:
         if not self._stopping:

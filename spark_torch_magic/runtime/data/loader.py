@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -67,6 +68,38 @@ class Columns:
             shape = tuple(length or 0 for length in lengths)
             self._opened[column.key, stored] = readers.open_numbers(self._shard, column, shape, stored)
         return self._opened[column.key, stored], wanted
+
+    def stack(self, name: str, members: Sequence[ColumnSpec], wanted: Any) -> Source:
+        """Open columns side by side, each flattened. All but vectors are copied to one file, a row after a row."""
+        if not (wanted is None or isinstance(wanted, torch.dtype)):
+            raise TypeError(f"dtypes[{name!r}] must be a torch dtype, since a stack is a tensor, not {wanted!r}.")
+        kinds = {column.key: self._stored_in_stack(name, column) for column in members}
+        families = {kind.kind for kind in kinds.values()}
+        default = torch.get_default_dtype() if "f" in families else torch.int64 if "i" in families else torch.bool
+        wanted = default if wanted is None else wanted
+        stored = np.dtype("f8" if wanted == torch.float64 else "f4" if wanted.is_floating_point else "i8")
+        if (key := (" ".join(column.key for column in members), stored)) not in self._opened:
+            parts: list[Any] = []
+            for is_vector, run in itertools.groupby(members, lambda column: column.is_vector):
+                if is_vector:
+                    parts += [self.open(column, wanted)[0] for column in run]
+                else:
+                    shapes = [(column, Survey(*self._surveys[column.key]).shape) for column in run]
+                    widths = [(column, math.prod(length or 0 for length in shape)) for column, shape in shapes]
+                    parts.append(readers.write_stack(self._shard, widths, stored))
+            self._opened[key] = readers.SideBySide(parts) if parts[1:] else parts[0]
+        return self._opened[key], wanted
+
+    def _stored_in_stack(self, name: str, column: ColumnSpec) -> Any:
+        nulls, lengths = Survey(*self._surveys[column.key])
+        stored = readers.storage_dtype(readers.item_type(self._schema.field(column.key).type, column.is_vector))
+        title = f"Column {column.name!r} of {self._frame} ({column.spark_type}) cannot be stacked into {name!r}"
+        if stored is None or RAGGED in lengths:
+            cause, remedy = ("holds no numbers", "Encode") if stored is None else ("varies in length", "Pad")
+            raise DataError(f"{title}, as it {cause}. {remedy} it in Spark, or leave it out.")
+        if nulls:
+            raise DataError(f"{title}, as it has {nulls:,} null{'s' * (nulls != 1)}. Use fillna or dropna in Spark.")
+        return stored
 
 
 def _collide(items: Any, dtype: Any) -> bool:

@@ -6,6 +6,7 @@ A reader pickles as paths, for spawned workers.
 
 from __future__ import annotations
 
+import hashlib
 import math
 import mmap
 import os
@@ -19,6 +20,8 @@ import pyarrow as pa
 from ..protocol.frame_spec import ColumnSpec, DataError
 from .files import MappedShard, explaining_full_disk
 from .survey import SPARSE, is_array
+
+_ROWS_TURNED_AT_ONCE = 64  # So that they stay in the processor's cache.
 
 
 class _MappedReader:
@@ -82,6 +85,16 @@ class SparseVectors:
         return dense
 
 
+class SideBySide:
+    """Joins the rows of several readers."""
+
+    def __init__(self, parts: list[Any]) -> None:
+        self._parts = parts
+
+    def take(self, rows: Any) -> Any:
+        return np.concatenate([part.take(rows) for part in self._parts], axis=1)
+
+
 class Objects(_MappedReader):
     """Python values, with None for a null."""
 
@@ -112,6 +125,37 @@ def dense_vector(vector: Any) -> Any:
     dense = np.zeros(vector["size"].as_py())
     dense[vector["indices"].values.to_numpy()] = values
     return dense
+
+
+def densify(vectors: Any, size: int) -> Any:
+    """Make one matrix of vectors that all have this size."""
+    values = vectors.field("values").flatten().to_numpy()
+    if SPARSE not in vectors.field("type").to_numpy():
+        return values.reshape(len(vectors), size)
+    dense = np.zeros((len(vectors), size))
+    dense[np.repeat(np.arange(len(vectors)), _lengths(vectors)), _indices(vectors)] = values
+    return dense
+
+
+def write_stack(shard: MappedShard, widths: list[tuple[ColumnSpec, int]], dtype: Any) -> Numbers:
+    """Copy these columns, each with its number of items in a row, into one matrix."""
+    total = sum(width for _, width in widths)
+
+    def matrix(batch: Any) -> Iterator[Any]:
+        by_key, start = dict(zip(batch.schema.names, batch.columns, strict=True)), 0
+        turned = np.empty((total, batch.num_rows), dtype)  # So that each column is one plain copy.
+        for column, width in widths:
+            items = _items(by_key[column.key], column)
+            if not (pa.types.is_floating(items.type) or pa.types.is_integer(items.type)):
+                items = items.cast(pa.from_numpy_dtype(storage_dtype(items.type)))
+            turned[start : start + width] = items.to_numpy(zero_copy_only=False).reshape(batch.num_rows, width).T
+            start += width
+        return (turned[:, row : row + _ROWS_TURNED_AT_ONCE].T for row in range(0, batch.num_rows, _ROWS_TURNED_AT_ONCE))
+
+    name = hashlib.sha256(repr(widths).encode()).hexdigest()[:16]
+    return _write(
+        f"{shard.path}.{name}.{dtype}", dtype, (total,), (part for batch in shard.batches() for part in matrix(batch))
+    )
 
 
 def item_type(kind: Any, is_vector: bool) -> Any:

@@ -37,6 +37,7 @@ class Shard:
     ) -> None:
         self._spec, self._rank, self._counts, self._surveys, self._notify = spec, rank, counts, surveys, notify
         self._file = MappedShard(path, counts[rank])
+        self._by_name = {column.name: column for column in spec.columns}
         self._columns: Columns | None = None
         self._seeds_used: set[int] = set()
 
@@ -101,17 +102,20 @@ class Shard:
         seed: int = 0,
         even: bool = True,
         dtypes: Mapping[str, torch.dtype | type[list[Any]]] | None = None,
+        *,
+        stack: Mapping[str, Iterable[str]] | None = None,
         **dataloader_options: Any,
     ) -> torch.utils.data.DataLoader[dict[str, Any]]:
         """A DataLoader of `{column: tensor}` batches. Strings, binary and ragged arrays come as lists.
 
         Args:
             batch_size: Rows in a batch, on this rank.
-            columns: The names to load. Default: all.
+            columns: The names to load. Default: all that are not stacked.
             shuffle: Use a new order in each pass, decided by `seed`, the rank and the number of the pass.
             even: Give every rank the same number of steps, as DDP needs, by repeating at most one row on each.
                 With False every row is seen exactly once, for evaluation.
             dtypes: A torch dtype, or `list`, by column name. Default: torch's default float type, int64 or bool.
+            stack: Columns to join side by side, by the name of their tensor: `{"x": ["a", "b"]}`.
             dataloader_options: For the DataLoader, such as `num_workers`, `drop_last` or `collate_fn`.
         """
         from .loader import Columns, Epochs, Rows, make_loader
@@ -124,14 +128,23 @@ class Shard:
         if not isinstance(dtypes, Mapping | None):
             raise TypeError(f"dtypes maps columns to types, such as {{'label': torch.int64}}; got {dtypes!r}.")
         dtypes, batch_size = dtypes or {}, int(batch_size)
-        for name in dtypes:
+        if not isinstance(stack, Mapping | None):
+            raise TypeError(f"stack maps a name to its columns, such as {{'x': ['a', 'b']}}; got {stack!r:.80}.")
+        stacks = {name: self._choose(names) for name, names in (stack or {}).items()}
+        for name in dtypes.keys() - stacks.keys():
             self._find(name)
-        chosen = self._choose(columns)
-        if not chosen:
-            raise DataError(f"There is no column of {self._spec.name} to load. Name at least one in columns=.")
+        stacked = {column.name for members in stacks.values() for column in members if columns is None}
+        chosen = [column for column in self._choose(columns) if column.name not in stacked]
+        if not (chosen or stacks) or not all(stacks.values()):
+            raise DataError(
+                f"There is no column of {self._spec.name} to load. Name at least one in columns= or stack=."
+            )
+        for name in stacks.keys() & {column.name for column in chosen}:
+            raise DataError(f"{name!r} is both a stack and a column of {self._spec.name}. Give the stack another name.")
 
         self._columns = self._columns or Columns(self._spec.name, self._file, self._surveys, self._notify)
-        sources = {column.name: self._columns.open(column, dtypes.get(column.name)) for column in chosen}
+        sources = {name: self._columns.stack(name, members, dtypes.get(name)) for name, members in stacks.items()}
+        sources |= {column.name: self._columns.open(column, dtypes.get(column.name)) for column in chosen}
         dataset = Rows(len(self), sources, as_samples=dataloader_options.get("collate_fn") is not None)
         length = self._even_length(batch_size, bool(dataloader_options.get("drop_last"))) if even else len(self)
         sampler = Epochs(dataset, length, self._rank, max(self._counts) + 1, shuffle, seed)
@@ -170,20 +183,22 @@ class Shard:
 
     def _find(self, name: str) -> ColumnSpec:
         spec = self._spec
-        for column in spec.columns:
-            if column.name == name:
-                return column
+        if isinstance(name, str) and name in self._by_name:
+            return self._by_name[name]
         if name in spec.left_out:
             raise DataError(
                 f"Column {name!r} of {spec.name} has the type {spec.left_out[name]}, which a shard cannot hold. "
                 f"{_CAST_REMEDY}"
             )
-        names = [column.name for column in spec.columns]
-        folded = {known.casefold(): known for known in names}
-        close = difflib.get_close_matches(str(name).casefold(), folded, n=1)
-        suggestion = f" Did you mean {folded[close[0]]!r}?" if close else ""
-        listed = ", ".join(map(repr, names[:20])) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
-        raise DataError(f"{spec.name} has no column {name!r}.{suggestion} Its columns are {listed}.")
+        raise DataError(no_such_column(spec.name, name, list(self._by_name)))
+
+
+def no_such_column(frame: str, name: object, names: list[str]) -> str:
+    folded = {known.casefold(): known for known in names}
+    close = difflib.get_close_matches(str(name).casefold(), folded, n=1)
+    suggestion = f" Did you mean {folded[close[0]]!r}?" if close else ""
+    listed = ", ".join(map(repr, names[:20])) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
+    return f"{frame} has no column {name!r}.{suggestion} Its columns are {listed}."
 
 
 def open_shards(

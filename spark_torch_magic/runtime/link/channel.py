@@ -46,12 +46,12 @@ class _Upload:
     name: str
     source: IO[bytes] | int  # Ours, and open so that its name may go meanwhile; or somebody else's descriptor.
     size: int
+    start: int = 0  # Where it begins in the source.
     offset: int = 0
 
     def next_chunk(self) -> _Chunk:
-        data = os.pread(
-            self.source if isinstance(self.source, int) else self.source.fileno(), _CHUNK_BYTES, self.offset
-        )
+        descriptor = self.source if isinstance(self.source, int) else self.source.fileno()
+        data = os.pread(descriptor, min(_CHUNK_BYTES, self.size - self.offset), self.start + self.offset)
         chunk = _Chunk(self.name, self.offset, data)
         self.offset = self.offset + len(data) if data else self.size
         return chunk
@@ -72,6 +72,7 @@ class Channel:
         self.failures: dict[str, str] = {}  # Why a file could not be written, by its name.
         self.is_receiving_file = False
         self.output_bytes = 0  # Of output and displays that wait to be sent.
+        self.on_post: Callable[[], object] = lambda: None
         self._folder = folder
         self._deliver = deliver
         self._changed = threading.Condition()
@@ -96,12 +97,15 @@ class Channel:
             self.output_bytes += bulk_of(message)
             (self._waiting.appendleft if urgent else self._waiting.append)(message)
             self._changed.notify_all()
+        self.on_post()
 
-    def post_file(self, name: str, source: str | int) -> None:
+    def post_file(self, name: str, source: str | int, start: int = 0, size: int | None = None) -> None:
         with self._changed:
             if name not in self._files_posted:
-                size = os.stat(source).st_size
-                self._waiting.append(_Upload(name, source if isinstance(source, int) else io.FileIO(source), size))
+                size = os.stat(source).st_size if size is None else size
+                self._waiting.append(
+                    _Upload(name, source if isinstance(source, int) else io.FileIO(source), size, start)
+                )
                 self._files_posted.add(name)
 
     @property

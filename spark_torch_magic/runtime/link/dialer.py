@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import secrets
 import threading
+import time
 from collections.abc import Callable
 
 from ..protocol.orders import Door, Orders
 from ..system import log
-from . import tcp
+from . import seats, tcp
 from .channel import Channel
 from .tls import SecureLine
 
@@ -30,16 +32,31 @@ class Dialer:
         self._on_kernel_gone = on_kernel_gone
         self._carrier = tcp.Carrier(self)
         self._closed = threading.Event()
+        self._token = secrets.token_bytes(8)
         for door in orders.doors:
             seconds = _LAST_DOOR_SECONDS if door is orders.doors[-1] else _DIAL_SECONDS
             try:
-                connection = tcp.dial(door.host, door.port, orders.keys, node, seconds)
+                connection = self._claim(door, seconds)
             except OSError as error:
                 log.debug(f"no {door.route} route at {door.host}, port {door.port}: {error}")
                 continue
             self.route = door.route
             threading.Thread(target=self._keep_up, args=(door, connection), name="link", daemon=True).start()
             break
+
+    def _claim(self, door: Door, seconds: float) -> SecureLine:
+        """A task's second attempt waits here: its success would kill the first, and its failures the stage."""
+        taken = None
+        while True:
+            try:
+                return tcp.dial(door.host, door.port, self._orders.keys, self._node, seconds, self._token)
+            except seats.SeatTaken as refusal:
+                if refusal.args == (seats.ABANDONED,):
+                    raise
+                taken = refusal
+            except OSError as error:
+                raise taken or error from None
+            time.sleep(_REDIAL_PAUSE)
 
     def next_packet(self, wait: float) -> bytes | None:
         return self._channel.next_packet(wait)
@@ -60,7 +77,9 @@ class Dialer:
             if connection is not None:
                 log.debug("the live link broke; dialling again")
             try:
-                connection = tcp.dial(door.host, door.port, self._orders.keys, self._node, _LAST_DOOR_SECONDS)
+                connection = tcp.dial(
+                    door.host, door.port, self._orders.keys, self._node, _LAST_DOOR_SECONDS, self._token
+                )
             except OSError as error:
                 connection = None
                 # A cut link is silent. A refusal comes from the kernel's machine, where nobody listens now.

@@ -16,6 +16,7 @@ from typing import Protocol
 from ..protocol.orders import Keys
 from ..system import log, wire
 from ..system.network import endpoint
+from . import seats
 from .channel import HEARTBEAT, RECONNECTED
 from .tls import SecureLine
 
@@ -53,23 +54,36 @@ def _prepare(stream: socket.socket) -> socket.socket:
     return stream
 
 
-def dial(host: str, port: int, keys: Keys, node: int, seconds: float) -> SecureLine:
+def dial(host: str, port: int, keys: Keys, node: int, seconds: float, token: bytes = b"") -> SecureLine:
+    """Connect as this node. Raises SeatTaken if a caller with another token has done so."""
     stream = _prepare(socket.create_connection((host, port), seconds))
     try:
         line = SecureLine(stream, keys, is_server=False)
-        line.send_bytes(_NODE.pack(node))
+        line.send_bytes(_NODE.pack(node) + token)
+        verdict = line.recv_bytes()
     except (OSError, EOFError) as error:
         stream.close()
         raise OSError(f"{endpoint(host, port)} does not belong to this job") from error
+    if verdict != seats.GRANTED:
+        stream.close()
+        raise seats.SeatTaken(verdict)
     return line
 
 
 def secure_hub(host: str, keys: Keys, serve: Callable[[int, SecureLine], None]) -> Hub:
-    """Listen for `dial`, and call `serve(node, line)` for each caller that has the keys."""
+    """Listen for `dial`, and call `serve(node, line)` for each caller that has the keys and that node's seat."""
+    taken = seats.Seats()
 
     def admit(stream: socket.socket) -> Callable[[], None]:
         line = SecureLine(stream, keys, is_server=True)
-        return functools.partial(serve, _NODE.unpack(line.recv_bytes())[0], line)
+        greeting = line.recv_bytes()
+        (node,) = _NODE.unpack_from(greeting)
+        line.send_bytes(verdict := taken.claim(node, greeting[_NODE.size :]))
+        return functools.partial(seat, node, line) if verdict == seats.GRANTED else lambda: None
+
+    def seat(node: int, line: SecureLine) -> None:
+        with taken.occupied(node):
+            serve(node, line)
 
     return Hub(host, admit)
 

@@ -124,6 +124,10 @@ class AgentLine:
         self._has_ended = False
         self._imported: tuple[str, ...] = ()
 
+    @property
+    def is_warm(self) -> bool:
+        return isinstance(self._parent, WarmProcess)
+
     def needs_fresh_ranks(self, script: str) -> bool:
         """Whether the ranks must be new interpreters.
 
@@ -142,12 +146,12 @@ class AgentLine:
         self.connection.send(launch)
         wire.send_descriptors(self.connection, listener)
 
-    def send(self, command: Command, payload: int | None = None) -> None:
-        """Send a command, with its payload's descriptor if it is a `Run`. If the agent is dead, `receive` says so."""
+    def send(self, command: Command, payload: list[int] | None = None) -> None:
+        """Send a command, with its payload's descriptors if it is a `Run`. `receive` tells of a dead agent."""
         with log.ignoring(ConnectionError, doing=f"sending {type(command).__name__} to the agent"):
             self.connection.send(command)
             if payload is not None:
-                wire.send_descriptors(self.connection, [payload])
+                wire.send_descriptors(self.connection, payload)
 
     def receive(self) -> Event | None:
         """Return the next event, or None if it was meant for us. Raises EOFError or OSError if the agent was killed."""

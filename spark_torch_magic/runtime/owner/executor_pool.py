@@ -27,9 +27,14 @@ _can_fork = processes.LINUX
 class SharedWarmProcess(agent_client.WarmProcess):
     """A Spark task's handle on its executor's warm process."""
 
-    def __init__(self, env: Mapping[str, str], private: Collection[str], idle_timeout: float | None) -> None:
+    def __init__(
+        self, env: Mapping[str, str], private: Collection[str], idle_timeout: float | None, scratch: str
+    ) -> None:
         self._env = env
         self.host = processes.identity(os.getppid())
+        # The runtime's zip is named after its content.
+        self._key = agent_client.digest(self.host, processes.PACKAGE_FOLDER.parent.name, env["CUDA_VISIBLE_DEVICES"])
+        self.cache_root = os.path.join(scratch, f"stm-cache-{self._key}")
         self._private = private
         self._idle_timeout = idle_timeout
         self._child: subprocess.Popen[bytes] | None = None
@@ -39,9 +44,7 @@ class SharedWarmProcess(agent_client.WarmProcess):
         if self._idle_timeout is None or not _can_fork:
             return None
         _started[:] = [process for process in _started if process.poll() is None]
-        host, self._child = self.host, None
-        # The runtime's zip is named after its content.
-        key = agent_client.digest(host, processes.PACKAGE_FOLDER.parent.name, self._env["CUDA_VISIBLE_DEVICES"])
+        host, key, self._child = self.host, self._key, None
         for _ in range(_CLAIM_TRIES):
             with socket.socket(socket.AF_UNIX) as line:
                 line.setblocking(True)
@@ -68,7 +71,9 @@ class SharedWarmProcess(agent_client.WarmProcess):
             listener.listen(socket.SOMAXCONN)
             recipe = agent_client.recipe_for(self._env, idle_timeout)
             env = agent_client.warm_environment(self._env, self._private, self.ready.env_read, recipe)
-            self._child = agent_client.start("warm.server", env, output, listener.fileno(), idle_timeout, host)
+            self._child = agent_client.start(
+                "warm.server", env, output, listener.fileno(), idle_timeout, host, self.cache_root
+            )
             _started.append(self._child)
             log.debug(f"started warm process {self._child.pid}")
 

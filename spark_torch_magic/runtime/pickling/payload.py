@@ -8,25 +8,29 @@ A saved script has its own copy of this code, so none ever meets a payload of an
 from __future__ import annotations
 
 import io
+import itertools
 import json
 import mmap
+import os
 import pickle
 import struct
 import sys
 import types
-from collections.abc import Callable, Iterator
-from typing import IO, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
 
 import cloudpickle
 
+from ..system import all_cores
 from . import arrays, compiled, helpers, memory, reducers, tensors
 from .context import Context, Piece, loading
+from .manifest import SHARED
 
 __all__ = ["Context", "TooLarge", "Unsendable", "Writer", "dumps", "is_definition", "load", "load_mapped", "loads"]
 
 HEADER = b"spark_torch_magic payload 2\n"
 _PYTHON = "{}.{}".format(*sys.version_info)
-_PAGE = 4096
+_PAGE = 1 << 16  # The largest in use.
 _INDEX_LENGTH = struct.Struct("<Q")
 _LARGE_BYTES = 1 << 20
 
@@ -58,14 +62,25 @@ class TooLarge(Exception):
     """A value is over the limit that it was added with."""
 
 
+class Sink(Protocol):
+    """What a payload is written to."""
+
+    def write(self, data: Any, /) -> object: ...
+
+
 class _CountingFile:
     """Counts what is written, and stops at a limit. With no file, it only counts."""
 
-    def __init__(self, file: IO[bytes] | None) -> None:
+    def __init__(self, file: Sink | None) -> None:
         self._file = file
         self.size = 0
         self.limit = float("inf")
         self.failure: OSError | None = None
+
+    def cut(self) -> None:
+        """Tell a file that is made of pieces that what follows does not depend on what came before."""
+        if cut := getattr(self._file, "cut", None):
+            cut()
 
     def write(self, data: Any) -> None:
         self.size += memoryview(data).nbytes
@@ -83,8 +98,9 @@ class Writer(cloudpickle.Pickler):
     """Writes a payload: call `add` for each value, then `finish`. With no file, it only measures."""
 
     sends_parameter_gradients = True
+    keeps_shared_attributes = True
 
-    def __init__(self, file: IO[bytes] | None, context: Context) -> None:
+    def __init__(self, file: Sink | None, context: Context) -> None:
         self._file = _CountingFile(file)
         self._only_measures = file is None
         self._shares_files = context.shares_files
@@ -104,6 +120,7 @@ class Writer(cloudpickle.Pickler):
     def add(self, name: str, value: object, limit: float = float("inf")) -> int:
         """Add a value, and return the bytes that it takes. Raises Unsendable, TooLarge or the disk's OSError."""
         start, first_buffer, noted = self._file.size, len(self._buffers), self._ledger.needed
+        self._file.cut()
         self._ledger.limit = limit
         self._file.limit, self._latest = start + limit, value
         try:
@@ -122,10 +139,31 @@ class Writer(cloudpickle.Pickler):
         self._count += 1
         return size
 
+    def refer_to(self, stand_ins: Sequence[tuple[object, object]]) -> None:
+        """From now on, write a reference in place of each pair's first object. The other side loads the second.
+
+        Through pickle's memo, which unlike `reducer_override` also serves lists and dicts.
+        """
+        written = self._memo_copy() if stand_ins else {}
+        if fresh := [pair for pair in stand_ins if id(pair[0]) not in written]:
+            self.add(SHARED, [stand_in for _, stand_in in fresh])
+            memo = self._memo_copy()
+            memo.update({id(item): (memo.pop(id(stand_in))[0], item) for item, stand_in in fresh})
+            self.memo = memo
+
+    def _memo_copy(self) -> dict[int, tuple[int, object]]:
+        copy: dict[int, tuple[int, object]] = self.memo.copy()
+        return copy
+
     def finish(self) -> None:
         blocks: list[tuple[int, int, bool]] = []
         pieces = {}
-        for lead, span, members in () if self._only_measures else self._ledger.blocks():
+        # In an order that addresses do not change, and the small ones together, so that a rerun has the same pieces.
+        found = [] if self._only_measures else list(self._ledger.blocks())
+        found.sort(key=lambda block: (block.span.needed >= _LARGE_BYTES, min(block.members)))
+        if self._ledger.needed >= _LARGE_BYTES:
+            self._start_page()
+        for lead, span, members in found:
             plain = span.pack() if span.pack else span
             start = self._write_block(lead, memory.at(plain.start, plain.size))
             pieces.update({number: (len(blocks), offset, plain is not span) for number, offset in members})
@@ -138,6 +176,7 @@ class Writer(cloudpickle.Pickler):
             "pieces": [pieces[number] for number in sorted(pieces)],
         }
         text = json.dumps(index).encode()
+        self._file.cut()
         self._file.write(text + _INDEX_LENGTH.pack(len(text)))
         for holder in (self._buffers, self._ledger.spans, self._lazily_copied, self._cells):
             holder.clear()
@@ -145,14 +184,22 @@ class Writer(cloudpickle.Pickler):
 
     def _write_block(self, lead: int, data: memoryview) -> int:
         if lead + len(data) >= _LARGE_BYTES:
-            self._file.write(bytes(-self._file.size % _PAGE))
+            self._start_page()
         start = self._file.size
-        self._file.write(bytes(lead))
+        if lead:
+            self._file.write(bytes(lead))
         self._file.write(data)
         return start
 
+    def _start_page(self) -> None:
+        self._file.cut()
+        self._file.write(bytes(-self._file.size % _PAGE))
+        self._file.cut()
+
     def reducer_override(self, item: Any) -> Any:
         self._latest = item
+        if plain := tensors.reduce_plain(item, self._ledger):
+            return plain
         if (index := self._original_index.get(id(item))) is not None:
             return _original, (index,)
         if shared := arrays.lazily_copied(item):
@@ -166,7 +213,11 @@ class Writer(cloudpickle.Pickler):
             or tensors.reduce_with_gradient(item, of_parameters=self.sends_parameter_gradients)
             or compiled.reduce(item)
             or helpers.reduce(item, self._shares_files)
-            or (type(item) not in self.dispatch_table and reducers.reduce_shared_attributes(item))
+            or (
+                self.keeps_shared_attributes
+                and type(item) not in self.dispatch_table
+                and reducers.reduce_shared_attributes(item)
+            )
             or self._reduce_by_cloudpickle(item)
         )
 
@@ -233,12 +284,11 @@ def _allocate(size: int, is_storage: bool) -> tuple[Any, Any]:
     return tensors.allocate_storage(size) if is_storage else (bytearray(size),) * 2
 
 
-def load_mapped(descriptor: int, context: Context) -> Iterator[tuple[str, Any]]:
-    """Load each name and value, leaving large blocks in the file.
+def load_mapped(mapping: mmap.mmap, context: Context) -> Iterator[tuple[str, Any]]:
+    """Load each name and value, leaving large blocks in a private mapping.
 
     A node's ranks share those until one of them writes to a page.
     """
-    mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
     whole = memoryview(mapping)
 
     def fetch(start: int, size: int, is_storage: bool) -> Any:
@@ -256,8 +306,12 @@ def load(file: io.BufferedIOBase, context: Context) -> Iterator[tuple[str, Any]]
 
     def fetch(start: int, size: int, is_storage: bool) -> Any:
         owner, target = _allocate(size, is_storage)
-        file.seek(start)
-        file.readinto(target)
+        if size > all_cores.PIECE_BYTES and not isinstance(file, io.BytesIO):
+            places = list(zip(all_cores.split(memoryview(target)), itertools.count(start, all_cores.PIECE_BYTES)))
+            all_cores.map_over(lambda place: os.preadv(file.fileno(), place[:1], place[1]), places)
+        else:
+            file.seek(start)
+            file.readinto(target)
         return owner
 
     return _unpickle(file, fetch, context)

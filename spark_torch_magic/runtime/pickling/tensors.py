@@ -13,6 +13,26 @@ from . import memory
 from .context import loading
 
 
+def reduce_plain(item: Any, ledger: memory.Ledger) -> tuple[Any, ...] | None:
+    """The short way for a CPU tensor with nothing attached, or its storage, since there may be a million."""
+    torch, kind = sys.modules.get("torch"), type(item)
+    if kind is getattr(torch, "UntypedStorage", None):
+        return reduce_storage(item, ledger)
+    if kind is not getattr(torch, "Tensor", None) or not item.is_cpu or item.requires_grad or item.__dict__:
+        return None
+    if item.layout is not sys.modules["torch"].strided or item.is_quantized or item.is_nested or item.grad is not None:
+        return None
+    if item.is_conj() or item.is_neg() or getattr(item, "has_names", bool)() or item._is_zerotensor():
+        return None
+    return _view, (item.untyped_storage(), item.dtype, item.storage_offset(), tuple(item.shape), item.stride())
+
+
+def _view(storage: Any, dtype: Any, offset: int, shape: tuple[int, ...], stride: tuple[int, ...]) -> Any:
+    return (
+        sys.modules["torch"].empty(0, dtype=dtype, device="cpu").set_(storage._untyped_storage, offset, shape, stride)
+    )
+
+
 def reduce_storage(item: Any, ledger: memory.Ledger) -> tuple[Any, ...] | None:
     """Return how to rebuild a storage that has data, or None for anything else."""
     if type(item).__module__ != "torch.storage":

@@ -7,6 +7,7 @@ folder, which reaches the other side before the message does.
 from __future__ import annotations
 
 import enum
+import signal
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -35,7 +36,7 @@ class Limits:
 class Task:
     """What every rank runs: a cell, a function or a file. Not to be confused with Spark's tasks, which are nodes."""
 
-    kind: Literal["cell", "function", "file"]
+    kind: Literal["cell", "function", "file", "post-mortem"]
     title: str
     script: str
     path: str = ""  # Of a file; other scripts are written to the gang's folder.
@@ -52,6 +53,14 @@ class Task:
     shares_files: bool = False  # The ranks are on the kernel's machine.
     checkpoints: tuple[str, int, int] | None = None  # The folder, how many it keeps, and its inode.
     watched_env: tuple[str, ...] = ()  # Variables whose values on the ranks the kernel wants to compare with its own.
+    open_runs: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)  # Of MLflow and W&B.
+    is_checked: bool = False
+    is_profiled: bool = False
+    may_pause: bool = False  # Its code has a breakpoint or asks for input, and somebody could answer.
+    # For kept ranks, what has changed in the notebook since they started.
+    search_path: tuple[str, ...] = ()
+    cwd: str = ""
+    brings_files: bool = False  # `--files` was given again.
 
 
 @dataclass(frozen=True)
@@ -68,6 +77,7 @@ class Phase(enum.Enum):
     """What a job is doing, in finer steps than its status. `view.formatting` has the words for each."""
 
     WAITING_FOR_ANOTHER_JOB = enum.auto()
+    QUEUED = enum.auto()
     STARTING = enum.auto()
     STARTING_SPARK = enum.auto()
     WAITING_FOR_SLOTS = enum.auto()
@@ -76,6 +86,8 @@ class Phase(enum.Enum):
     RUNNING = enum.auto()
     STOPPING = enum.auto()
     CANCELLING = enum.auto()
+    FINISHING = enum.auto()
+    REPAIRING = enum.auto()
     FETCHING_RESULTS = enum.auto()
     ENDED = enum.auto()
 
@@ -114,7 +126,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Run:
-    """Run a task on every rank, after those sent before it. Towards an agent, its payload's descriptor follows."""
+    """Run a task on every rank, after those sent before it. Towards an agent, its payload's descriptors follow."""
 
     id: int
     task: Task
@@ -157,7 +169,15 @@ class Reply:
     value: Any = None
 
 
-Command = Run | Close | Stop | KernelGone | DumpStacks | Reply
+@dataclass(frozen=True)
+class Control:
+    """A command about the task that the ranks are on, which the agent passes to each. `control.py` has the kinds."""
+
+    task: int
+
+
+Immediate = Stop | DumpStacks | Reply | Control  # Sent at once, and not behind the tasks.
+Command = Run | Close | KernelGone | Immediate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,6 +203,14 @@ class Loaded(Event):
 
     rank: int
     rows: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Transferred(Event):
+    """The bytes of a task's large variables and files that were sent, and that hosts had already."""
+
+    sent: int
+    reused: int
 
 
 @dataclass(frozen=True)
@@ -321,6 +349,11 @@ class Exited(Event):
     code: int  # Negative for a signal.
     after_stop: bool
     crash_dump: str = ""
+
+    @property
+    def stop_delay(self) -> float:
+        """gloo aborts a rank for a peer's wrong size, so the peers then get time to say where they were."""
+        return 1.0 if self.code == -signal.SIGABRT else 0.0
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from ..protocol.plan import Plan
 from .frame_spec import FrameSpec
-from .messages import Run
+from .messages import Run, file_name
 
 # Each task's inputs, under `messages.file_name`.
 PAYLOAD_INPUT = "payload.bin"
@@ -14,6 +14,11 @@ FILES_INPUT = "files.tar"
 # Folders in that archive.
 MODULES_FOLDER = "modules"
 WORK_FOLDER = "work"
+
+
+def piece_path(task: int, name: str = "") -> str:
+    """Where a Spark task has a piece of those inputs, or with no name their folder."""
+    return file_name(task, f"pieces/{name}")
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,8 @@ class Orders:
     # A Connect server does not cancel the job of a client that died, so tasks must notice themselves.
     watch_kernel: bool
     data_specs: tuple[FrameSpec, ...]
+    session_token: str  # Names its part of the executors' caches.
+    max_cache_bytes: int
     is_logged: bool
     has_thread_setting: bool  # The user set spark.executorEnv.OMP_NUM_THREADS.
 
@@ -101,3 +108,29 @@ class WantInputs:
 @dataclass(frozen=True)
 class InputsSent:
     """The files that a Spark task asked for have arrived."""
+
+
+@dataclass(frozen=True)
+class WantPieces:
+    """A Spark task lacks these pieces of a task's files."""
+
+    task: int
+    machine: str
+    names: tuple[str, ...] = field(repr=False)
+    has_looked_nearby: bool
+
+
+@dataclass(frozen=True)
+class PiecesSent:
+    """They have arrived, or else another Spark task on that machine has them in this folder."""
+
+    nearby: str = ""
+
+
+@dataclass(frozen=True)
+class HasPieces:
+    """A Spark task has all the pieces of a task's files, in this folder."""
+
+    task: int
+    machine: str
+    folder: str

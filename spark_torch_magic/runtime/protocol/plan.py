@@ -23,6 +23,7 @@ class Plan:
     restarts: int = 0
     gpu_resource: str = "gpu"
     launcher: str = "builtin"
+    is_barrier: bool = True  # Spark refuses barrier stages under dynamic allocation.
     shares_files: bool = False  # Every node is on the kernel's machine.
 
     @property

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+import os
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,12 +17,19 @@ class RunningTask:
     """What lasts for one task only."""
 
     id: int = 0
-    payload: int | None = None  # A descriptor. A saved script's payload is a file beside it.
+    payload: list[int] = field(default_factory=list)  # Descriptors. A saved script's payload is a file beside it.
     shares_files: bool = False
+    stays: bool = False  # The rank is kept for further tasks.
     manifest: Manifest = field(default_factory=Manifest)
+    counters: defaultdict[str, Iterator[int]] = field(default_factory=lambda: defaultdict(itertools.count))
+
+    def close_payload(self) -> None:
+        while self.payload:
+            os.close(self.payload.pop())
 
 
 task = RunningTask()
 device: str | None = None
+originals: list[Any] = []  # The notebook's classes and functions from every task, by the kernel's numbers.
 shards: dict[str, Any] = {}
 search_path: list[str] = []  # `sys.path` before any of the user's code.

@@ -10,6 +10,7 @@ from typing import Any
 from ..protocol.messages import Task
 from ..system import stacks
 from . import display
+from .patches import python_prompts
 
 # In a generated script, the line before the user's code.
 BODY_MARK = "# ---- the cell ----\n"
@@ -19,6 +20,7 @@ FUTURE_FLAGS = {name: getattr(__future__, name).compiler_flag for name in ("anno
 # Where a function task keeps its call and its value.
 CALL_NAME = "__call_to_make__"
 RESULT_NAME = "__result__"
+_TRAILING = "__trailing__"
 
 
 def run(task: Task, path: str, namespace: dict[str, Any], on_start: Callable[[], None]) -> None:
@@ -42,16 +44,19 @@ def _run_cell(task: Task, namespace: dict[str, Any], on_start: Callable[[], None
     flags = prologue.co_flags & sum(FUTURE_FLAGS.values())
     stacks.register_source(task.title, body, task.title)
     tree = ast.parse(body, task.title)
-    trailing = None
     if tree.body and isinstance(last := tree.body[-1], ast.Expr) and not _is_silenced(last, body):
-        trailing = compile(ast.Expression(last.value), task.title, "eval", flags, dont_inherit=True)
-        tree.body.pop()
+        # Not evaluated apart, since a debugger could then not step to it.
+        keeping = ast.Assign([ast.copy_location(ast.Name(_TRAILING, ast.Store()), last)], last.value)
+        tree.body[-1] = ast.copy_location(keeping, last)
     statements = compile(tree, task.title, "exec", flags, dont_inherit=True)
 
     exec(prologue, namespace)
     on_start()
-    exec(statements, namespace)
-    if trailing is not None and (value := eval(trailing, namespace)) is not None:
+    try:
+        exec(statements, namespace)
+    finally:
+        python_prompts.stop_tracing()
+    if (value := namespace.pop(_TRAILING, None)) is not None:
         display.display(value)
 
 

@@ -13,6 +13,7 @@ from ..protocol.messages import Raised
 from ..system import log, stacks
 from ..system.stacks import StackFrame
 from . import current, tensorflow_workers
+from .debugging import shapes
 
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Connection was likely closed|remote process exited"
@@ -30,21 +31,25 @@ _FRAMES_AT_EACH_END = 30
 def describe(error: BaseException, rank: int) -> Raised:
     pickled = b""
     with log.ignoring(pickle.PicklingError, payload.TooLarge, doing="pickling an exception"):
-        context = payload.Context(originals=current.task.manifest.originals)
+        context = payload.Context(originals=current.originals)
         pickled = payload.dumps(error, context, _MOST_PICKLED_BYTES)
     summary = _summary(error)
     text = _format_chain(error, _MOST_CHAINED)
     if tensorflow_workers.is_keras_3_failure(summary, [frame.filename for frame in _frames(error)]):
         summary, text = (f"{each}\n\n{tensorflow_workers.KERAS_3_ADVICE}" for each in (summary, text))
-    from_a_collective = isinstance(error, RuntimeError) or type(error).__module__.startswith("tensorflow")
     return Raised(
         rank=rank,
         summary=summary,
         traceback=text,
         where=stacks.locate(_frames(error), stacks.cell_labels),
         pickled=pickled,
-        lost_peer=from_a_collective and bool(_LOST_PEER.search(summary[:2000])),
+        lost_peer=is_about_a_lost_peer(error),
     )
+
+
+def is_about_a_lost_peer(error: BaseException) -> bool:
+    from_a_collective = isinstance(error, RuntimeError) or type(error).__module__.startswith("tensorflow")
+    return from_a_collective and bool(_LOST_PEER.search(_summary(error)[:2000]))
 
 
 def _summary(error: BaseException) -> str:
@@ -71,16 +76,30 @@ def _format_chain(error: BaseException, depth: int) -> str:
     elif depth and error.__context__ is not None and not error.__suppress_context__:
         parts.append(_format_chain(error.__context__, depth - 1))
         parts.append("During handling of the above exception, another exception occurred:")
-    shown = []
+    shown, last_of_users = [], None
     for frame, repeats in itertools.groupby(_frames(error)):
         more = len(list(repeats)) - 1
         shown.append(_format_frame(frame) + (f"\n[the same frame {more} more times]" if more else ""))
+        if frame.is_users:
+            last_of_users = len(shown) - 1
+    if last_of_users is not None and not is_about_a_lost_peer(error):
+        shown[last_of_users] += _tensors_at(error)
     if (skipped := len(shown) - 2 * _FRAMES_AT_EACH_END) > 0:
         shown[_FRAMES_AT_EACH_END:-_FRAMES_AT_EACH_END] = [f"[{skipped} more frames]"]
     parts += [*shown, _summary(error)]
     if depth and type(error).__name__.endswith("ExceptionGroup"):
         parts += [_format_chain(member, 0) for member in getattr(error, "exceptions", ())[:_MOST_CHAINED]]
     return "\n\n".join(parts)
+
+
+def _tensors_at(error: BaseException) -> str:
+    """List the tensors that the innermost line of the user's code names."""
+    entries = [
+        each for each in traceback.walk_tb(error.__traceback__) if stacks.is_users_file(each[0].f_code.co_filename)
+    ]
+    with log.ignoring(Exception, doing="describing a line's tensors"):  # The error itself matters more.
+        return "".join(f"\n{'':10}{line}" for line in shapes.on_line(*entries[-1]))
+    return ""
 
 
 def _format_frame(frame: StackFrame) -> str:

@@ -14,17 +14,28 @@ from ..system.process_settings import SETTINGS
 from . import uplink
 from .patches.applying import when_imported
 
+_followed = Manifest()
+
 
 def follow_notebook(manifest: Manifest) -> None:
-    """Apply each setting now, or as soon as its library is imported."""
-    for name, pickled in manifest.settings.items():
-        write = functools.partial(_write_setting, name, pickled)
-        when_imported(SETTINGS[name].module, write, otherwise=f"set {name} in the cell, as it did not follow")
+    """Apply each setting now, or as soon as its library is imported.
+
+    A kept rank takes only what has changed in the notebook since its last task, so that its own changes last.
+    """
+    global _followed
+    before, _followed = _followed, manifest
+    reverted = {name: pickle.dumps(SETTINGS[name].default) for name in before.settings}
+    for name, pickled in (reverted | manifest.settings).items():
+        if pickled != before.settings.get(name):
+            write = functools.partial(_write_setting, name, pickled)
+            when_imported(SETTINGS[name].module, write, otherwise=f"set {name} in the cell, as it did not follow")
     for spec in manifest.loggers:
-        reporting.write_logger(spec, uplink.notify)
-        if spec.module:
-            when_imported(spec.module, functools.partial(_write_logger_again, spec), otherwise="")
-    reporting.write_warning_filters(manifest.warning_filters)
+        if spec not in before.loggers:
+            reporting.write_logger(spec, uplink.notify)
+            if spec.module:
+                when_imported(spec.module, functools.partial(_write_logger_again, spec), otherwise="")
+    if manifest.warning_filters != before.warning_filters:
+        reporting.write_warning_filters(manifest.warning_filters)
 
 
 def _write_setting(name: str, pickled: bytes, module: ModuleType) -> None:

@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from ..protocol.plan import GPU_BACKEND
+from . import current, cutting
 
 
 class StoreAddress(NamedTuple):
@@ -20,6 +21,7 @@ class StoreAddress(NamedTuple):
 
 # If a DDP model is a gloo group's last owner, freeing it joins a thread that needs the GIL: a deadlock.
 kept_alive: list[Any] = []
+_side_group: Any = None  # Only the newest, or a kept rank would gain threads with each `--out`.
 made_for_cell: Any = None
 nccl_takes_cpu_tensors = False
 store_address: StoreAddress | None = None
@@ -39,7 +41,8 @@ def connect_to_store(address: StoreAddress, prefix: str, timeout: timedelta) -> 
     """Return a part of the agent's store. It works even after the user's groups are destroyed."""
     import torch.distributed as dist
 
-    return dist.PrefixStore(prefix, dist.TCPStore(address.host, address.port, timeout=timeout))
+    with cutting.meeting(at_store=True):
+        return dist.PrefixStore(prefix, dist.TCPStore(address.host, address.port, timeout=timeout))
 
 
 def make_default(backend: str) -> None:
@@ -49,9 +52,23 @@ def make_default(backend: str) -> None:
 
     # Users' code and libraries compare `get_backend()` with "nccl", so our GPU groups keep that name.
     nccl_takes_cpu_tensors = backend == GPU_BACKEND
+    if current.task.stays and current.task.id > 1 and dist.is_initialized():
+        return
     if not dist.is_initialized() or made_for_cell is dist.group.WORLD:
         dist.init_process_group("nccl" if nccl_takes_cpu_tensors else backend)
     treat_default_as_ours()
+    if current.task.stays:
+        connect_gpus()
+
+
+def connect_gpus() -> None:
+    """Make NCCL's communicators now. Otherwise a first collective does, and no abort can free a rank from that."""
+    import torch
+
+    for group in cutting.live_groups():
+        if not set(cutting.backends_of(group)).isdisjoint(cutting.nccl_backends()):
+            torch.distributed.all_reduce(probe := torch.zeros(1, device="cuda"), group=group)
+            probe.item()
 
 
 def treat_default_as_ours() -> None:
@@ -64,7 +81,8 @@ def treat_default_as_ours() -> None:
 
 def side_group(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
     """Make a CPU group that works whatever the user's code did to its own."""
+    global _side_group
     import torch.distributed as dist
 
-    kept_alive.append(group := dist.ProcessGroupGloo(store, rank, size, timeout))
-    return group
+    _side_group = dist.ProcessGroupGloo(store, rank, size, timeout)
+    return _side_group

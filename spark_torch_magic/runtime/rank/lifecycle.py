@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import faulthandler
+import gc
 import io
 import os
 import pickle
@@ -13,10 +15,32 @@ import warnings
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from ..protocol.messages import Imported, Launch, RankSpec, Run, Started, file_name
+from ..protocol.control import AskPosition, Halt, Recover
+from ..protocol.messages import Control, Imported, Launch, Raised, RankSpec, Returned, Run, Started, file_name
+from ..protocol.observations import WHOLE_JOB, Sample
 from ..system import environment, imports, log, preload, process_settings, processes, wire
-from . import current, display, execution, exiting, failure, following, patches, tensorflow_workers, uplink
+from . import (
+    current,
+    cutting,
+    display,
+    execution,
+    exiting,
+    failure,
+    following,
+    groups,
+    patches,
+    recovery,
+    replicas,
+    tensorflow_workers,
+    uplink,
+    wrappers,
+)
+from .brake import Brake
+from .holdings import NameWatch
+from .patches import mlflow_run, python_prompts, torch_optimizers, torch_timeouts, wandb_run
 from .results import collect
+from .watching.sampler import Sampler
+from .watching.task_watch import TaskWatch
 
 # Ignored by default, so it cannot kill a rank that has not registered its handler yet.
 DUMP_SIGNAL = signal.SIGURG
@@ -55,6 +79,11 @@ class _Rank:
         self._pid = os.getpid()
         self._line = uplink.current = uplink.Uplink(channel, spec.rank, launch.folder)
         self._namespace: dict[str, Any] | None = None
+        self._brake = Brake(spec.rank, guards_steps=False)
+        self._error: BaseException | None = None  # That of the last task, with its frames.
+        self._watch: TaskWatch | None = None
+        self._sampler: Sampler | None = None
+        self._line.on_control = self._on_control
         log.hold(f"rank {spec.rank}")
         log.forget_held()  # The agent's.
         if launch.is_logged:
@@ -63,8 +92,12 @@ class _Rank:
     def live(self) -> NoReturn:
         loaded_before = len(sys.modules)
         while (assignment := self._line.next_task()) is not None:
+            if isinstance(assignment, Recover):
+                self._line.send(recovery.recover(assignment, self._spec.rank, self._namespace or {}))
+            if isinstance(assignment, Control):
+                continue
             run, payload = assignment
-            current.task = current.RunningTask(run.id, payload, run.task.shares_files)
+            current.task = current.RunningTask(run.id, payload, run.task.shares_files, stays=not run.then_close)
             code = self._perform(run)
             if run.then_close:
                 break
@@ -77,62 +110,126 @@ class _Rank:
         log.debug(f"leaving with code {code}")
         exiting.leave(code)
 
+    def _on_control(self, control: Control) -> bool:
+        match control:
+            case AskPosition(why=why):
+                self._brake.why = why or self._brake.why
+                self._line.post(self._brake.position())
+            case Halt():
+                self._brake.halt(control)
+            case Sample(_, number, seconds) if self._sampler:
+                self._sampler.add(number, seconds)
+            case _:
+                return False
+        return True
+
     def _perform(self, run: Run) -> int:
         """Run one task and report how it ended. Returns the exit code that a script would have had."""
-        line = self._line
         log.debug(f"task {run.id} begins")
+        brake = self._brake = Brake(self._spec.rank, guards_steps=not run.then_close)
+        names, code = NameWatch(), 0
+        if self._error is not None and run.task.kind != "post-mortem":
+            self._error = None
+            gc.collect()  # Its frames may hold a step's activations, on a GPU that has just run out of memory.
+        ending: Returned | Raised
         try:
             namespace = self._namespace = self._namespace or self._set_up()
-            self._run_script(run, namespace)
+            brake.run("code", lambda: self._run_script(run, namespace, names))
             if os.getpid() != self._pid:
                 exiting.leave(0)  # The script forked, and the child ran to its end.
-            if run.then_close:
-                exiting.join_threads()
-            exiting.finish_queued_work()
-            line.wait_for_gpu_values()
-            display.show_open_figures()
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # The user's "error" filter is for their own code.
-                returned = collect.collect(run, namespace, line)
-            if run.then_close:
-                tensorflow_workers.finish_together()
-            patches.report_missed()
-            line.send(returned)
+            ending = self._hand_back(run, namespace)
         except BaseException as error:
             code = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
             if os.getpid() != self._pid:
                 if not isinstance(error, SystemExit):
                     sys.excepthook(type(error), error, error.__traceback__)
                 exiting.leave(code)
-            raised = failure.describe(error, self._spec.rank)
-            line.wait_for_gpu_values()
-            patches.report_missed()
-            line.send(raised)
-            if not raised.lost_peer:
-                os.write(2, f"{raised.summary}\n".encode(errors="replace"))
-            return code
-        return 0
+            ending = dataclasses.replace(failure.describe(error, self._spec.rank), after_stop=brake.has_caused(error))
+            self._error = self._error or error
+            self._line.wait_for_gpu_values()
+        brake.end()
+        if self._watch:
+            self._watch.end()
+        patches.report_missed()
+        if not run.then_close:
+            self._line.post(names.end(self._spec.rank, self._namespace or {}))
+        if brake.why or not run.then_close:
+            self._line.post(brake.position())
+        self._line.send(ending)
+        if isinstance(ending, Raised) and not (ending.lost_peer or ending.after_stop):
+            os.write(2, f"{ending.summary}\n".encode(errors="replace"))
+        if isinstance(ending, Raised) and run.then_close and self._error and not ending.after_stop:
+            from .debugging import copying
 
-    def _run_script(self, run: Run, namespace: dict[str, Any]) -> None:
+            copying.offer(self._error, self._namespace or {}, self._line)
+        return code
+
+    def _hand_back(self, run: Run, namespace: dict[str, Any]) -> Returned:
+        """Wait for what the user's code has started, and write the values that are wanted."""
+        brake, line, written = self._brake, self._line, list[Returned]()
+        if run.then_close and not brake.was_halted:
+            exiting.join_threads()
+        brake.run("queued work", exiting.finish_queued_work)
+        line.wait_for_gpu_values()
+        display.show_open_figures()
+        if brake.was_halted:
+            wrappers.reset_sharded()
+            if run.then_close:  # Kept ranks do this as they recover.
+                line.send(replicas.survey(line.rank, namespace))
+        elif self._watch:
+            self._watch.succeed({name: namespace.get(name) for name in run.task.out})
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The user's "error" filter is for their own code.
+            brake.run("results", lambda: written.append(collect.collect(run, namespace, line)))
+        if run.then_close:
+            tensorflow_workers.finish_together()
+        return written[0]
+
+    def _run_script(self, run: Run, namespace: dict[str, Any], names: NameWatch) -> None:
         task, path = run.task, script_path(self._launch.folder, run)
         namespace["__file__"] = path
         sys.argv = [path, *task.args, *self._write_config(run)]
         imports.add_own_modules(task.module_files, os.path.dirname(os.path.realpath(path)) if task.path else None)
+        sys.path += [entry for entry in task.search_path if entry not in sys.path]
+        if task.cwd:
+            os.chdir(task.cwd)
         process_settings.write_limits(task.limits)
+        if not run.then_close and cutting.live_groups():
+            groups.treat_default_as_ours()  # So that code which makes its own can run again.
+        mlflow_run.join(task.open_runs.get("mlflow"))
+        wandb_run.join(task.open_runs.get("wandb"))
+        is_checked = task.is_checked and int(self._spec.env["WORLD_SIZE"]) > 1 and "TF_CONFIG" not in self._spec.env
+        self._watch = TaskWatch(self._line) if is_checked else None
+        sampler = self._sampler = Sampler(self._line, on_gpu=self._spec.device != "cpu")
+        if self._watch or not run.then_close or (task.kind != "function" and (task.out or task.gather)):
+            torch_optimizers.install()
+            torch_optimizers.listeners[:] = filter(None, [self._brake, self._watch])
 
         def on_start() -> None:
             if task.kind != "cell":  # A cell's script has its seed, so that it holds once saved too.
                 following.seed(task.seed)
+            if not run.then_close:
+                names.begin(namespace)
             self._line.send(Started(self._spec.rank, environment.digests(task.watched_env)))
+            if task.is_profiled:
+                sampler.add(WHOLE_JOB)
 
+        torch_timeouts.lengthen_all() if task.may_pause else torch_timeouts.restore_all()
         try:
-            execution.run(task, path, namespace, on_start)
+            if task.kind == "post-mortem":
+                from .debugging import rank_pdb
+
+                on_start()
+                rank_pdb.post_mortem(self._line, self._error)
+            else:
+                execution.run(task, path, namespace, on_start)
         except SystemExit as request:
             if request.code not in (None, 0):
                 raise
         finally:
-            if current.task.payload is not None:  # A file has no variables to load.
-                os.close(current.task.payload)
+            sampler.end()
+            python_prompts.stop_tracing()
+            current.task.close_payload()  # A file has no variables to load.
 
     def _set_up(self) -> dict[str, Any]:
         """Make this process look like a script's, and return the globals of its `__main__`."""
@@ -145,7 +242,7 @@ class _Rank:
             vars(sys).update({name: stream, f"__{name}__": stream})
         # faulthandler needs no GIL, so it can say where a rank is even when native code holds that.
         dump = os.open(dump_path(launch.folder, spec.rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        faulthandler.enable(dump, all_threads=False)
+        faulthandler.enable(dump)
         faulthandler.register(DUMP_SIGNAL, dump, all_threads=False)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -16,8 +16,10 @@ from typing import Any
 
 from ..system import devices
 from . import cuda, current, groups, tensorflow_workers, uplink
+from .watching.task_watch import checks_that_are_off
 
 MARK = "machine: "
+CHECKS_MARK = "checks off: "
 SHARED_PACKAGES = ("torch", "tensorflow", "numpy", "pandas", "pyarrow")
 _SHARED_MEMORY = "/dev/shm"
 
@@ -71,6 +73,7 @@ def examine(framework: str, backend: str) -> float:
     import torch
 
     device = torch.device(current.device or "cpu")
+    print(CHECKS_MARK + "; ".join(checks_that_are_off(on_gpu=device.type == "cuda")))
     if device.type == "cuda":
         cuda.select(device, is_required=True)
     groups.make_default("gloo" if backend == "none" else backend)

@@ -9,8 +9,9 @@ import warnings
 from typing import Any
 
 from ..pickling import payload
-from ..pickling.manifest import MANIFEST
-from ..system import imports, stacks
+from ..pickling.manifest import MANIFEST, SHARED
+from ..protocol.orders import piece_path
+from ..system import imports, pieced_files, stacks
 from . import cuda, current, exiting, following, groups, notebook_objects, patches, tensorflow_workers, uplink
 from .patches import python_multiprocessing
 
@@ -22,18 +23,34 @@ shards = current.shards
 def restore_variables(namespace: dict[str, Any], device: str = "cpu") -> None:
     """Load the task's payload into the script's globals."""
     task = current.task
-    descriptor, task.payload = task.payload, None
-    if descriptor is None:
-        descriptor = os.open(os.path.join(os.path.dirname(namespace["__file__"]), PAYLOAD_FILE), os.O_RDONLY)
+    task.payload = task.payload or [
+        os.open(os.path.join(os.path.dirname(namespace["__file__"]), PAYLOAD_FILE), os.O_RDONLY)
+    ]
+    folder = os.path.join(uplink.current.folder, piece_path(task.id)) if uplink.current else ""
+    try:
+        mapping = pieced_files.map_whole(task.payload, folder)
+    finally:
+        task.close_payload()
     context = payload.Context(namespace, device=current.device or device, notify=uplink.notify)
-    for name, value in payload.load_mapped(descriptor, context):
+    before, loaded = namespace.copy(), {}
+    for name, value in payload.load_mapped(mapping, context):
         if name == MANIFEST:
             task.manifest = value
-        else:
-            namespace[name] = value
-    os.close(descriptor)
+        elif name != SHARED:
+            namespace[name] = loaded[name] = value
 
     manifest = task.manifest
+    for owner, holders in notebook_objects.left_behind(before, loaded).items():
+        uplink.notify(
+            f"The notebook's `{owner}` has replaced the ranks' own, and the old one is still held by their "
+            f"`{'`, `'.join(holders)}`. Make that again, or it will not train the new one."
+        )
+    notebook_objects.share_new_values(before, loaded, manifest.changed_in_place)
+    for name, edits in manifest.edits.items():
+        notebook_objects.edit(name, edits)
+    for number, original in zip(manifest.numbers, manifest.originals, strict=True):
+        current.originals += [None] * (number + 1 - len(current.originals))
+        current.originals[number] = original
     for name in manifest.submodules:
         importlib.import_module(name)
     for original, name in zip(manifest.originals, manifest.qualified_names, strict=True):
@@ -48,7 +65,7 @@ def restore_variables(namespace: dict[str, Any], device: str = "cpu") -> None:
     # With this, multiprocessing does not run the script again in the workers that it spawns.
     namespace["__spec__"] = importlib.machinery.ModuleSpec("__main__", None)
     python_multiprocessing.install(namespace)
-    notebook_objects.adopt(list(namespace.values()), int(os.environ.get("WORLD_SIZE", 1)))
+    notebook_objects.adopt(loaded.values(), int(os.environ.get("WORLD_SIZE", 1)))
 
 
 def follow_notebook(namespace: dict[str, Any], seed: int | None = None) -> None:
@@ -65,6 +82,11 @@ def _rank_numbers() -> dict[str, int]:
     return {name: int(os.environ.get(name.upper(), default)) for name, default in alone.items()}
 
 
+def _bind_once(namespace: dict[str, Any], /, **values: object) -> None:
+    """Bind names, unless an earlier cell on this rank has, or has changed them since."""
+    namespace.update({name: value for name, value in values.items() if name not in namespace})
+
+
 def enter_cell(namespace: dict[str, Any], *, gpu: bool, backend: str, seed: int | None = None) -> None:
     """Bind the notebook's variables and the rank's own names, and make the process group."""
     import torch
@@ -73,7 +95,7 @@ def enter_cell(namespace: dict[str, Any], *, gpu: bool, backend: str, seed: int 
     device = torch.device(current.device or _set_up_saved_script(numbers["local_rank"], gpu, backend))
     if gpu:
         cuda.select(device, is_required="nccl" in backend)
-    namespace.update(numbers, device=device, **shards)
+    _bind_once(namespace, **numbers, device=device, **shards)
     restore_variables(namespace, str(device))
     if backend != "none":
         groups.make_default(backend)
@@ -97,8 +119,8 @@ def enter_tensorflow_cell(
     """Like `enter_cell`. The strategy comes first, so that models from the notebook are mirrored as they load."""
     if current.device is None:
         patches.install(on_gpu=gpu, shares_gpu=False, folder=None)
-    namespace.update(_rank_numbers(), device="/GPU:0" if gpu else "/CPU:0", **shards)
-    if make_strategy:
+    _bind_once(namespace, **_rank_numbers(), device="/GPU:0" if gpu else "/CPU:0", **shards)
+    if make_strategy and "strategy" not in namespace:
         namespace["strategy"] = tensorflow_workers.enter_strategy()
     restore_variables(namespace)
     follow_notebook(namespace, seed)

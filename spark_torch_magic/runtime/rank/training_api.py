@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import numbers
 import os
 import sys
@@ -18,9 +17,6 @@ from . import current, uplink
 from .gpu_values import GpuValue
 
 _RESERVED = frozenset({"rank", "time"})
-_automatic_steps = itertools.count()
-_saves = itertools.count()
-_loads = itertools.count()
 
 
 def report(step: Any = None, **values: Any) -> None:
@@ -39,7 +35,7 @@ def report(step: Any = None, **values: Any) -> None:
     if not _RESERVED.isdisjoint(values):
         raise ValueError("A metric cannot be called `rank` or `time`: job.metrics has those columns. Rename it.")
     if step is None:
-        step = next(_automatic_steps)
+        step = next(current.task.counters["reports"])
     elif isinstance(step, dict):
         raise TypeError("report() takes its values as keywords. For a dict, write report(**values).")
     elif type(step) is not int or abs(step) > 1 << 53:
@@ -84,7 +80,7 @@ def save_checkpoint(obj: object) -> None:
     line = _line("save_checkpoint")
     if line.rank != 0:
         return
-    name = file_name(current.task.id, f"checkpoint-{next(_saves)}.pt")
+    name = file_name(current.task.id, f"checkpoint-{next(current.task.counters['saves'])}.pt")
     path = os.path.join(line.folder, name)
 
     def write() -> None:
@@ -107,7 +103,7 @@ def load_checkpoint() -> Any:
     import torch
 
     line = _line("load_checkpoint")
-    request = LoadCheckpoint(next(_loads))
+    request = LoadCheckpoint(next(current.task.counters["loads"]))
     for is_last_try in (False, True):
         if not (name := line.ask(request).file):
             break

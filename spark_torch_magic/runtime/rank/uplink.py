@@ -9,9 +9,10 @@ import pickle
 import queue
 import threading
 from collections import deque
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 
-from ..protocol.messages import Close, Event, Metric, Notice, Reply, Request, Run, file_name
+from ..protocol.messages import Close, Control, Event, Metric, Notice, Reply, Request, Run, file_name
 from ..system import wire
 from . import gpu_values
 
@@ -40,14 +41,16 @@ class Uplink:
         self._outbox: queue.SimpleQueue[tuple[Event, queue.SimpleQueue[None]]] = queue.SimpleQueue()
         self._requests = itertools.count()
         self._waiting: dict[int, queue.SimpleQueue[Reply]] = {}
-        self._tasks: queue.SimpleQueue[tuple[int, int] | None] = queue.SimpleQueue()
+        self._tasks: queue.SimpleQueue[tuple[int, list[int]] | Control | None] = queue.SimpleQueue()
+        # Gets each `Control` on the reading thread, and returns whether it has dealt with it.
+        self.on_control: Callable[[Control], bool] = lambda _: False
         threading.Thread(target=self._write, name="uplink", daemon=True).start()
         threading.Thread(target=self._read, name="uplink commands", daemon=True).start()
 
-    def next_task(self) -> tuple[Run, int] | None:
-        """Wait for a task and its payload's descriptor. None means that the gang closes."""
-        if (assigned := self._tasks.get()) is None:
-            return None
+    def next_task(self) -> tuple[Run, list[int]] | Control | None:
+        """Wait for a task and its payload's descriptors, or for a command. None means that the gang closes."""
+        if not isinstance(assigned := self._tasks.get(), tuple):
+            return assigned
         with open(run_path(self.folder, assigned[0]), "rb") as file:
             return pickle.load(file), assigned[1]
 
@@ -56,6 +59,10 @@ class Uplink:
         sent: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._outbox.put((event, sent))
         sent.get()
+
+    def post(self, event: Event) -> None:
+        """Send an event, in order, without waiting."""
+        self._outbox.put((event, queue.SimpleQueue()))
 
     def report(self, point: gpu_values.Point, *, from_gpu: bool) -> None:
         """Queue a point without blocking. After the first from a GPU, all take its route, which keeps them in order."""
@@ -67,12 +74,12 @@ class Uplink:
         if self._gpu_reader is not None:
             self._gpu_reader.flush()
 
-    def ask(self, request: Request) -> Reply:
-        """Wait for the kernel's reply. Raises RuntimeError if that is an error."""
+    def ask(self, request: Request, patience: float | None = None) -> Reply:
+        """Wait for the kernel's reply. Raises RuntimeError if that is an error, and queue.Empty if it is late."""
         number = next(self._requests)
         self._waiting[number] = answer = queue.SimpleQueue[Reply]()
         self.send(dataclasses.replace(request, rank=self.rank, number=number))
-        if (reply := answer.get()).error:
+        if (reply := answer.get(timeout=patience)).error:
             raise RuntimeError(reply.error)
         return reply
 
@@ -105,9 +112,11 @@ class Uplink:
                         self._waiting.pop(reply.request).put(reply)
                     case Close():
                         self._tasks.put(None)
+                    case Control() as control if not self.on_control(control):
+                        self._tasks.put(control)
                     case int(task):
-                        (payload,) = wire.receive_descriptors(self._connection)
-                        os.set_inheritable(payload, False)
+                        for descriptor in (payload := wire.receive_descriptors(self._connection)):
+                            os.set_inheritable(descriptor, False)
                         self._tasks.put((task, payload))
         except (EOFError, OSError):
             os._exit(1)

@@ -12,6 +12,8 @@ from ..link.channel import Channel
 from ..owner.agent_client import AgentLine
 from ..protocol import messages as m
 from ..protocol.orders import Orders
+from ..protocol.prompts import FramesCopy
+from ..protocol.tracker_calls import TrackerCall
 from .peers import Stopped
 
 _TICK = 0.1
@@ -61,7 +63,7 @@ class Forwarder:
             self.command(m.KernelGone())
         self.stop()
 
-    def command(self, command: m.Command, payload: int | None = None) -> None:
+    def command(self, command: m.Command, payload: list[int] | None = None) -> None:
         # Before the lock, which is held for as long as a stuck agent does not read.
         if isinstance(command, m.Stop) and (agent := self._agent):
             agent.watchdog.expect_end(command.grace)
@@ -124,11 +126,14 @@ class Forwarder:
                 self._answer_alone(is_linked)
                 return float("inf")
         self._channel.post(event)
+        if isinstance(event, m.Returned | FramesCopy | TrackerCall) and event.file:
+            Path(self._folder, event.file).unlink(missing_ok=True)  # The channel has it open.
         if isinstance(event, m.Raised) and event.task == self._closing_task:
             self._raised.add(event.rank)
             return _ROOT_CAUSE_WAIT if event.lost_peer else 0
-        died = isinstance(event, m.Exited) and event.code and event.rank not in self._raised
-        return 0 if died or isinstance(event, m.Lost) else float("inf")
+        if isinstance(event, m.Exited) and event.code and event.rank not in self._raised:
+            return event.stop_delay
+        return 0 if isinstance(event, m.Lost) else float("inf")
 
     def _answer_alone(self, is_linked: bool) -> None:
         for (rank, number), request in self._unanswered.copy().items():

@@ -1,4 +1,4 @@
-"""The code in a Spark barrier task. It owns this node's agent, as the kernel does for a local job.
+"""The code in a gang's Spark task. It owns this node's agent, as the kernel does for a local job.
 
     kernel <== channel, over the live link or in the task's rows ==> stub <--> agent
                                                                       `--> peers
@@ -11,6 +11,7 @@ from __future__ import annotations
 import base64
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 import pickle
@@ -18,7 +19,6 @@ import queue
 import shutil
 import socket
 import threading
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,10 +29,20 @@ from ..owner import agent_client
 from ..owner.executor_pool import SharedWarmProcess
 from ..protocol import messages as m
 from ..protocol.frame_spec import DataError
-from ..protocol.orders import FILES_INPUT, PAYLOAD_INPUT, Hello, InputsSent, Orders, Roster, Routed, WantInputs
+from ..protocol.orders import (
+    PAYLOAD_INPUT,
+    Hello,
+    InputsSent,
+    Orders,
+    PiecesSent,
+    Roster,
+    Routed,
+    WantInputs,
+)
 from ..system import disk, environment, log, network
-from . import gpus, node
+from . import gpus, node, piece_cache
 from .forwarder import Forwarder
+from .intake import Intake
 from .peers import Peers, Stopped
 
 ROW_SCHEMA = "node int, number long, frame binary"
@@ -47,9 +57,10 @@ _LARGE_DELIVERY_BYTES = 64 << 20
 
 def run(pickled_orders: bytes, batches: Iterator[Any]) -> Iterator[Any]:
     import pyarrow
-    from pyspark import BarrierTaskContext
+    from pyspark import BarrierTaskContext, TaskContext
 
-    stub = Stub(pickle.loads(pickled_orders), BarrierTaskContext.get())
+    orders = pickle.loads(pickled_orders)
+    stub = Stub(orders, (BarrierTaskContext if orders.plan.is_barrier else TaskContext).get())
     with stub.resources:
         stub.work(batches)
         frames = stub.undelivered()
@@ -72,9 +83,10 @@ class Stub:
         self._context = context
         self._folder = node.scratch_folder(f"spark_torch_magic-{orders.run_id}-{self.node}")
         self._hellos: list[Hello] = []
-        self._inbox: queue.SimpleQueue[Roster | InputsSent] = queue.SimpleQueue()
+        self._later: queue.SimpleQueue[m.Run | m.Close | None] = queue.SimpleQueue()
         self._channel = Channel(self._folder, self._on_command)
         self._stopped = threading.Event()
+        self._intake = Intake(orders, self._folder, self._channel, self._stopped)
         self._peers = Peers(self.node, orders.keys, self._stopped, self._on_peer_stop)
         self._forwarder = Forwarder(self._channel, self._folder, orders, self._stopped, self._peers.stop_all)
         self._link = Dialer(orders, self.node, self._channel, self._forwarder.on_kernel_gone)
@@ -120,15 +132,16 @@ class Stub:
             self._peers.meet(hellos, orders.startup_timeout)
             devices = self._assign_gpus(hellos)
             env = node.rank_environment(orders, self._context, hellos[self.node].address, devices)
-            warm = SharedWarmProcess(env, orders.env, orders.warm_for)
+            warm = SharedWarmProcess(env, orders.env, orders.warm_for, os.path.dirname(self._folder))
             agent = agent_client.open_agent(env, orders.warm_for, warm.find, self._stopped.is_set)
             if agent is None:
                 raise Stopped
             self.resources.callback(agent.close)
             agent.claim(self._folder)  # From here on the keeper removes it, even if Spark kills this worker.
             os.mkdir(self._folder, 0o700)
-            self._fetch_inputs()
-            first = node.unpack(self._folder, orders.first)
+            if agent.is_warm:
+                self._use_cache(warm.cache_root)
+            first = self._fetch_inputs()
             written = node.WrittenFiles(orders, self._folder)
             self._load_data(batches)
             cold = agent.needs_fresh_ranks(first.task.script)
@@ -136,6 +149,8 @@ class Stub:
             store = [listener.fileno() for listener in listeners if orders.plan.framework == "torch"]
             self._forwarder.launch(agent, launch, store)
             self._hand_over(first)
+            threading.Thread(target=self._pass_on_later_tasks, name="later tasks", daemon=True).start()
+            self.resources.callback(self._later.put, None)
             # Only now, since the kernel takes this as leave to send further tasks.
             master = network.endpoint(hellos[0].address, hellos[0].store_port)
             for spec in launch.ranks:
@@ -163,9 +178,13 @@ class Stub:
             return [hello]
         if hello.route != "none":
             self._channel.post(hello)
-            roster = self._receive(_ROSTER_SILENCE)
+            roster = self._intake.receive(_ROSTER_SILENCE)
             if isinstance(roster, Roster) and roster.hellos is not None:
                 return list(roster.hellos)
+        if not self._orders.plan.is_barrier:
+            if hello.route == "none":
+                raise Stopped  # The kernel tries another route.
+            raise OSError("The link to the notebook was lost while the other tasks were waiting for slots.")
         # This takes a second, since Spark polls for the answer at that rate.
         gathered = self._context.allGather(base64.b64encode(pickle.dumps(hello)).decode())
         return [pickle.loads(base64.b64decode(each)) for each in gathered]
@@ -187,21 +206,18 @@ class Stub:
             self._channel.post(m.Notice(shared))
         return assigned[self.node]
 
-    def _fetch_inputs(self) -> None:
+    def _use_cache(self, root: str) -> None:
+        self._intake.cache_root = root
+        disk.reclaimers.append(give_way := functools.partial(piece_cache.drop_all, root))
+        self.resources.callback(disk.reclaimers.remove, give_way)
+
+    def _fetch_inputs(self) -> m.Run:
         if self._orders.inputs is None:
-            self._channel.post(WantInputs())
-            while not isinstance(message := self._receive(_LARGE_DELIVERY_SILENCE), InputsSent):
-                if message is None:
-                    raise OSError("The link to the notebook was lost while the job's variables were on their way.")
-            self._check_arrival(self._orders.first)
+            self._intake.ask(WantInputs(), InputsSent)
         for name, data in (self._orders.inputs or {}).items():
             with open(os.path.join(self._folder, name), "wb") as file:
                 file.write(data)
-
-    def _check_arrival(self, run: m.Run) -> None:
-        for name in (PAYLOAD_INPUT, FILES_INPUT):
-            if fault := self._channel.failures.get(m.file_name(run.id, name)):
-                raise OSError(fault)
+        return self._intake.complete(self._orders.first)
 
     def _load_data(self, batches: Iterator[Any]) -> None:
         if not self._orders.data_specs:
@@ -216,31 +232,31 @@ class Stub:
         ):
             raise Stopped
 
-    def _receive(self, silence: float) -> Roster | InputsSent | None:
-        start = time.monotonic()
-        while time.monotonic() - start < silence or self._channel.heard_within(silence):
-            if self._stopped.is_set():
-                raise Stopped
-            with contextlib.suppress(queue.Empty):
-                return self._inbox.get(timeout=_TICK)
-        return None
-
-    def _on_command(self, command: m.Command | Roster | InputsSent) -> None:
-        if isinstance(command, Roster | InputsSent):
-            self._inbox.put(command)
-        elif not isinstance(command, m.Run):
+    def _on_command(self, command: m.Command | Roster | InputsSent | PiecesSent) -> None:
+        if isinstance(command, Roster | InputsSent | PiecesSent):
+            self._intake.inbox.put(command)
+        elif isinstance(command, m.Run | m.Close):
+            self._later.put(command)
+        else:
             self._forwarder.command(command)
-        elif not self._stopped.is_set():
-            try:
-                self._check_arrival(command)
-                self._hand_over(node.unpack(self._folder, command))
-            except OSError as error:
-                self._channel.post(m.Lost(f"Task {self.node} on {socket.gethostname()}: {error}", task=command.id))
-                self._forwarder.stop()
+
+    def _pass_on_later_tasks(self) -> None:
+        """Not on the link's thread, which has to bring the pieces that a task waits for."""
+        for command in iter(self._later.get, None):
+            if isinstance(command, m.Close):
+                self._forwarder.command(command)
+            elif not self._stopped.is_set():
+                try:
+                    self._hand_over(self._intake.complete(command))
+                except Stopped:
+                    return
+                except OSError as error:
+                    self._channel.post(m.Lost(f"Task {self.node} on {socket.gethostname()}: {error}", task=command.id))
+                    self._forwarder.stop()
 
     def _hand_over(self, run: m.Run) -> None:
         with open(os.path.join(self._folder, m.file_name(run.id, PAYLOAD_INPUT)), "rb") as payload:
-            self._forwarder.command(run, payload.fileno())
+            self._forwarder.command(run, [payload.fileno()])
         os.unlink(payload.name)  # It lasts for as long as a rank maps it.
 
     def _on_peer_stop(self, vanished: int | None) -> None:

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from ..protocol.messages import Launch, Run, Task, file_name
-from ..protocol.orders import FILES_INPUT, MODULES_FOLDER, WORK_FOLDER, Hello, Orders
-from ..system import devices, environment, network, processes
+from ..protocol.orders import FILES_INPUT, MODULES_FOLDER, WORK_FOLDER, Hello, Orders, piece_path
+from ..system import devices, environment, network, pieced_files, processes
 
 _MOST_FOLDERS, _MOST_FILES = 100, 1000
 _NOT_THE_JOBS = re.compile(r"__pycache__|\..*|stdout|stderr|(spark|blockmgr|artifacts|stm)[-_].*|.*\.jar")
@@ -32,22 +32,30 @@ def scratch_folder(name: str) -> str:
 def task_address(orders: Orders, context: Any) -> str:
     if orders.on_one_machine:
         return "127.0.0.1"
+    if not orders.plan.is_barrier:  # Spark does not tell an ordinary task the address by which it knows the executor.
+        if towards := not (given := os.environ.get("SPARK_LOCAL_IP")) and network.address_towards(orders.driver_host):
+            given = None if network.is_loopback(towards) else towards
+        return network.own_address(given or socket.gethostname(), [door.host for door in orders.doors])
     hosts = [network.host_of(info.address) for info in context.getTaskInfos()]
     own = hosts[context.partitionId()]
     return network.own_address(own, [host for host in (*hosts, orders.driver_host) if host != own])
 
 
+def machine_identity() -> str:
+    """The same for tasks that see the same files and devices."""
+    with contextlib.suppress(FileNotFoundError, PermissionError):  # Only Linux has it.
+        return socket.gethostname() + os.readlink("/proc/self/ns/mnt")
+    return socket.gethostname()
+
+
 def describe_node(orders: Orders, context: Any, route: str) -> Hello:
     """Make this task's `Hello`, but for its address and ports."""
     node, host, plan = context.partitionId(), socket.gethostname(), orders.plan
-    machine = host
-    with contextlib.suppress(FileNotFoundError, PermissionError):  # Only Linux has it.
-        machine += os.readlink("/proc/self/ns/mnt")
     given = context.resources().get(plan.gpu_resource)
     return Hello(
         node=node,
         host=host,
-        machine=machine,
+        machine=machine_identity(),
         address="",
         store_port=0,
         peer_port=0,
@@ -70,7 +78,9 @@ def rank_environment(orders: Orders, context: Any, address: str, gpus: Sequence[
 def unpack(folder: str, run: Run) -> Run:
     """Unpack a task's modules and files, and return it with its script's path on this machine."""
     path = os.path.join(folder, file_name(run.id, FILES_INPUT))
-    with tarfile.open(path) as archive:
+    with open(path, "rb") as file:
+        whole: Any = pieced_files.map_whole([file.fileno()], os.path.join(folder, piece_path(run.id)))
+    with whole, tarfile.open(mode="r:", fileobj=whole, copybufsize=1 << 20) as archive:  # type: ignore[call-overload]
         archive.extraction_filter = getattr(tarfile, "data_filter", None)
         archive.extractall(folder)
     os.unlink(path)
@@ -151,7 +161,7 @@ def describe_launch(
 
 
 def _place_script(task: Task, modules: Path) -> Task:
-    task = dataclasses.replace(task, module_files={})
+    task = dataclasses.replace(task, module_files={}, search_path=())
     if not task.path:
         return task
     original, copy = Path(task.path), modules / os.path.basename(task.path)

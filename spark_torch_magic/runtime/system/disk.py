@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import errno
 import os
+import shutil
 import socket
 from collections.abc import Callable
 from typing import TypeVar
 
+_LEAST_FREE, _AMPLY_FREE = 256 << 20, 4 << 30
 Result = TypeVar("Result")
 # Each frees what it can do without, and returns whether there was anything. The kernel's logs are one.
 reclaimers: list[Callable[[], bool]] = []
@@ -41,3 +43,9 @@ def explain(error: OSError, gang_folder: str) -> str:
         f"The temporary folder {os.path.dirname(gang_folder)} on {socket.gethostname()} is full ({error.strerror}). "
         "Free some space there, or choose another: TMPDIR for the kernel, spark.local.dir for executors."
     )
+
+
+def shortfall(folder: str) -> int:
+    """The bytes that a cache on this folder's disk should give back."""
+    usage = shutil.disk_usage(folder)
+    return max(_LEAST_FREE, min(usage.total // 10, _AMPLY_FREE)) - usage.free

@@ -20,8 +20,8 @@ RANK_VARIABLES = frozenset(
     | {"WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE", "TF_CONFIG"}
     | {f"TORCHELASTIC_{name}" for name in ("RESTART_COUNT", "MAX_RESTARTS", "RUN_ID", "USE_AGENT_STORE")}
 )
-# Lightning's `seed_everything` keeps its seed in these. Local ranks inherit them, so Spark's get them too.
-FOLLOWING_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")
+# Lightning's `seed_everything` keeps its seed in the first two. Local ranks inherit these, so Spark's get them too.
+FOLLOWING_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS", "PYTHONBREAKPOINT")
 # What ipykernel sets for itself, with the values that it uses.
 _KERNEL_VARIABLES = {
     "CLICOLOR": "1",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import itertools
@@ -10,6 +11,7 @@ import sys
 import sysconfig
 from collections.abc import Mapping, Sequence
 from importlib import machinery
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -73,6 +75,28 @@ class _UncachedLoader(machinery.SourceFileLoader):
 
     def path_stats(self, path: str) -> Mapping[str, Any]:
         raise OSError
+
+    def source_to_code(self, data: Any, path: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        _loaded_sources[self.name] = path, _stamp(path), bytes(data)
+        return super().source_to_code(data, path, *args, **kwargs)
+
+
+_loaded_sources: dict[str, tuple[str, object, bytes]] = {}  # By module: its path, that file's stamp, and its source.
+
+
+def _stamp(path: str) -> object:
+    status = os.stat(path)
+    return status.st_ctime_ns, status.st_size
+
+
+def edited_modules() -> list[str]:
+    """List the user's modules whose files have changed since this process imported them."""
+    edited = []
+    for name, (path, stamp, source) in _loaded_sources.copy().items():
+        with contextlib.suppress(OSError):
+            if name in sys.modules and _stamp(path) != stamp and Path(path).read_bytes() != source:
+                edited.append(name)
+    return edited
 
 
 class _KnownFiles:

@@ -29,7 +29,7 @@ def _resolve(host: str) -> list[tuple[int, str]]:
     return sorted({(family, str(address[0])) for family, _, _, _, address in found})
 
 
-def _is_loopback(address: str) -> bool:
+def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
 
 
@@ -49,9 +49,9 @@ def own_address(name: str, other_hosts: Iterable[str]) -> str:
             probe.bind((address, 0))
             mine.append(address)
     # Debian maps a machine's own name to 127.0.1.1, which is no use to another host.
-    reachable = [address for address in mine if not _is_loopback(address)]
+    reachable = [address for address in mine if not is_loopback(address)]
     for host in () if reachable else other_hosts:
-        if (towards := address_towards(host)) and not _is_loopback(towards):
+        if (towards := address_towards(host)) and not is_loopback(towards):
             return towards
     if not mine:
         raise OSError(f"{socket.gethostname()} has no address called {name}. Set SPARK_LOCAL_IP there.")

@@ -47,7 +47,10 @@ def _pair(module: str, getter: str, setter: str, default: Any) -> Setting:
 
 def _keywords(module: str, read: Callable[[Any], Any], setter: str, **defaults: Any) -> Setting:
     return Setting(
-        module, {}, lambda root: _changed(read(root), defaults), lambda root, values: getattr(root, setter)(**values)
+        module,
+        {},
+        lambda root: _changed(read(root), defaults),
+        lambda root, values: getattr(root, setter)(**defaults | values),
     )
 
 

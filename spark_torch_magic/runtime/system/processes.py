@@ -163,9 +163,7 @@ def continue_helpers_of(host: str) -> None:
     """Undo a SIGSTOP of the warm processes that were started for `host`, and of their spare agents."""
     for pid in _parents():
         with contextlib.suppress(OSError):
-            if stat_fields(pid)[:1] == [b"T"] and Path(f"/proc/{pid}/cmdline").read_bytes().endswith(
-                f"\0{host}\0".encode()
-            ):
+            if stat_fields(pid)[:1] == [b"T"] and f"\0{host}\0".encode() in Path(f"/proc/{pid}/cmdline").read_bytes():
                 name = Path(f"/proc/{pid}/comm").read_text()
                 if name.startswith(("python", "stm-")) and not name.startswith("stm-rank"):
                     os.kill(pid, signal.SIGCONT)

@@ -58,12 +58,23 @@ def read_loggers(shares_files: bool) -> list[LoggerSpec]:
         )
         is_a_librarys = imports.is_installed(imports.file_of(sys.modules.get(module)))
         # A library adds its own handlers on a rank too. A file is the user's doing.
-        handlers = [each for each in logger.handlers if not is_a_librarys or isinstance(each, logging.FileHandler)]
+        handlers = [
+            each
+            for each in logger.handlers
+            if isinstance(each, logging.FileHandler) or not (is_a_librarys or (name and _is_lent(each)))
+        ]
         described = [_describe(handler, shares_files) for handler in handlers]
         specs.append(
             LoggerSpec(name, logger.level, logger.propagate, logger.disabled, described, module, is_a_librarys)
         )
     return specs
+
+
+def _is_lent(handler: logging.Handler) -> bool:
+    """Whether a library has put its own handler on other loggers too, as MLflow does. Ranks would have to import it."""
+    package = type(handler.formatter).__module__.partition(".")[0]
+    own = getattr(logging.root.manager.loggerDict.get(package), "handlers", ())
+    return handler in own and imports.is_installed(imports.file_of(sys.modules.get(package)))
 
 
 def _describe(handler: logging.Handler, shares_files: bool) -> HandlerSpec:

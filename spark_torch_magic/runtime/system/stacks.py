@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import linecache
 import re
 import sys
@@ -39,29 +40,40 @@ class StackFrame(NamedTuple):
 
 def without_ours(frames: Sequence[StackFrame]) -> list[StackFrame]:
     return [
-        frame for frame in frames if not _is_ours(frame.filename) and not frame.filename.startswith("<frozen importlib")
+        frame for frame in frames if not is_ours(frame.filename) and not frame.filename.startswith("<frozen importlib")
     ]
 
 
 def parse_dump(dump: str) -> list[StackFrame]:
     """The frames of faulthandler's newest dump, outermost first."""
-    newest = dump.rpartition("(most recent call first):")[2]
+    crashed = re.search(r"^Current thread .*\n((  .*\n)*)", dump, re.MULTILINE)
+    # After a crash on a native thread, the last that is listed is the main one.
+    newest = crashed[1] if crashed else dump.rpartition("(most recent call first):")[2]
     found = _DUMPED_FRAME.findall(_ESCAPE.sub(lambda escape: chr(int(escape[1][1:], 16)), newest))
     return without_ours([StackFrame(filename, int(line), name) for filename, line, name in reversed(found)])
 
 
-def locate(frames: Sequence[StackFrame], labels: Mapping[str, str]) -> str:
-    """Say where the user's code is: "in all_reduce at Cell In[5], line 12", or just "at Cell In[5], line 9"."""
+def locate(frames: Sequence[StackFrame], labels: Mapping[str, str], *, with_caller: bool = False) -> str:
+    """Say where the user's code is: "in all_reduce at Cell In[5], line 12", or just "at Cell In[5], line 9".
+
+    `with_caller` adds the user's outermost line, since ranks that have parted ways may wait in the same helper.
+    """
     users = [frame for frame in frames if frame.is_users]
     if not users:
         return ""
     inner = frames[len(frames) - frames[::-1].index(users[-1]) :]
     calls = [frame.function for frame in inner if frame.filename.endswith("distributed_c10d.py")]
     calls += ["backward" for frame in inner if frame.function == "_engine_run_backward"]
-    return (f"in {calls[0]} " if calls else "") + "at " + users[-1].place(labels)
+    caller = f", called from {users[0].place(labels)}" if with_caller and users[0][:2] != users[-1][:2] else ""
+    return (f"in {calls[0]} " if calls else "") + f"at {users[-1].place(labels)}{caller}"
 
 
-def _is_ours(filename: str) -> bool:
+@functools.lru_cache(maxsize=4096)
+def is_users_file(filename: str) -> bool:
+    return StackFrame(filename, 0, "").is_users and not is_ours(filename)
+
+
+def is_ours(filename: str) -> bool:
     return filename in (HIDDEN, "<string>") or "spark_torch_magic/runtime/" in filename
 
 

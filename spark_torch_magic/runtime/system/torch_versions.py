@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 # DTensor became public in 2.5.
@@ -18,3 +19,23 @@ def store_server_options(listener: int) -> dict[str, Any]:
     # libuv is the default server from 2.4 on, but takes such a socket only from 2.8. Clients can talk to either.
     version = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
     return {"master_listen_fd": listener, **({"use_libuv": False} if (2, 4) <= version < (2, 8) else {})}
+
+
+def compiling_test(torch: Any) -> Callable[[], bool]:
+    """The function that says whether torch.compile is tracing the caller. It is public from 2.3."""
+    test: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", torch._utils.is_compiling)
+    return test
+
+
+def can_abort_nccl(backend: Any) -> bool:
+    """From 2.6 on."""
+    return hasattr(backend, "abort") and hasattr(backend, "_group_start")
+
+
+def abort_nccl(backends: Sequence[Any]) -> None:
+    """Abort all communicators in one NCCL group, as torch's `_abort_process_group` does. Apart, they could deadlock."""
+    if backends and can_abort_nccl(backends[0]):
+        backends[0]._group_start()
+        for backend in reversed(backends):
+            backend.abort()
+        backends[0]._group_end()

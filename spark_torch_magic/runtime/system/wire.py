@@ -9,6 +9,7 @@ import weakref
 from multiprocessing.connection import Connection
 from typing import Any
 
+_MOST_DESCRIPTORS = 64
 _private: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -58,7 +59,7 @@ def send_descriptors(connection: Connection, descriptors: list[int]) -> None:
 
 def receive_descriptors(connection: Connection) -> list[int]:
     with as_socket(connection) as channel:
-        marker, descriptors, _, _ = socket.recv_fds(channel, 1, 2)
+        marker, descriptors, _, _ = socket.recv_fds(channel, 1, _MOST_DESCRIPTORS)
     if not marker:
         raise EOFError
     return descriptors

@@ -118,11 +118,11 @@ class Learner:
     def _hear_scout(self) -> None:
         with self.connections.pop() as scout:
             try:
-                approved, offender = scout.recv()
+                approved, offender, harm = scout.recv()
             except (EOFError, OSError):
-                approved, offender = [], None
+                approved, offender, harm = [], None, ""
                 self._refused.update(map(_package, self._wanted))  # One of them crashed it.
-        log.debug(f"learning {len(approved)} modules" + (f", but never {offender}" if offender else ""))
+        log.debug(f"learning {len(approved)} modules" + (f", but never {offender}: {harm}" if offender else ""))
         self._approved.extend(approved)
         self._wanted = [name for name in self._wanted if name not in set(approved)]
         if offender:
@@ -135,18 +135,21 @@ class Learner:
         self._in_scout()
         files, printed, draws = preload.open_files(), os.fstat(2).st_size, _count_draws()
         for position, name in enumerate(self._wanted):
-            loaded = set(sys.modules) if name not in sys.modules else None
-            before = _process_state() if loaded else None
+            if name in sys.modules:
+                continue
+            loaded, before = set(sys.modules), _process_state()
             _load(name)
-            if loaded is not None and not (
-                preload.is_safe_to_fork()
-                and preload.open_files() <= files  # Every rank would share a file or socket.
-                and os.fstat(2).st_size == printed  # A warm run would not show the message.
-                and not preload.reads_rank_variables()
-                and not draws  # Every rank of every job would have the same numbers.
-                and _process_state() == before  # Jobs that never import it would be changed too.
-                and self._refused.isdisjoint(map(_package, sys.modules.keys() - loaded))
-            ):
-                report.send(([n for n in self._wanted[:position] if _package(n) != _package(name)], _package(name)))
+            harms = {
+                "starts a thread or CUDA": not preload.is_safe_to_fork(),
+                "opens a file or socket, which every rank would share": preload.open_files() - files,
+                "prints, which a warm run would not show": os.fstat(2).st_size != printed,
+                "depends on the rank": preload.reads_rank_variables(),
+                f"draws random numbers, which every rank would share, in {sorted(set(draws))}": draws,
+                "changes the process, also for jobs that never import it": _process_state() != before,
+                "imports a refused package": self._refused.intersection(map(_package, sys.modules.keys() - loaded)),
+            }
+            if harm := next(filter(harms.get, harms), None):
+                approved = [each for each in self._wanted[:position] if _package(each) != _package(name)]
+                report.send((approved, _package(name), f"{name} {harm}"))
                 return
-        report.send((self._wanted, None))
+        report.send((self._wanted, None, ""))

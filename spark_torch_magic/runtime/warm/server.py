@@ -9,6 +9,7 @@ from __future__ import annotations
 import gc
 import multiprocessing
 import os
+import shutil
 import signal
 import socket
 import time
@@ -23,11 +24,14 @@ from .learning import Learner
 _ORPHAN_CHECK_SECONDS = 0.25
 
 
-def main(descriptor: str, idle_timeout: str, host: str) -> None:
-    """Import torch, and serve until `host` ends. `descriptor` is the kernel's connection, or a listener for tasks."""
+def main(descriptor: str, idle_timeout: str, host: str, cache: str = "") -> None:
+    """Import torch, and serve until `host` ends. Then remove the folder `cache`.
+
+    `descriptor` is the kernel's connection, or a listener for tasks.
+    """
     recipe = os.environ.pop(RECIPE_VARIABLE, "")
     log.hold("warm")
-    _leave_with(host)
+    _leave_with(host, cache)
     gc.disable()  # Collecting while torch imports finds next to nothing, and takes a tenth of the time.
     for name in torch_versions.FIRST_STEP_MODULES:
         preload.load(name)
@@ -37,16 +41,21 @@ def main(descriptor: str, idle_timeout: str, host: str) -> None:
         os._exit(processes.UNSAFE_TO_FORK)
     log.debug("imported torch")
     processes.take_name("warm")
-    _Server(socket.socket(fileno=int(descriptor)), host, recipe).serve(float(idle_timeout))
+    (server := _Server(socket.socket(fileno=int(descriptor)), host, recipe)).serve(float(idle_timeout))
+    _leave("" if server.has_successor else cache)
+
+
+def _leave(cache: str) -> None:
+    shutil.rmtree(cache, ignore_errors=True)
     os._exit(0)
 
 
-def _leave_with(host: str) -> None:
+def _leave_with(host: str, cache: str) -> None:
     """Exit soon after `host` does, even in the middle of an import. It need not be our parent, so we poll."""
 
     def check(*_: object) -> None:
         if not processes.is_running(host):
-            os._exit(0)
+            _leave(cache)
 
     signal.signal(signal.SIGALRM, check)
     signal.siginterrupt(signal.SIGALRM, False)
@@ -57,6 +66,7 @@ class _Server:
     """Answers owners, and learns modules in between."""
 
     def __init__(self, given: socket.socket, host: str, recipe: str) -> None:
+        self.has_successor = False
         self._host = host
         self._recipe = recipe
         self._listener = given if given.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN) else None
@@ -96,6 +106,7 @@ class _Server:
         try:
             modules = owner.recv()
             if modules is None:
+                self.has_successor = True
                 self._close()
             elif modules:
                 self._learner.want(modules)

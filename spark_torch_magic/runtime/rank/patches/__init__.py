@@ -15,6 +15,7 @@ from . import (
     ipython_display,
     lightning,
     python_environ,
+    python_prompts,
     rich,
     torch_collectives,
     torch_extensions,
@@ -41,5 +42,6 @@ def install(*, on_gpu: bool, shares_gpu: bool, folder: str | None) -> None:
     transformers.install()
     if folder is not None:
         torch_extensions.install(folder)
+        python_prompts.install(folder)
     if on_gpu:
         python_environ.install()

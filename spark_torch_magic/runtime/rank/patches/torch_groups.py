@@ -2,6 +2,7 @@
 
 - `init_process_group` accepts that a cell has a group already, and always meets at the agent's store, under a prefix
   of its own. So code written for a script, or for another launcher's port, runs unchanged.
+- On kept ranks `destroy_process_group()` leaves the default group, which their models need in the next cell.
 - A group of other processes, as from `mp.spawn`, serves the port that it asks for.
 - Every group is kept alive, since freeing one can deadlock.
 - A group that asks for "nccl" gets gloo beside it in a cell, and in its place where ranks share a GPU.
@@ -9,9 +10,9 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import inspect
-import itertools
 import multiprocessing
 import os
 import urllib.parse
@@ -21,7 +22,8 @@ from typing import Any
 
 from ...protocol.plan import GPU_BACKEND
 from ...system import processes
-from .. import groups
+from .. import current, cutting, groups
+from . import torch_timeouts
 from .applying import expect_parameters, replace, when_imported
 
 _DEFAULT_TIMEOUT = timedelta(minutes=30)
@@ -41,7 +43,7 @@ def _patch_making(dist: ModuleType, shares_gpu: bool) -> None:
         return
     c10d = dist.distributed_c10d
     real, world = c10d._new_process_group_helper, c10d._world
-    expect_parameters(real, "backend")
+    expect_parameters(real, "backend", "group_name", "timeout")
     signature = inspect.signature(real)
 
     @functools.wraps(real)
@@ -53,7 +55,13 @@ def _patch_making(dist: ModuleType, shares_gpu: bool) -> None:
             call.arguments["backend"] = dist.Backend(GPU_BACKEND)
         elif shares_gpu and ("nccl" in asked or asked == "undefined"):  # Device meshes and libraries ask for it.
             call.arguments["backend"] = dist.Backend("gloo")
-        groups.kept_alive.append(made := real(*call.args, **call.kwargs))
+        if call.arguments.get("timeout") is not None:
+            call.arguments["timeout"] = torch_timeouts.for_new_group(
+                call.arguments["group_name"], call.arguments["timeout"]
+            )
+        with cutting.meeting():
+            made = real(*call.args, **call.kwargs)
+        groups.kept_alive.append(made[0])
         if is_widened and (entry := world.pg_map.get(made[0])):
             world.pg_map[made[0]] = (asked, *entry[1:])
         return made
@@ -64,9 +72,9 @@ def _patch_making(dist: ModuleType, shares_gpu: bool) -> None:
 def _patch_init(dist: ModuleType, rank_pid: int) -> None:
     if not dist.is_available():
         return
-    real = dist.distributed_c10d.init_process_group
+    real, real_destroy = dist.distributed_c10d.init_process_group, dist.distributed_c10d.destroy_process_group
     expect_parameters(real, "backend", "init_method", "timeout", "world_size", "rank", "store")
-    signature, generations = inspect.signature(real), itertools.count()
+    signature, calls = inspect.signature(real), collections.Counter[int]()
 
     @functools.wraps(real)
     def init_process_group(*args: Any, **kwargs: Any) -> None:
@@ -76,13 +84,14 @@ def _patch_init(dist: ModuleType, rank_pid: int) -> None:
             groups.made_for_cell = None
             if is_rank and _asks_for_nothing_new(dist, options):
                 return
-            dist.destroy_process_group()
+            real_destroy()
         address = groups.store_address
         if address is None or dist.is_initialized() or (place := _meeting_place(options)) is None:
             real(**options)
         elif (is_rank or place[1] == address.port) and options.get("world_size", -1) in (-1, address.world_size):
             # Without a prefix of its own, a second group would read the first one's stale addresses.
-            real(**_at_the_agents_store(options, address, next(generations)))
+            calls[task := current.task.id] += 1  # By task, since a failed one may have left some ranks a call behind.
+            real(**_at_the_agents_store(options, address, f"{task}/{calls[task]}"))
         else:
             if is_rank:
                 _refuse_absent_peers(options, address, place[0])
@@ -93,8 +102,21 @@ def _patch_init(dist: ModuleType, rank_pid: int) -> None:
             finally:
                 os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
 
+    @functools.wraps(real_destroy)
+    def destroy_process_group(group: Any = None) -> None:
+        if (
+            os.getpid() == rank_pid
+            and current.task.stays
+            and dist.is_initialized()
+            and group in (None, dist.group.WORLD)
+        ):
+            groups.treat_default_as_ours()
+        else:
+            real_destroy(group)
+
     for module in (dist.distributed_c10d, dist):
         replace(module, "init_process_group", init_process_group)
+        replace(module, "destroy_process_group", destroy_process_group)
 
 
 def _meeting_place(options: dict[str, Any]) -> tuple[str, int] | None:
@@ -111,9 +133,10 @@ def _meeting_place(options: dict[str, Any]) -> tuple[str, int] | None:
     return os.environ.get("MASTER_ADDR", ""), int(port) if port.isdecimal() else 0
 
 
-def _at_the_agents_store(options: dict[str, Any], address: groups.StoreAddress, generation: int) -> dict[str, Any]:
+def _at_the_agents_store(options: dict[str, Any], address: groups.StoreAddress, generation: str) -> dict[str, Any]:
     prefix = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{generation}"
-    store = groups.connect_to_store(address, prefix, options.get("timeout") or _DEFAULT_TIMEOUT)
+    timeout = torch_timeouts.PATIENT if torch_timeouts.is_patient else options.get("timeout") or _DEFAULT_TIMEOUT
+    store = groups.connect_to_store(address, prefix, timeout)
     rank = address.rank if options.get("rank", -1) == -1 else options["rank"]
     if store.add(f"taken/{rank}", 1) > 1:
         raise ValueError(f"Two ranks call init_process_group with rank={rank}. Leave `rank` out, or give each its own.")

@@ -21,13 +21,15 @@ from . import gather, sharded, unwrap
 TRAINER_REMEDY = "Ask for what you need of it instead, such as the model, or `history = {name}.state.log_history`."
 
 
-class _ResultWriter(payload.Writer):
+class ResultWriter(payload.Writer):
     """Pickles results without their wrappers, and with whole tensors in place of sharded ones."""
 
     sends_parameter_gradients = False  # They would double the size of every model.
 
-    def __init__(self, file: IO[bytes] | None, whole: dict[int, Any], shares_files: bool = False) -> None:
-        super().__init__(file, payload.Context(originals=current.task.manifest.originals, shares_files=shares_files))
+    def __init__(
+        self, file: IO[bytes] | None, whole: dict[int, Any], shares_files: bool = False, namespace: Any = None
+    ) -> None:
+        super().__init__(file, payload.Context(namespace, current.originals, shares_files=shares_files))
         self.packages: set[str] = set()  # Those that the kernel will have to import.
         self._whole = whole
 
@@ -50,7 +52,7 @@ def collect(run: Run, namespace: dict[str, Any], line: Uplink) -> Returned:
     wanted = [*(task.out if line.rank == 0 else ()), *task.gather]
     values = {name: namespace[name] for name in wanted if name in namespace}
     problems = {name: _never_set(name, namespace) for name in wanted if name not in namespace}
-    if line.rank == 0 and task.kind == "cell" and (name := _forgotten_model(namespace, values)):
+    if line.rank == 0 and task.kind == "cell" and run.then_close and (name := _forgotten_model(namespace, values)):
         line.send(Notice(f"`{name}` was trained on the ranks only. Add `--out {name}` to bring it back."))
     whole = gather.whole_tensors(run.id, namespace, [*task.out, *task.gather], values)
     if line.rank and tensorflow_workers.has_peers():
@@ -68,7 +70,7 @@ def _read_along(values: list[Any]) -> None:
     """Pickle values and throw them away, since saving a Keras model needs every worker to take part."""
     for value in values:
         with contextlib.suppress(payload.Unsendable):
-            _ResultWriter(None, {}).add("", value)
+            ResultWriter(None, {}).add("", value)
 
 
 def _write_all(
@@ -77,7 +79,7 @@ def _write_all(
     as_weights: dict[str, str] = {}
     while values:
         with open(os.path.join(line.folder, file), "wb") as target:
-            writer = _ResultWriter(target, whole, task.shares_files)
+            writer = ResultWriter(target, whole, task.shares_files)
             name, problem = _write(writer, values)
         if not problem:
             for notice in [text for name, text in as_weights.items() if name in values]:
@@ -93,7 +95,7 @@ def _write_all(
     return Returned(line.rank, "", problems)
 
 
-def _write(writer: _ResultWriter, values: dict[str, Any]) -> tuple[str, str]:
+def _write(writer: ResultWriter, values: dict[str, Any]) -> tuple[str, str]:
     """Write every value, or return the name of the first that cannot be, and why."""
     for name, value in values.items():
         try:

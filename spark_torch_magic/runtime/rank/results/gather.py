@@ -13,7 +13,7 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from ...system.imports import is_a
-from .. import groups
+from .. import cutting, groups
 from . import sharded
 
 # Ranks may finish far apart, and if one dies meanwhile the agent stops the others.
@@ -36,6 +36,17 @@ def whole_tensors(
     """
     if not wanted or not sharded.may_exist() or (address := groups.store_address) is None:
         return {}
+    with cutting.meeting():
+        return _exchange(task, address, namespace, wanted, returned)
+
+
+def _exchange(
+    task: int,
+    address: groups.StoreAddress,
+    namespace: Mapping[str, Any],
+    wanted: Collection[str],
+    returned: Collection[str],
+) -> dict[int, Any]:
     store = groups.connect_to_store(address, f"results/{task}", _PATIENCE)
     rank, world_size = address.rank, address.world_size
     held, needed = _survey(namespace, wanted, returned)

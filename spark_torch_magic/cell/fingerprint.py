@@ -1,0 +1,125 @@
+"""Tells whether one of the notebook's values has changed, in place too, by hashing what would be sent of it."""
+
+from __future__ import annotations
+
+import hashlib
+import types
+from typing import Any, NamedTuple
+
+from ..placement.cache.outgoing import name_of
+from ..runtime.pickling import memory, payload
+from ..runtime.pickling.manifest import Part
+from ..runtime.system import all_cores
+from ..runtime.system.imports import is_a
+
+_LEAST_FOR_FAST_HASH = 1 << 20
+
+
+class Fingerprint(NamedTuple):
+    """What a value held at one moment."""
+
+    digest: bytes | None  # None if it cannot be pickled.
+    parts: tuple[tuple[Part, object], ...] = ()  # The digest leaves these out, since each can be sent by itself.
+
+
+def take(value: object, shares_files: bool) -> tuple[Fingerprint, set[int]]:
+    """Return a value's fingerprint, and the ids of all the objects in it."""
+    hasher = _Hasher(value, shares_files)
+    try:
+        parts = tuple((part, _mark(each, shares_files)) for part, each in parts_of(value).items())
+        return Fingerprint(hasher.digest(), parts), {*hasher.memo.copy(), *map(id, _left_out(value))}
+    except payload.Unsendable:
+        return Fingerprint(None), set()
+
+
+def _left_out(value: Any) -> list[object]:
+    """What an optimizer or a scheduler holds, but whose changes are another variable's."""
+    if is_a(value, "torch.optim.lr_scheduler", "LRScheduler"):
+        optimizer = vars(value).get("optimizer")
+        return [optimizer, *_left_out(optimizer)]
+    is_optimizer = is_a(value, "torch.optim", "Optimizer")
+    return [each for group in value.param_groups for each in group["params"]] if is_optimizer else []
+
+
+def parts_of(value: Any) -> dict[Part, Any]:
+    """A model's tensors and modes, or an optimizer's settings: what can change on the ranks' object in place."""
+    if is_a(value, "torch.optim", "Optimizer"):
+        groups = enumerate(value.param_groups)
+        return {
+            Part("setting", key, at): each for at, group in groups for key, each in group.items() if key != "params"
+        }
+    if not is_a(value, "torch.nn", "Module"):
+        return {}
+    tensors = (*value.named_parameters(), *value.named_buffers())
+    return {Part("mode", path): bool(each.training) for path, each in value.named_modules()} | {
+        Part("tensor", path): each for path, each in tensors if _is_plain(each)
+    }
+
+
+def _is_plain(tensor: Any) -> bool:
+    is_torchs = type(tensor).__name__ in ("Tensor", "Parameter") and type(tensor).__module__.startswith("torch")
+    return is_torchs and str(tensor.layout) == "torch.strided" and not (tensor.is_meta or tensor.is_quantized)
+
+
+def _mark(part: Any, shares_files: bool) -> object:
+    if not is_a(part, "torch", "Tensor"):
+        return part if type(part) in (bool, int, str) else _Hasher(part, shares_files).digest()
+    # The counter shows a write of the values that were there already, as when the first weights are loaded again.
+    return 0 if part.is_inference() else part._version, _Hasher(part.detach().cpu(), shares_files).digest()
+
+
+class _Hasher(payload.Writer):
+    """Pickles into a hash. Nothing loads this pickle, so it leaves out all that can vary while a value stays."""
+
+    keeps_shared_attributes = False
+
+    def __init__(self, value: Any, shares_files: bool) -> None:
+        self._hash = hashlib.sha256()
+        self._value = value
+        self._layers = {id(each): each for each in (value.modules() if is_a(value, "torch.nn", "Module") else ())}
+        self._tensors = {id(each) for part, each in parts_of(value).items() if part.kind == "tensor"}
+        sink: Any = types.SimpleNamespace(write=self._hash.update)
+        super().__init__(sink, payload.Context(shares_files=shares_files))
+
+    def digest(self) -> bytes:
+        value = self._value
+        if is_a(value, "torch.optim", "Optimizer"):
+            states = [(id(key), state) for key, state in value.state.items()]
+            value = type(value), len(value.param_groups), [*map(id, _left_out(value))], states
+        elif is_a(value, "torch.optim.lr_scheduler", "LRScheduler"):
+            value = type(value), {**vars(value), "optimizer": id(vars(value).get("optimizer"))}
+        self.add("", value)
+        for span in self._ledger.spans:
+            plain = span.pack() if span.pack else span
+            self._add_memory(memory.at(plain.start, plain.size))
+        for buffer in self._buffers:
+            self._add_memory(buffer)
+        return self._hash.digest()
+
+    def _add_memory(self, data: memoryview) -> None:
+        if len(data) < _LEAST_FOR_FAST_HASH:
+            self._hash.update(data)
+        else:
+            self._hash.update("".join(all_cores.map_over(name_of, all_cores.split(data))).encode())
+
+    def reducer_override(self, item: Any) -> Any:
+        if item is dict:
+            return NotImplemented
+        if issubclass(type(item), type):
+            # A class that has changed is sent under its own name. That is no change of its instances.
+            members = vars(item).items() if item is self._value and item.__module__ == "__main__" else ()
+            return dict, (), (id(item), [pair for pair in members if pair[0] not in _CACHED_ON_CLASSES])
+        if type(item) is types.FunctionType:
+            if item.__module__ != "__main__" and "<" not in item.__qualname__:
+                return dict, (), id(item)
+            return dict, (), (hash(item.__code__), item.__defaults__, item.__kwdefaults__, item.__closure__, vars(item))
+        if id(item) in self._tensors:
+            return dict, (), (tuple(item.shape), str(item.dtype), item.requires_grad)
+        if id(item) in self._layers:
+            state = vars(item) if type(item).__name__.startswith("Parametrized") else item.__getstate__()
+            if isinstance(state, dict):
+                return dict, (), (type(item), {name: part for name, part in state.items() if name != "training"})
+        return super().reducer_override(item)
+
+
+_CACHED_ON_CLASSES = frozenset({"__dict__", "__weakref__", "__slotnames__", "__annotations__", "_abc_impl"})

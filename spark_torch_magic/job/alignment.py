@@ -1,0 +1,87 @@
+"""Compares the ranks' positions and models. Pure functions."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+
+from ..runtime.protocol.control import Position, Replica, Replicas
+from .diagnosis import name_ranks
+
+
+def are_in_step(positions: Mapping[int, Position]) -> bool:
+    """Whether every rank has made every call that its peers have, so that their groups can be used as they are."""
+    for rank, position in positions.items():
+        if position.is_cut_off:
+            return False
+        for name, use in position.groups.items():
+            peers = [positions[member].groups.get(name) for member in use.members if member in positions]
+            if any(
+                peer is None or (peer.members, peer.collectives) != (use.members, use.collectives) for peer in peers
+            ):
+                return False
+            if sum(peer.sent.get(rank, 0) for peer in peers if peer) != sum(use.received.values()):
+                return False
+    return True
+
+
+def whole_groups(positions: Mapping[int, Position]) -> tuple[str, ...]:
+    """Name the groups that all of their members have. There are none if any rank has destroyed its default one."""
+    if not all(position.groups for position in positions.values()):
+        return ()
+    uses = {name: use for position in positions.values() for name, use in position.groups.items()}
+    return tuple(name for name, use in uses.items() if all(name in positions[each].groups for each in use.members))
+
+
+def waiting_in_vain(positions: Mapping[int, Position], finished: Collection[int]) -> int | None:
+    """Find a running rank that has made a call which a finished one would have had to answer."""
+    for rank in positions.keys() - set(finished):
+        for name, use in positions[rank].groups.items():
+            for peer in positions.keys() & set(finished) & set(use.members):
+                if (theirs := positions[peer].groups.get(name)) is None:
+                    continue
+                is_ahead = any(ours > other for ours, other in zip(use.collectives, theirs.collectives, strict=False))
+                is_unanswered = use.received.get(peer, 0) > theirs.sent.get(rank, 0)
+                is_unheard = use.sent.get(peer, 0) > theirs.received.get(rank, 0) + theirs.received.get(None, 0)
+                if is_ahead or is_unanswered or is_unheard:
+                    return rank
+    return None
+
+
+def differences(surveys: Mapping[int, Replicas], positions: Mapping[int, Position]) -> list[str]:
+    """Return a notice for each way in which the ranks' weights are known to differ."""
+    notices = list(dict.fromkeys(_unequal_replicas(surveys)))
+    steps = {rank: position.steps for rank, position in positions.items()}
+    if (
+        steps
+        and any(survey.has_shards for survey in surveys.values())
+        and min(steps.values()) < (most := max(steps.values()))
+    ):
+        behind = name_ranks(rank for rank, count in steps.items() if count < most)
+        notices.append(
+            f"The ranks stopped between optimizer steps: {behind} did not take step {most} of this cell. So the "
+            "shards of a model are from different steps, and one that a cut collective fed may be spoilt. Check the "
+            "loss, or load a checkpoint."
+        )
+    return notices
+
+
+def _unequal_replicas(surveys: Mapping[int, Replicas]) -> Iterator[str]:
+    said = set()
+    for rank, survey in sorted(surveys.items()):
+        for model in survey.models:
+            first = min(model.members, default=rank)
+            theirs = [each for each in surveys[first].models if _is_alike(each, model)] if first in surveys else []
+            # A rank may hold several models that are alike, so this one need only equal one of them.
+            if theirs and all(each.checksums != model.checksums for each in theirs) and model[:2] not in said:
+                said.add(model[:2])
+                other = next((each for each in theirs if each.name == model.name), theirs[0])
+                path = next(ours[0] for ours, its in zip(model.checksums, other.checksums, strict=True) if ours != its)
+                yield (
+                    f"Weights{f' of `{model.name}`' * bool(model.name)} differ between ranks {first} and {rank}, first "
+                    f"in `{path}`. To go on from rank {first}'s, run `for p in {model.name or 'model'}.parameters(): "
+                    f"dist.broadcast(p.data, {first})` on the ranks, and make the optimizer again."
+                )
+
+
+def _is_alike(one: Replica, other: Replica) -> bool:
+    return one.members == other.members and dict(one.checksums).keys() == dict(other.checksums).keys()

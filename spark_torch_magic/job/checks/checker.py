@@ -1,0 +1,130 @@
+"""Puts each rank's observation beside the others' of the same thing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from ...runtime.protocol import observations as seen
+from ..diagnosis import name_ranks
+from ..state import JobState
+from . import deadlocks
+
+_MOST_INCOMPLETE = 64
+_OTHERS_WAIT = 0.4
+_HOLDS_THEM_UP = 0.25
+
+
+class Checker:
+    """For one attempt. It gives notices, but only tells of a `deadlock`, since that ends the job."""
+
+    def __init__(self, state: JobState) -> None:
+        self.deadlock: tuple[int, str] | None = None  # A rank that is in it, and the message.
+        self._state = state
+        self._everyone = tuple(range(len(state.ranks)))
+        self._incomplete: dict[Hashable, dict[int, Any]] = {}
+        self._standstills: dict[int, seen.Standstill] = {}
+        self._said: set[Hashable] = set()
+
+    def hear(self, event: seen.Observation) -> None:
+        match event:
+            case seen.Weights(_, members, model, moment):
+                self._gather(event, members, ("weights", members, model), moment, _about_weights)
+            case seen.LoneModel(_, name):
+                self._gather(event, self._everyone, "lone", name, _about_lone_model)
+            case seen.Batches(_, members, number):
+                self._gather(event, members, ("batches", event.where), (members, number), _about_batches)
+            case seen.Split(_, number):
+                self._gather(event, self._everyone, ("split", event.where), number, _about_split)
+            case seen.Pace():
+                self._gather(event, self._everyone, "pace", None, self._about_pace)
+            case seen.Standstill(rank):
+                self._standstills[rank] = event
+                if self.deadlock is None and (stuck := deadlocks.find(self._standstills)):
+                    self.deadlock = min(stuck), deadlocks.explain(stuck, self._standstills)
+
+    def _gather(
+        self,
+        event: seen.Observation,
+        members: Sequence[int],
+        topic: Hashable,
+        moment: Hashable,
+        judge: Callable[[Any], str],
+    ) -> None:
+        """Judge once all members have spoken of one moment. Each topic gets one notice at most."""
+        if topic in self._said:
+            return
+        events = self._incomplete.setdefault((topic, moment), {})
+        events[event.rank] = event
+        if len(events) == len(members) > 1:
+            del self._incomplete[topic, moment]
+            if notice := judge([events[rank] for rank in sorted(events)]):
+                self._said.add(topic)
+                self._state.notify(notice)
+        elif len(self._incomplete) > _MOST_INCOMPLETE:
+            del self._incomplete[next(iter(self._incomplete))]
+
+    def _about_pace(self, paces: Sequence[seen.Pace]) -> str:
+        slow = min(paces, key=lambda each: each.waiting)
+        others = [each for each in paces if each is not slow]
+        least = min(each.waiting for each in others)
+        excess = {line: share - max(each.lines.get(line, 0) for each in others) for line, share in slow.lines.items()}
+        line = max(excess, key=excess.__getitem__, default="")
+        if least < _OTHERS_WAIT or slow.waiting > least / 2 or excess.get(line, 0) < _HOLDS_THEM_UP:
+            return ""
+        return (
+            f"Rank {slow.rank} on {self._state.ranks[slow.rank].host} is a straggler: "
+            f"{name_ranks(each.rank for each in others)} spent {least:.0%} of the time waiting for it, while it spent "
+            f"{slow.lines[line]:.0%} at {line}. Share that work out evenly, or look at its machine. Profile shows more."
+        )
+
+
+def _about_weights(models: Sequence[seen.Weights]) -> str:
+    first = models[0]
+    for other in models[1:]:
+        if [path for path, _ in other.checksums] != [path for path, _ in first.checksums]:
+            continue
+        pairs = zip(first.checksums, other.checksums, strict=True)
+        if path := next((ours[0] for ours, theirs in pairs if ours != theirs), None):
+            if not (first.has_synced and other.has_synced):
+                remedy = "No gradients were shared. Call the DDP wrapper, not the module inside it."
+            elif first.steps != other.steps:
+                remedy = f"They took {first.steps:,} and {other.steps:,} optimizer steps. Skip a step on all or none."
+            else:
+                remedy = (
+                    "Every rank must make the same update: call the DDP wrapper, give all the same learning rate and "
+                    "steps, and change no layer after wrapping."
+                )
+            return (
+                f"Weights differ between ranks {first.rank} and {other.rank}, first in `{path}`, of the model wrapped "
+                f"{first.where}. {remedy}"
+            )
+    return ""
+
+
+def _about_lone_model(models: Sequence[seen.LoneModel]) -> str:
+    if len({each.shapes for each in models}) > 1 or len({each.checksum for each in models}) == 1:
+        return ""
+    name = "the result" if models[0].name.startswith("__") else f"`{models[0].name}`"
+    return (
+        f"Each rank trained a copy of {name} of its own {models[0].where}, with no synchronisation, and only rank 0's "
+        "comes back. Wrap the model in DistributedDataParallel, or use --gather to get them all."
+    )
+
+
+def _about_batches(batches: Sequence[seen.Batches]) -> str:
+    if len({each.digest for each in batches}) > 1:
+        return ""
+    return (
+        f"Every rank trains on the same batches, from the loader read {batches[0].where}, so more ranks add nothing. "
+        "Give the DataLoader a DistributedSampler, or use --data."
+    )
+
+
+def _about_split(splits: Sequence[seen.Split]) -> str:
+    if len({each.dataset for each in splits}) > 1 or len({each.parts for each in splits}) == 1:
+        return ""
+    return (
+        f"The random_split {splits[0].where} differs between ranks, so one trains on another's validation rows. "
+        "Give it `generator=torch.Generator().manual_seed(0)`."
+    )

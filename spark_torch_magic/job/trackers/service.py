@@ -1,0 +1,183 @@
+"""Works through the ranks' calls in order, on a thread of its own, so that no tracker can hold up or fail a job."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import queue
+import tarfile
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+from ...runtime.pickling import payload
+from ...runtime.protocol.messages import FromLibrary, Metric, Reply
+from ...runtime.protocol.tracker_calls import TrackerCall, TrackerQuestion
+from ...runtime.rank.tracking import carrying
+from ...runtime.system import log
+from ..state import JobState
+from . import adapters
+
+_MOST_WAITING_BYTES = 256 << 20
+_CALL_BYTES = 500  # About what one takes beside its arguments.
+_MOST_REMEMBERED = 100_000
+_READ_PATIENCE = 5.0
+_END_PATIENCE = 15.0
+_TICK = 0.05
+
+
+@dataclass
+class _Repeats:
+    """How often each rank has made one call, and the outcome of each time that it was carried out."""
+
+    by_rank: Counter[int] = field(default_factory=Counter)
+    outcomes: list[Future[bytes] | None] = field(default_factory=list)
+
+
+class Tracking:
+    """For one attempt. The job's thread calls it, and `report` points go to the trackers of `reported`."""
+
+    def __init__(self, state: JobState, context: payload.Context, reported: Iterable[str]) -> None:
+        self._state, self._context, self._reported = state, context, tuple(reported)
+        self._adapters: dict[str, adapters.Adapter] = {}
+        self._repeats: dict[Hashable, _Repeats] = {}
+        self._waiting: queue.SimpleQueue[tuple[str, Callable[[Any], object], int] | None] = queue.SimpleQueue()
+        self._bytes_in = self._bytes_out = 0
+        self._failed: set[tuple[str, type]] = set()
+        self._thread: threading.Thread | None = None
+
+    def take(self, call: TrackerCall, folder: str) -> None:
+        archive = None
+        if call.file:
+            try:  # Opened now, since the folder may go before its turn comes.
+                archive = open(os.path.join(folder, call.file), "rb")  # noqa: SIM115
+                os.unlink(archive.name)
+            except OSError:
+                return self._state.notify(f"An artifact was not logged: there was no room for it in {folder}.")
+        if self._is_new(call.digest, call.rank)[0]:
+            self._queue(call.tracker, functools.partial(self._make, call, archive), len(call.arguments))
+        elif archive is not None:
+            archive.close()
+        return None
+
+    def take_report(self, event: Metric) -> None:
+        for step, seconds, values in event.points if self._reported else ():
+            if type(values) is FromLibrary:  # That has an integration of its own.
+                continue
+            if new := {
+                name: value for name, value in values.items() if self._is_new((name, step, value), event.rank)[0]
+            }:
+                for key in self._reported:
+                    self._queue(key, functools.partial(_report, step, seconds, new), 0)
+
+    def answer(self, question: TrackerQuestion, send: Callable[[Reply], None]) -> None:
+        call, outcome = question.call, Future[bytes]()
+        if call.digest:
+            is_new, outcome = self._is_new(call.digest, call.rank, outcome)
+        if not call.digest or is_new:
+            threading.Thread(target=self._work_out, args=(call, outcome), name="tracker question", daemon=True).start()
+
+        def reply(done: Future[bytes]) -> None:
+            error = done.exception()
+            with log.ignoring(OSError, doing="replying to a rank"):
+                send(Reply(question.rank, question.number, str(error or ""), value=None if error else done.result()))
+
+        outcome.add_done_callback(reply)
+
+    def close(self, is_in_a_hurry: Callable[[], bool]) -> None:
+        """Wait while the calls are getting through, so that the next cell finds them in the run."""
+        if self._thread is None:
+            return
+        self._waiting.put(None)
+        done, since = self._bytes_out, time.monotonic()
+        while self._thread.is_alive():
+            self._thread.join(_TICK)
+            if done != self._bytes_out and not is_in_a_hurry():
+                done, since = self._bytes_out, time.monotonic()
+            if time.monotonic() - since > (1 if is_in_a_hurry() else _END_PATIENCE):
+                self._state.notify("A tracker is slow or down. What the ranks logged is still being written.")
+                return
+
+    def _is_new(self, same: Hashable, rank: int, outcome: Any = None) -> tuple[bool, Any]:
+        """Whether no other rank has made this call as often as this one has now, and that time's outcome."""
+        repeats = self._repeats.setdefault(same, _Repeats())
+        repeats.by_rank[rank] += 1
+        if is_new := repeats.by_rank[rank] > len(repeats.outcomes):
+            repeats.outcomes.append(outcome)
+        if repeats.by_rank.total() == len(repeats.outcomes) * len(self._state.ranks):
+            del self._repeats[same]
+        elif len(self._repeats) > _MOST_REMEMBERED:
+            self._repeats = dict([*self._repeats.items()][_MOST_REMEMBERED // 2 :])
+        return is_new, repeats.outcomes[repeats.by_rank[rank] - 1]
+
+    def _queue(self, key: str, action: Callable[[Any], object], size: int) -> None:
+        if self._bytes_in - self._bytes_out > _MOST_WAITING_BYTES:
+            return self._state.notify("A tracker is too far behind, so some of what the ranks logged was dropped.")
+        self._bytes_in += size + _CALL_BYTES
+        self._waiting.put((key, action, size + _CALL_BYTES))
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._work, name=f"job {self._state.id} trackers", daemon=True)
+            self._thread.start()
+        return None
+
+    def _work(self) -> None:
+        for key, action, size in iter(self._waiting.get, None):
+            self._try(key, action)
+            for each in list(self._adapters) if self._waiting.empty() else ():
+                self._try(each, lambda adapter: adapter.catch_up())
+            self._bytes_out += size
+        for each in list(self._adapters):
+            self._try(each, lambda adapter: adapter.settle())
+
+    def _adapter(self, key: str) -> adapters.Adapter:
+        return self._adapters[key] if key in self._adapters else self._adapters.setdefault(key, adapters.find(key))
+
+    def _try(self, key: str, action: Callable[[Any], object]) -> None:
+        try:
+            action(self._adapter(key))
+        except Exception as error:  # Whatever a server, a disk or the call's own arguments bring.
+            if (key, type(error)) not in self._failed:
+                self._failed.add((key, type(error)))
+                title = self._adapters[key].title if key in self._adapters else "A tracker"
+                reason = log.hide(log.describe(error), ()).splitlines()[0]
+                self._state.notify(
+                    f"{title} did not take all that the ranks logged, and the job goes on: {reason:.300}"
+                )
+
+    def _make(self, call: TrackerCall, archive: IO[bytes] | None, adapter: adapters.Adapter) -> Any:
+        with contextlib.ExitStack() as stack:
+            if archive is not None:
+                carrying.attachments_folder.set(folder := stack.enter_context(tempfile.TemporaryDirectory()))
+                with archive, tarfile.open(fileobj=archive) as members:
+                    members.extraction_filter = getattr(tarfile, "data_filter", None)
+                    members.extractall(folder)
+            args, kwargs = payload.loads(call.arguments, self._context)
+            method: Any = functools.reduce(getattr, call.method.split("."), adapter)
+            return adapter._tracker.__setattr__(*args) if call.method == "__setattr__" else method(*args, **kwargs)
+
+    def _work_out(self, call: TrackerCall, outcome: Future[bytes]) -> None:
+        """Beside the queue, or a long upload would look like a tracker that is down. A read sees recent writes."""
+        due, deadline = self._bytes_in, time.monotonic() + _READ_PATIENCE
+        while not call.digest and self._bytes_out < due and time.monotonic() < deadline:
+            time.sleep(_TICK / 5)
+        try:
+            adapter = self._adapter(call.tracker)
+            try:
+                answer: tuple[Any, Exception | None] = self._make(call, None, adapter), None
+            except Exception as error:
+                if not adapter.is_an_answer(error):
+                    raise
+                answer = None, error
+            outcome.set_result(payload.dumps(answer, payload.Context()))
+        except Exception as error:
+            outcome.set_exception(RuntimeError(f"{log.hide(log.describe(error), ()).splitlines()[0]:.300}"))
+
+
+def _report(step: float, seconds: float, values: dict[str, float], adapter: adapters.Adapter) -> None:
+    adapter.report(step, seconds, values)

@@ -1,0 +1,56 @@
+"""`%torch_ranks`."""
+
+from __future__ import annotations
+
+import time
+
+from IPython.core.error import UsageError
+
+from ..cell.wanted import suggest
+from ..job import kept_ranks, registry
+from ..job.kept_ranks import Ending, KeptRanks
+from ..view import formatting
+from .on_option import describe
+
+_NAMES_LISTED = 30
+
+
+def run(line: str) -> None:
+    living = {ranks.label: ranks for ranks in kept_ranks.living()}
+    match line.partition("#")[0].split():
+        case []:
+            print("\n".join(map(_listing, living.values())) or "No ranks are kept.")
+        case ["stop", "--all"]:
+            _stop(list(living.values()))
+        case ["stop", *labels] if labels and not any(label.startswith("-") for label in labels):
+            for label in set(labels) - kept_ranks.by_label.keys():
+                raise UsageError(
+                    f"No ranks are kept as `{label:.60}`.{suggest(label, living)} %torch_ranks lists them."
+                )
+            _stop([kept_ranks.by_label[label] for label in labels])
+        case _:
+            raise UsageError("Write %torch_ranks, %torch_ranks stop NAME or %torch_ranks stop --all.")
+
+
+def _listing(ranks: KeptRanks) -> str:
+    jobs = [job.id for job in registry.running_jobs() if job._placement is ranks]
+    since = ranks.idle_since
+    doing = f"running job {jobs[0]}" if jobs else f"idle for {formatting.duration(time.monotonic() - (since or 0))}"
+    facts = [describe(ranks), "ending" if ranks.ending or not (jobs or since) else doing]
+    for kind, sizes in {
+        "RAM": [rank.memory_bytes for rank in ranks.ranks],
+        "GPU": [rank.gpu_memory_bytes for rank in ranks.ranks],
+    }.items():
+        facts += [f"{kind} {formatting.size(sum(filter(None, sizes)))}"] * any(sizes)
+    names = sorted(name for name in ranks.mirror.names if not name.startswith("_"))
+    more = f" and {len(names) - _NAMES_LISTED:,} more" if len(names) > _NAMES_LISTED else ""
+    return f"{ranks.label}: {', '.join(facts)}\n  {', '.join(names[:_NAMES_LISTED])}{more}"
+
+
+def _stop(chosen: list[KeptRanks]) -> None:
+    were_running = [ranks for ranks in chosen if ranks.ending is None]
+    registry.stop_ranks(were_running, Ending("%torch_ranks stopped them", was_asked_for=True))
+    for ranks in chosen:
+        print(f"{ranks.printed_since()}The ranks `{ranks.label}` have ended." if ranks in were_running else ranks.fate)
+    if not chosen:
+        print("No ranks are kept.")

@@ -1,0 +1,93 @@
+"""`--on NAME`: finds or makes the kept ranks, and fits the cell's settings to them."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from ..cell.notebook import Notebook
+from ..cell.wanted import suggest
+from ..errors import LaunchError
+from ..job import kept_ranks
+from ..job.kept_ranks import KeptRanks
+from ..placement.choice import place
+from ..settings import Settings
+from ..view import formatting
+from .options import Options
+
+# The settings that are fixed when ranks start, with their flags.
+_FIXED = {
+    "num_processes": "-n {}",
+    "on_spark": "--spark/--local",
+    "use_gpu": "--gpu/--cpu",
+    "backend": "--backend {}",
+    "link": "--link {}",
+    "framework": "--framework {}",
+    "launcher": "--launcher {}",
+    "cold": "--cold",
+    "gpus_per_task": "--gpus-per-task {}",
+    "cpus_per_task": "--cpus-per-task {}",
+    "env": "--env",
+    "files": "--files",
+}
+
+
+def ranks_for(options: Options, settings: Settings, notebook: Notebook) -> tuple[KeptRanks, Settings, list[str]]:
+    """Return the ranks of a cell's `--on`, its settings as they fit those, and notices. Raises if they conflict."""
+    assert options.on is not None
+    namespace = notebook.namespace
+    if options.save_script:
+        raise LaunchError("--save-script cannot be used with --on: the script would lack what the ranks hold.")
+    if options.settings.get("restarts"):
+        raise LaunchError("--restarts cannot be used with --on: new ranks would lack what these hold.")
+    settings = settings.for_kept_ranks(is_grace_given="grace" in options.settings)
+    ranks = kept_ranks.by_label.get(options.on)
+    if ranks is None:
+        others = [each.label for each in kept_ranks.living()]
+        hint = suggest(options.on, others)
+        return (
+            KeptRanks(options.on, place(settings), settings, notebook),
+            settings,
+            [f"Starting new ranks as `{options.on}`.{hint}"] * bool(hint),
+        )
+    fixed = {name: getattr(ranks.settings, name) for name in _FIXED}
+    if ranks.ending is None:
+        _refuse_conflicts(options, settings, ranks)
+        stale = [name for name, frame in ranks.settings.data.items() if namespace.get(name, frame) is not frame]
+        notices = [f"The ranks' `{name}` is still the shard of the DataFrame that they started with." for name in stale]
+        return ranks, dataclasses.replace(settings, **fixed, data=ranks.settings.data), notices
+    ranks.gone.wait()
+    if options.settings.keys().isdisjoint(_FIXED) and not options.data:  # Or `--on gpus` would run on local CPUs.
+        data = {name: namespace.get(name, frame) for name, frame in ranks.settings.data.items()}
+        settings = dataclasses.replace(settings, **fixed, data=data)
+    last_words = [
+        f"The earlier ranks last printed:\n{text[-2000:].rstrip()}" for text in [ranks.printed_since()] if text
+    ]
+    notices = [f"{ranks.fate} This cell runs on new, empty ones.", *last_words] if ranks.has_run else []
+    return KeptRanks(options.on, place(settings), settings, notebook), settings, notices
+
+
+def _refuse_conflicts(options: Options, settings: Settings, ranks: KeptRanks) -> None:
+    plan, own, given = ranks.plan, ranks.settings, options.settings
+    actual = {
+        **{name: getattr(own, name) for name in _FIXED},
+        "num_processes": sum(plan.gpus_per_node) or plan.world_size,
+        "use_gpu": bool(plan.gpus_per_node),
+        "backend": own.backend or plan.backend,
+        "env": {name: own.env.get(name) for name in given.get("env", ())},
+        "files": tuple(path for path in given.get("files", ()) if path in own.files),
+    }
+    conflicts = [
+        flag.format(given[name]) for name, flag in _FIXED.items() if given.get(name, actual[name]) != actual[name]
+    ]
+    conflicts += [f"--data {name}" for name, frame in settings.data.items() if own.data.get(name) is not frame]
+    if conflicts:
+        raise LaunchError(
+            f"The ranks `{ranks.label}` are running already ({describe(ranks)}), and were started with another "
+            f"{' and '.join(conflicts)}. Leave that out, choose another name, or first run `%torch_ranks stop "
+            f"{ranks.label}`, which loses what they hold."
+        )
+
+
+def describe(ranks: KeptRanks) -> str:
+    devices = "GPU" if ranks.plan.gpus_per_node else "CPU"
+    return f"{formatting.count(ranks.plan.world_size, 'rank')}, {ranks.name}, {devices}"

@@ -1,0 +1,125 @@
+"""A file for the ranks, of which only what the cache lacks is written."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import secrets
+import tempfile
+from typing import Any
+
+from ...runtime.system import all_cores
+from ...runtime.system.pieced_files import RECIPE_HEADER, Recipe, StoredPiece, map_whole
+from ...settings import Settings
+from . import segments
+
+_LARGE_BYTES = 1 << 20
+_LEAST_PIECE_BYTES = 1 << 16
+_PAGE = 1 << 16
+_LONGEST_LEAD = 16
+
+
+def name_of(data: Any) -> str:
+    """Of the bytes themselves: a write through `.numpy()` or `.data` does not move torch's version counter."""
+    import xxhash  # Only large values need it.
+
+    return str(xxhash.xxh3_128_hexdigest(data))
+
+
+class OutgoingFile:
+    """Call `write` and `cut`, then `flush`. With no settings, or while it is small, it is a plain file with no name.
+
+    One that `only_measures` finds what it could reuse, and stores nothing.
+    """
+
+    def __init__(self, settings: Settings | None = None, *, only_measures: bool = False) -> None:
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        self.size = self.reused = 0
+        self.pieces: dict[str, StoredPiece] = {}
+        self._settings = settings
+        self._only_measures = only_measures
+        self._recipe: Recipe = []
+        self._pending = bytearray()
+        self._known: dict[str, segments.Segment] | None = None
+        self._sources: list[segments.Segment] = []
+        self._own: segments.Segment | None = None
+
+    def tell(self) -> int:
+        return self.size
+
+    def write(self, data: Any) -> None:
+        view = memoryview(data).cast("B")
+        if self._settings is None:
+            self.file.write(view)
+        elif len(view) < _LARGE_BYTES:
+            self._pending += view
+            if len(self._pending) >= all_cores.PIECE_BYTES:
+                whole, self._pending = self._pending, self._pending[all_cores.PIECE_BYTES :]
+                self._store([memoryview(whole)[: all_cores.PIECE_BYTES]])
+        else:
+            # Only a piece that starts on a page can be mapped, and a block may start a few bytes into one.
+            head = -self.size % _PAGE if self.size % _PAGE < _LONGEST_LEAD else 0
+            self._pending += view[:head]
+            self.cut()
+            self._store(all_cores.split(view[head:]))
+        self.size += len(view)
+
+    def cut(self) -> None:
+        """Start a new piece, so that a change before this point does not move the boundaries after it."""
+        pending, self._pending = self._pending, bytearray()
+        if len(pending) >= _LEAST_PIECE_BYTES and self.size >= _LARGE_BYTES:
+            self._store([memoryview(pending)])
+        elif pending:
+            self._recipe.append(bytes(pending))
+
+    def flush(self) -> None:
+        if self._settings is not None:
+            self.cut()
+            if self._own is not None:
+                self._own.seal()
+            if self._sources and not self._only_measures:
+                limit = self._settings.max_cache_bytes if self._settings.warm_for else 0
+                segments.keep(self._sources, limit, self._settings.warm_idle_timeout)
+            plain = (each for each in self._recipe if isinstance(each, bytes))
+            self.file.writelines([RECIPE_HEADER, pickle.dumps(self._recipe)] if self.pieces else plain)
+            self._settings, self._recipe, self._known = None, [], None
+        self.file.flush()
+
+    @property
+    def descriptors(self) -> list[int]:
+        """Its own, and those of the files that have its pieces."""
+        return [self.file.fileno(), *(each.descriptor for each in self._sources)]
+
+    def read_all(self) -> bytes:
+        if not self.size:
+            return b""
+        with map_whole(self.descriptors) as whole:
+            return whole[:]
+
+    def share(self) -> OutgoingFile:
+        """Another handle on the finished file, which outlasts this one."""
+        vars(other := object.__new__(OutgoingFile)).update(vars(self))
+        other.file = open(os.dup(self.file.fileno()), "r+b")  # noqa: SIM115
+        return other
+
+    def close(self) -> None:
+        self._sources, self._own, self._known, self.pieces = [], None, None, {}
+        self.file.close()
+
+    def _store(self, views: list[memoryview]) -> None:
+        known = self._known = segments.usable() if self._known is None else self._known
+        for name, view in zip(all_cores.map_over(name_of, views), views, strict=True):
+            if name in known and known[name] is not self._own:
+                self.reused += len(view)
+            if self._only_measures:
+                continue
+            if name not in known:
+                own = self._own = self._own or segments.Segment()
+                offset = own.append(view)
+                # Another thread may have been writing to it, and a wrong name would stay wrong for good.
+                name = name if name_of(view) == name else secrets.token_hex(16)
+                own.offsets[name], known[name] = offset, own
+            if (segment := known[name]) not in self._sources:
+                self._sources.append(segment)
+            self.pieces[name] = StoredPiece(name, len(view), self._sources.index(segment), segment.offsets[name])
+            self._recipe.append(self.pieces[name])

@@ -1,0 +1,65 @@
+"""torch's DDP, DataLoader and `random_split`: tell the task's checks of each use. Nothing that they do changes."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from types import ModuleType
+from typing import Any
+
+from .. import uplink
+from .applying import replace, when_imported
+
+listener: Any = None  # The task's `TaskWatch`.
+
+
+@functools.cache
+def install() -> None:
+    # A check that this torch cannot have is simply off, and the doctor says so.
+    when_imported("torch.nn.parallel.distributed", _patch_ddp, otherwise="")
+    when_imported("torch.utils.data", _patch_data, otherwise="")
+
+
+def _is_heard() -> bool:
+    """Not in a loader's worker, nor on another thread."""
+    return listener is not None and uplink.current is not None and threading.current_thread() is threading.main_thread()
+
+
+def _patch_ddp(module: ModuleType) -> None:
+    real = module.DistributedDataParallel.__init__
+
+    @functools.wraps(real)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        real(self, *args, **kwargs)
+        if _is_heard():
+            listener.on_wrapped(self)
+
+    module.DistributedDataParallel.__init__ = init
+
+
+def _patch_data(data: ModuleType) -> None:
+    iterator_class = sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter
+    real_split, real_iter, real_next = data.random_split, data.DataLoader.__iter__, iterator_class.__next__
+
+    @functools.wraps(real_split)
+    def random_split(dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        parts = real_split(dataset, *args, **kwargs)
+        if _is_heard():
+            listener.on_split(dataset, parts)
+        return parts
+
+    @functools.wraps(real_iter)
+    def iterate(loader: Any) -> Any:
+        iterator = real_iter(loader)
+        if _is_heard():
+            listener.on_pass(loader, iterator)
+        return iterator
+
+    @functools.wraps(real_next)
+    def take_next(iterator: Any) -> Any:
+        return listener.around_batch(iterator, real_next) if _is_heard() else real_next(iterator)
+
+    for module in (data, sys.modules["torch.utils.data.dataset"]):
+        replace(module, "random_split", random_split)
+    data.DataLoader.__iter__, iterator_class.__next__ = iterate, take_next

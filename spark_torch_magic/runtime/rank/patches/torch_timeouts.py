@@ -1,0 +1,54 @@
+"""torch's timeouts: a collective must not time out while a peer sits at a prompt.
+
+One that has begun cannot be given longer. So a task whose code can pause has no timeout from its start.
+"""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from datetime import timedelta
+from typing import Any
+
+from ...system import log
+from .. import cutting
+
+PATIENT = timedelta(days=7)
+is_patient = False
+_asked_for: dict[str, timedelta] = {}  # By group name, which outlasts a repair.
+
+
+def for_new_group(name: str, asked: timedelta) -> timedelta:
+    if not is_patient:
+        return asked
+    _asked_for.setdefault(name, asked)
+    return PATIENT
+
+
+def lengthen_all() -> None:
+    global is_patient
+    if not is_patient:
+        is_patient = True
+        for name, group in _groups().items():
+            with log.ignoring(AttributeError, IndexError, doing="reading a group's timeout"):
+                _set(group, for_new_group(name, cutting.backends_of(group)[0].options._timeout))
+
+
+def restore_all() -> None:
+    global is_patient
+    is_patient = False
+    for name, group in _groups().items() if _asked_for else ():
+        if name in _asked_for:
+            _set(group, _asked_for[name])
+    _asked_for.clear()
+
+
+def _groups() -> dict[str, Any]:
+    names = sys.modules["torch.distributed"].distributed_c10d._world.pg_names if cutting.live_groups() else {}
+    return {name: group for group, name in names.items()}
+
+
+def _set(group: Any, timeout: timedelta) -> None:
+    with warnings.catch_warnings(), log.ignoring(AttributeError, RuntimeError, doing="setting a timeout"):  # torch 2.2.
+        warnings.simplefilter("ignore")
+        sys.modules["torch.distributed"].distributed_c10d._set_pg_timeout(timeout, group)

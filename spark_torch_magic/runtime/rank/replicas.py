@@ -1,0 +1,50 @@
+"""Sums up a rank's DDP models, so that the kernel can tell whether the ranks' weights are equal."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from ..protocol.control import Replica, Replicas
+from . import cuda, cutting, wrappers
+from .results import sharded
+
+_ELEMENTS_AT_ONCE = 1 << 22  # Summing widens each to 8 bytes.
+
+
+def survey(rank: int, namespace: Mapping[str, Any]) -> Replicas:
+    models, groups = [], cutting.live_groups()
+    for model in wrappers.replicated():
+        name = next((name for name, value in namespace.items() if value is model or value is model.module), "")
+        is_live = model.process_group in groups
+        members = sys.modules["torch.distributed"].get_process_group_ranks(model.process_group) if is_live else ()
+        models.append(Replica(name, tuple(members), checksums(model.module, model.parameters_to_ignore)))
+    return Replicas(rank, tuple(models), sharded.may_exist())
+
+
+def checksums(module: Any, ignored: Collection[str]) -> tuple[tuple[str, int], ...]:
+    """Of each parameter that should be equal on all ranks. A GPU is waited for only once."""
+    sums = [
+        (path, _sum_of_bits(parameter))
+        for path, parameter in module.named_parameters()
+        if path not in ignored and not sharded.is_sharded(parameter)
+    ]
+    return tuple((path, int(total)) for path, total in sums)
+
+
+def checksum(tensor: Any) -> int:
+    return int(_sum_of_bits(tensor))
+
+
+def _sum_of_bits(tensor: Any) -> Any:
+    """Whole numbers give the same sum in any order, which floats do not."""
+    torch = sys.modules["torch"]
+    values = tensor.detach().contiguous().view(-1)
+    words = values.view({1: torch.int8, 2: torch.int16}.get(values.element_size(), torch.int32))
+    return sum(part.sum(dtype=torch.int64) for part in words.split(_ELEMENTS_AT_ONCE))
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being recorded, which reading a value would spoil."""
+    return cuda.has_started() and bool(sys.modules["torch"].cuda.is_current_stream_capturing())

@@ -1,0 +1,162 @@
+"""What a rank has in place of the notebook's TensorBoard writer or W&B run."""
+
+from __future__ import annotations
+
+import functools
+import glob
+import os
+import weakref
+from collections import UserDict
+from collections.abc import Mapping
+from typing import Any
+
+from .. import uplink
+from . import carrying
+from .carrying import Attachment
+
+# The real ones by their keys, which only the kernel has. So a stand-in that comes back is the real one again.
+real: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+_made: dict[str, _StandIn] = {}
+
+
+def stand_in(kind: type[_StandIn], key: str, facts: dict[str, Any]) -> Any:
+    if key not in real and key not in _made:
+        _made[key] = kind(key, facts)
+    return real[key] if key in real else _made[key]
+
+
+class _StandIn:
+    """`facts` are the real one's plain attributes. It stays open, whatever the ranks do: that is the notebook's say."""
+
+    def __init__(self, key: str, facts: dict[str, Any]) -> None:
+        vars(self).update(facts, _key=key, _facts=facts)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return stand_in, (type(self), self._key, self._facts)
+
+    def __enter__(self) -> _StandIn:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"`{name}` of the notebook's tracker cannot be used on a rank. Use it in the notebook.")
+
+    def _tell(self, method: str, /, *args: Any, **kwargs: Any) -> None:
+        carrying.tell(self._key, method, args, kwargs)
+
+
+class BoardStandIn(_StandIn):
+    """For a `SummaryWriter`. Executors need no TensorBoard."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("add_") or name == "flush":
+            return functools.partial(self._tell, vars(self).get("_prefix", "") + name)
+        return super().__getattr__(name)
+
+    def get_logdir(self) -> Any:
+        return self.log_dir
+
+    def close(self) -> None:
+        self._tell("flush")
+
+    def _get_file_writer(self) -> BoardStandIn:
+        """Lightning logs hyperparameters through it."""
+        return BoardStandIn(self._key, {"_prefix": "file_writer."})
+
+
+class _Entries(UserDict[str, Any]):
+    """A run's `config` or `summary`. Reads are of the notebook's at the launch, with this rank's writes."""
+
+    def __init__(self, run: RunStandIn, name: str, entries: Mapping[str, Any]) -> None:
+        vars(self).update(data=dict(entries), _run=run, _name=name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._run, self._name)
+
+    def __getattr__(self, key: str) -> Any:
+        if key not in vars(self).get("data", ()):
+            raise AttributeError(key)
+        return self.data[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.update({key: value})
+
+    __setattr__ = __setitem__
+
+    def update(self, entries: Any = (), /, **options: Any) -> None:
+        entries = dict(entries if isinstance(entries, Mapping | list | tuple) else vars(entries))
+        self.data.update(entries)
+        self._run._tell(f"{self._name}.update", entries, **options)
+
+    def as_dict(self) -> dict[str, Any]:
+        return dict(self.data)
+
+
+class RunStandIn(_StandIn):
+    """For a W&B run."""
+
+    def __init__(self, key: str, facts: dict[str, Any]) -> None:
+        super().__init__(key, facts)
+        vars(self).update({name: _Entries(self, name, facts[name]) for name in ("config", "summary")})
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("define_metric", "alert", "mark_preempting", "_label"):
+            return functools.partial(self._tell, name)
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        vars(self)[name] = value
+        self._tell("__setattr__", name, value)
+
+    def log(self, data: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
+        self.summary.data.update({name: value for name, value in data.items() if type(value) in (int, float, str)})
+        self._tell("log", dict(data), *args, **kwargs)
+
+    def log_artifact(self, artifact_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        is_path = isinstance(artifact_or_path, str | os.PathLike)
+        carried = Attachment(artifact_or_path) if is_path else _ArtifactCopy(artifact_or_path)
+        self._tell("log_artifact", carried, *args, **kwargs)
+        return None if is_path else artifact_or_path
+
+    def log_model(self, path: str, *args: Any, **kwargs: Any) -> None:
+        self._tell("log_model", Attachment(path), *args, **kwargs)
+
+    def save(self, glob_str: str | os.PathLike[str], base_path: str | None = None, **_: Any) -> list[str]:
+        for path in (found := glob.glob(os.fspath(glob_str))):
+            base = base_path or (os.path.dirname(path) if os.path.isabs(path) else ".")
+            self._tell("save_copy", Attachment(path), os.path.relpath(path, base))
+        return found
+
+    def watch(self, *_: Any, **__: Any) -> None:
+        uplink.notify("wandb.watch does nothing for the notebook's run. Log histograms yourself, with wandb.Histogram.")
+
+    def finish(self, *_: Any, **__: Any) -> None:
+        """Leaves the run open."""
+
+    unwatch = finish
+
+
+class _ArtifactCopy:
+    """Is loaded in the kernel as an artifact with the same files."""
+
+    def __init__(self, artifact: Any) -> None:
+        self._artifact = artifact
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        own, entries = self._artifact, self._artifact.manifest.entries.items()
+        files = {name: Attachment(entry.local_path) for name, entry in entries if entry.local_path}
+        references = {name: entry.ref for name, entry in entries if not entry.local_path}
+        return _make_artifact, ((own.name, own.type, own.description, own.metadata), files, references)
+
+
+def _make_artifact(arguments: tuple[Any, ...], files: dict[str, str], references: dict[str, str]) -> Any:
+    import wandb
+
+    artifact = wandb.Artifact(*arguments)
+    for name, path in files.items():
+        artifact.add_file(path, name)
+    for name, uri in references.items():
+        artifact.add_reference(uri, name, checksum=False)
+    return artifact

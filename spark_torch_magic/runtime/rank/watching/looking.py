@@ -1,0 +1,105 @@
+"""One look at the main thread from another: the user's line, and whether it computes, loads data or waits."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+from ...protocol.observations import Activity
+from ...system import stacks
+
+_WAITING_FILES = ("distributed_c10d.py", "patches/torch_collectives.py", "distributed/_functional_collectives.py")
+_DATA_FOLDERS = ("torch/utils/data/", "spark_torch_magic/runtime/data/")
+# In these, native code either computes or waits for other ranks. Only the thread's state tells which.
+NATIVE_WAITS = frozenset(
+    {"_engine_run_backward", "backward", "_pre_forward", "_distributed_broadcast_coalesced"}
+    | {"_verify_param_shape_across_processes", "_sync_params_and_buffers", "_sync_module_states"}
+)
+
+
+class Look(NamedTuple):
+    """Where the main thread was."""
+
+    filename: str  # Empty outside the user's code.
+    line: int
+    kind: Activity
+
+    @property
+    def location(self) -> str:
+        return (
+            stacks.StackFrame(self.filename, self.line, "").place(stacks.cell_labels)
+            if self.filename
+            else "outside your code"
+        )
+
+
+def main_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+def can_see_sleep() -> bool:
+    return sys.platform == "linux"
+
+
+def _is_asleep() -> bool:
+    if not can_see_sleep():
+        return False
+    # Its id is the pid. Python's `native_id` is still the parent's after a fork.
+    with open(f"/proc/self/task/{os.getpid()}/stat", "rb", buffering=0) as file:
+        return file.read(200).rpartition(b") ")[2][:1] == b"S"
+
+
+@functools.lru_cache(maxsize=4096)
+def _role(code: CodeType, name: str) -> str:
+    """`name` is the code's file, which code objects leave out when they are compared."""
+    if stacks.is_users_file(name):
+        return "user"
+    if any(folder in name for folder in _DATA_FOLDERS):
+        return "data"
+    if name.endswith(_WAITING_FILES):
+        return "waiting"
+    return "native" if is_native_wait(code) else ""
+
+
+def is_native_wait(code: CodeType) -> bool:
+    return code.co_name in NATIVE_WAITS and "/torch/" in code.co_filename
+
+
+def look() -> Look:
+    frame = main_frame()
+    kind: Activity = "compute"
+    if frame is not None and _role(frame.f_code, frame.f_code.co_filename) == "native":
+        # Reading lets go of the GIL, so a thread that is still asleep is not merely waiting for that.
+        kind = "waiting" if _is_asleep() and main_frame() is frame else "compute"
+    found: tuple[str, int] | None = None
+    while frame is not None:
+        role = _role(code := frame.f_code, code.co_filename)
+        if role == "user":
+            found = found or (code.co_filename, frame.f_lineno or 0)
+        elif role == "waiting" and found is None:
+            kind = "waiting"
+        elif role == "data" and kind == "compute":
+            kind = "data"
+        frame = frame.f_back
+    return Look(*(found or ("", 0)), kind)
+
+
+def where(frame: FrameType | None, *, with_caller: bool = False) -> str:
+    """Such as "in barrier at Cell In[5], line 9"."""
+    frames = []
+    while frame is not None:
+        frames.append(stacks.StackFrame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        frame = frame.f_back
+    return stacks.locate(stacks.without_ours(frames[::-1]), stacks.cell_labels, with_caller=with_caller)
+
+
+def caller() -> str:
+    """Such as "at Cell In[5], line 9", for the calling thread."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not stacks.is_users_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return where(frame) or "outside your code"

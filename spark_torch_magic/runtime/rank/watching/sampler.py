@@ -1,0 +1,87 @@
+"""Profiles a rank by looking at its main thread a hundred times a second."""
+
+from __future__ import annotations
+
+import linecache
+import math
+import queue
+import random
+import threading
+import time
+
+from ...protocol.observations import Stretch, Stretches
+from ..uplink import Uplink
+from . import looking
+from .device_times import DeviceTimes
+
+_INTERVAL = 0.01
+_SEND_EVERY = 1.0
+
+
+class Sampler:
+    """Serves any number of profiles at once, from a thread that runs only while there is one."""
+
+    def __init__(self, line: Uplink, *, on_gpu: bool) -> None:
+        self._line = line
+        self._asked: queue.SimpleQueue[tuple[int, float] | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._lock = threading.Lock()
+        self._device = DeviceTimes() if on_gpu else None
+        self._has_ended = False
+
+    def add(self, number: int, seconds: float = math.inf) -> None:
+        with self._lock:
+            if self._has_ended:
+                self._line.post(Stretches(self._line.rank, (), [], (number,)))
+                return
+            if self._device is not None:
+                self._device.begin(number, seconds, self._line)
+            self._asked.put((number, time.monotonic() + seconds))
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._run, name="sampler", daemon=True)
+                self._thread.start()
+
+    def end(self) -> None:
+        """On the main thread, as the task ends."""
+        with self._lock:
+            self._has_ended = True
+        if self._device is not None:
+            self._device.end()
+        if self._thread is not None:
+            self._asked.put(None)
+            self._thread.join()
+
+    def _run(self) -> None:
+        until: dict[int, float] = {}
+        while True:
+            stretches = self._sample(min(*until.values(), time.monotonic() + _SEND_EVERY)) if until else []
+            asked = self._asked.get() if not (until and self._asked.empty()) else ()
+            ended = tuple(number for number, due in until.items() if asked is None or due <= time.monotonic())
+            if self._device is not None:
+                self._device.wait_for(ended)
+            if until:
+                self._line.post(Stretches(self._line.rank, tuple(until), stretches, ended))
+            if asked is None:
+                return
+            until = {number: due for number, due in until.items() if number not in ended} | dict(
+                [asked] if asked else []
+            )
+
+    def _sample(self, until: float) -> list[Stretch]:
+        spent: list[tuple[looking.Look, float, float]] = []
+        last = time.time()
+        while time.monotonic() < until and self._asked.empty():
+            time.sleep(_INTERVAL * _jitter.uniform(0.5, 1.5))  # A fixed beat could keep in time with the user's loop.
+            look, now = looking.look(), time.time()
+            start = spent.pop()[1] if spent and spent[-1][0] == look else last
+            spent.append((look, start, now))
+            last = now
+        return [
+            Stretch(
+                start, end - start, look.location, linecache.getline(look.filename, look.line).strip()[:200], look.kind
+            )
+            for look, start, end in spent
+        ]
+
+
+_jitter = random.Random(0)  # Of its own, so that the user's stream is left alone.

@@ -1,0 +1,114 @@
+"""All the watching of one task. A fault of its own ends the checks, and never the task."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ...system import log, stacks
+from .. import cutting
+from ..patches import torch_checks
+from ..uplink import Uplink
+from . import looking, model_watch
+from .data_watch import DataWatch
+from .model_watch import ModelWatch
+from .wait_watch import PaceWatch, StillnessWatch
+
+_LOOK_INTERVAL = 0.05
+_LOOKS_PER_TICK = 10
+
+
+class TaskWatch:
+    """Hears of the main thread's steps, batches and models, and looks at it from a thread of its own."""
+
+    def __init__(self, line: Uplink) -> None:
+        self._line = line
+        self._models, self._data = ModelWatch(line), DataWatch(line)
+        self._stillness, self._pace = StillnessWatch(line.rank), PaceWatch(line.rank)
+        self._is_over = threading.Event()
+        torch_checks.install()
+        torch_checks.listener = self
+        threading.Thread(target=self._safely, args=(self._watch,), name="watch", daemon=True).start()
+
+    def _safely(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return None if self._is_over.is_set() else action(*arguments)
+        except Exception as error:  # It reads torch's private parts, and objects of any kind.
+            if any(
+                stacks.is_users_file(frame.f_code.co_filename) for frame, _ in traceback.walk_tb(error.__traceback__)
+            ):
+                raise  # The checks run none of the user's code, so it is from a signal handler.
+            log.debug(f"the checks have ended: {log.describe(error)}")
+            self._is_over.set()
+            return None
+
+    def before_step(self, optimizer: Any) -> None:
+        self._safely(self._models.before_step, optimizer)
+
+    def after_step(self, optimizer: Any) -> None:
+        self._pace.steps += 1
+        self._safely(self._models.after_step)
+        self._safely(self._data.after_step, optimizer)
+
+    def on_wrapped(self, ddp: Any) -> None:
+        self._safely(model_watch.note_wrapped, ddp)
+
+    def on_split(self, dataset: Any, parts: list[Any]) -> None:
+        self._safely(self._data.note_split, dataset, parts)
+
+    def on_pass(self, loader: Any, iterator: Any) -> None:
+        self._safely(self._data.note_pass, loader, iterator)
+
+    def around_batch(self, iterator: Any, fetch: Callable[[Any], Any]) -> Any:
+        current = self._safely(self._data.before_batch, iterator)
+        batch = fetch(iterator)
+        if current is not None:
+            self._safely(current.note, batch)
+        return batch
+
+    def succeed(self, wanted: Mapping[str, Any]) -> None:
+        self._safely(self._models.end, wanted)
+        if cutting.nccl_backends():  # Over gloo, a peer hears of this rank's end from its socket.
+            self._safely(lambda: self._line.post(self._stillness.end()))
+
+    def end(self) -> None:
+        torch_checks.listener = None
+        self._is_over.set()
+
+    def _watch(self) -> None:
+        looks = 0
+        while not self._is_over.wait(_LOOK_INTERVAL if self._pace.steps else _LOOK_INTERVAL * 4):
+            looks += 1 if self._pace.steps else 4
+            if can_see_stragglers():
+                self._pace.tick()
+            if looks >= _LOOKS_PER_TICK:
+                looks = 0
+                for news in filter(None, (self._stillness.tick(), self._pace.take())):
+                    self._line.post(news)
+
+
+def can_see_stragglers() -> bool:
+    """On a GPU the host's waits say little, since it runs ahead."""
+    torch = sys.modules.get("torch")
+    return looking.can_see_sleep() and not (
+        torch is not None and hasattr(torch, "cuda") and torch.cuda.is_initialized()
+    )
+
+
+def checks_that_are_off(*, on_gpu: bool) -> list[str]:
+    """For the doctor: each check that cannot work with this torch or on this machine, and why."""
+    import torch
+
+    off = []
+    if not hasattr(torch.distributed.ProcessGroupGloo, "_get_sequence_number_for_group"):
+        off.append("deadlocks and replicas, as this torch does not count collectives")
+    if not hasattr(sys.modules["torch.optim.optimizer"], "register_optimizer_step_pre_hook"):
+        off.append("replicas, data and stragglers, as this torch has no hooks for optimizer steps")
+    if not hasattr(torch.utils.data.dataloader, "_BaseDataLoaderIter"):
+        off.append("repeated data, as this torch's DataLoader is not as expected")
+    if on_gpu or not looking.can_see_sleep():
+        off.append("stragglers, which are seen only for CPU ranks on Linux")
+    return off

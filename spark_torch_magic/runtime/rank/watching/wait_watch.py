@@ -1,0 +1,105 @@
+"""Sees a rank stand still, and how much of its time it waits. Both are called from the watching thread."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+import traceback
+from collections import Counter
+from types import FrameType
+
+from ...protocol.observations import Operation, Pace, Standstill
+from ...system import stacks
+from .. import cutting
+from ..patches import torch_collectives
+from . import looking
+
+_STILL_SECONDS = 2.5
+_LEAST_STEPS = 20
+_LEAST_LOOKS = 40
+_LONGEST_USUAL_WAIT = 5  # In mean steps. A longer one is for an evaluation or a save, which is no straggling.
+_LINES_SENT = 8
+
+
+class StillnessWatch:
+    """Tells once of each time that the main thread has stayed on one instruction for seconds."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._place: object = None
+        self._since = time.monotonic()
+        self._told: Standstill | None = None
+
+    def tick(self) -> Standstill | None:
+        frame, (groups, _) = looking.main_frame(), torch_collectives.uses()
+        if (place := (id(frame), frame and frame.f_lasti, groups)) != self._place:
+            self._place, self._since, self._told = place, time.monotonic(), None
+        if not groups or frame is None or time.monotonic() - self._since < _STILL_SECONDS:
+            return None
+        awaited = None if _has_helpers() else _awaited(frame)
+        where, recent = looking.where(frame, with_caller=True), torch_collectives.recent()
+        still = Standstill(self._rank, where, awaited, groups, recent, is_joining=_is_joining(frame))
+        is_news, self._told = still != self._told, still
+        return still if is_news else None
+
+    def end(self) -> Standstill:
+        return Standstill(self._rank, "", None, torch_collectives.uses()[0], torch_collectives.recent(), has_ended=True)
+
+
+def _awaited(frame: FrameType) -> Operation | None:
+    if frame.f_code.co_filename == torch_collectives.__file__:
+        return torch_collectives.awaited
+    shared = [group for group in cutting.live_groups() if group.size() > 1]
+    native = [each for group in shared if (each := torch_collectives.last_if_native(group))]
+    return native[0] if looking.is_native_wait(frame.f_code) and len(native) == 1 else None
+
+
+def _is_joining(frame: FrameType) -> bool:
+    return any(each.f_code.co_filename.endswith("algorithms/join.py") for each, _ in traceback.walk_stack(frame))
+
+
+def _has_helpers() -> bool:
+    """Whether another thread runs the user's code, or will, and so might yet make the call that is missing."""
+    others = {ident: frame for ident, frame in sys._current_frames().items() if ident != threading.main_thread().ident}
+    for top in others.values():
+        frame: FrameType | None = top
+        while frame is not None:
+            if stacks.is_users_file(frame.f_code.co_filename):
+                return True
+            frame = frame.f_back
+    return any(isinstance(thread, threading.Timer) for thread in threading.enumerate())
+
+
+class PaceWatch:
+    """Counts looks at the main thread, from one optimizer step to a later one."""
+
+    def __init__(self, rank: int) -> None:
+        self.steps = 0
+        self._rank = rank
+        self._seen_at = 0  # The step during which `_current` was seen.
+        self._current: list[looking.Look] = []
+        self._by_step: list[list[looking.Look]] = []
+        self._first_step = 1
+
+    def tick(self) -> None:
+        if self.steps != self._seen_at:
+            self._by_step += [self._current] if self._current else []
+            self._seen_at, self._current = self.steps, []
+        if self.steps and len(self._current) < 100_000:
+            self._current.append(looking.look())
+
+    def take(self) -> Pace | None:
+        """Sum up the steps since the last answer, once there are enough."""
+        steps, total = self._seen_at - self._first_step, sum(map(len, self._by_step))
+        if steps < _LEAST_STEPS or total < _LEAST_LOOKS:
+            return None
+        usual = [
+            look for step in self._by_step if len(step) <= max(2, _LONGEST_USUAL_WAIT * total / steps) for look in step
+        ]
+        if len(usual) < _LEAST_LOOKS:
+            return None
+        self._by_step, self._first_step = [], self._seen_at
+        lines = Counter(look.location for look in usual if look.kind != "waiting")
+        shares = {line: count / len(usual) for line, count in lines.most_common(_LINES_SENT)}
+        return Pace(self._rank, 1 - lines.total() / len(usual), shares)

@@ -1,0 +1,114 @@
+"""A Python worker's loaded models. Spark reuses workers, so each model is loaded once, not for each task."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import importlib
+import io
+import os
+import shutil
+import sys
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from pyspark import SparkFiles, TaskContext
+
+from ..pickling import payload
+from ..pickling.manifest import MANIFEST
+from ..protocol.orders import MODULES_FOLDER
+from ..protocol.scoring_plan import LAYERS_NAME, MODEL_NAME, Cargo, ScoringPlan
+from ..rank.results.unwrap import unwrap
+from ..system import devices, processes, stacks
+from ..system.pieced_files import map_whole
+
+_MOST_MODELS = 2
+_loaded: dict[tuple[str, str, str], LoadedModel] = {}  # The last used comes last.
+
+
+class LoadedModel:
+    """A model, and the user's modules as they were when it was sent."""
+
+    def __init__(self, plan: ScoringPlan, device: str) -> None:
+        self.device = device
+        self._own: dict[str, Any] = {}
+        # Beside the runtime, where Spark removes it.
+        self._folder = tempfile.mkdtemp(prefix="modules-", dir=processes.PACKAGE_FOLDER.parent.parent)
+        atexit.register(self.remove_files)
+        with _opened(plan.modules) as file, tarfile.open(fileobj=file) as archive:
+            archive.extraction_filter = getattr(tarfile, "data_filter", None)
+            archive.extractall(self._folder)
+        with self.in_use():
+            values = self._load(plan.model)
+        for layer in values[LAYERS_NAME]:
+            layer.eval().to(device)
+        self.call = unwrap(values[MODEL_NAME])
+
+    def _load(self, cargo: Cargo) -> dict[str, Any]:
+        # Or this model's classes would overwrite the methods of an earlier one's.
+        sys.modules["cloudpickle.cloudpickle"]._DYNAMIC_CLASS_TRACKER_BY_ID.clear()
+        namespace: dict[str, Any] = {"__name__": "__main__", "__builtins__": __builtins__}
+        context = payload.Context(namespace, device=self.device)
+        with _opened(cargo) as file:
+            entries = (
+                payload.load(file, context) if cargo.data else payload.load_mapped(map_whole([file.fileno()]), context)
+            )
+            for name, value in entries:
+                namespace[name] = value
+        for name in namespace[MANIFEST].submodules:
+            importlib.import_module(name)
+        for filename, (text, label) in namespace[MANIFEST].sources.items():
+            stacks.register_source(filename, text, label)
+        return namespace
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Other models and the user's own UDFs share this worker, and may have other modules of the same names."""
+        folder = os.path.join(self._folder, MODULES_FOLDER)
+        names = {name.removesuffix(".py") for name in os.listdir(folder)} if os.path.isdir(folder) else set()
+
+        def take_out() -> dict[str, Any]:
+            return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in names}
+
+        others = take_out()
+        sys.modules.update(self._own)
+        sys.path.insert(0, folder)
+        try:
+            yield
+        finally:
+            sys.path.remove(folder)
+            self._own = take_out()
+            sys.modules.update(others)
+
+    def remove_files(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _opened(cargo: Cargo) -> Any:
+    return io.BytesIO(cargo.data) if cargo.data else open(SparkFiles.get(cargo.name), "rb")
+
+
+def model_for(plan: ScoringPlan) -> LoadedModel:
+    key = plan.model.name, plan.modules.name, _choose_device(plan.use_gpu)
+    model = _loaded.pop(key, None)
+    while len(_loaded) >= _MOST_MODELS:
+        _loaded.pop(next(iter(_loaded))).remove_files()
+    _loaded[key] = model or LoadedModel(plan, key[2])
+    return _loaded[key]
+
+
+def _choose_device(use_gpu: bool | None) -> str:
+    task = TaskContext.get()
+    given = task.resources().get("gpu")
+    if use_gpu is False or not (use_gpu or (given and torch.cuda.is_available())):
+        return "cpu"
+    if not (count := torch.cuda.device_count()):
+        raise ValueError("use_gpu=True, but torch finds no GPU on the executor. Install a GPU build, or leave it out.")
+    if not given:
+        return f"cuda:{task.partitionId() % count}"
+    # Spark's address may name a device, or count among the visible ones.
+    address, visible = min(given.addresses), devices.parse_visible(devices.selection(os.environ) or "")
+    return f"cuda:{visible.index(address) if address in visible else int(address) % count if address.isdigit() else 0}"

@@ -1,0 +1,79 @@
+"""Gets a task's files onto this node: from the cache, from another task on this machine, or else from the kernel."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import threading
+import time
+from typing import Any
+
+from ..link.channel import Channel
+from ..protocol.messages import Run, file_name
+from ..protocol.orders import FILES_INPUT, PAYLOAD_INPUT, HasPieces, Orders, PiecesSent, WantPieces, piece_path
+from ..system import pieced_files
+from . import node, piece_cache
+from .peers import Stopped
+
+_TICK = 0.05
+_SILENCE = 60.0
+
+
+class Intake:
+    """`inbox` gets the kernel's answers, to this and to the stub's meeting."""
+
+    def __init__(self, orders: Orders, folder: str, channel: Channel, stopped: threading.Event) -> None:
+        self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.cache_root = ""  # None is kept without a warm process, which would remove it.
+        self._orders, self._folder, self._channel, self._stopped = orders, folder, channel, stopped
+
+    def receive(self, silence: float) -> Any:
+        """Return the next answer, or None if the link has been silent for this long."""
+        start = time.monotonic()
+        while time.monotonic() - start < silence or self._channel.heard_within(silence):
+            if self._stopped.is_set():
+                raise Stopped
+            with contextlib.suppress(queue.Empty):
+                return self.inbox.get(timeout=_TICK)
+        return None
+
+    def ask(self, question: object, kind: type) -> Any:
+        self._channel.post(question)
+        while not isinstance(answer := self.receive(_SILENCE), kind):
+            if answer is None:
+                raise OSError("The link to the notebook was lost while the job's variables were on their way.")
+        return answer
+
+    def complete(self, run: Run) -> Run:
+        """Fetch the pieces of a task whose two files have come, and unpack it."""
+        sizes: dict[str, int] = {}
+        for name in (file_name(run.id, each) for each in (PAYLOAD_INPUT, FILES_INPUT)):
+            self._check_arrival(name)
+            with open(os.path.join(self._folder, name), "rb") as file:
+                recipe = pieced_files.read_recipe(file.fileno()) or ()
+            sizes.update({each.name: each.size for each in recipe if not isinstance(each, bytes)})
+        if sizes:
+            self._fetch(run.id, sizes)
+        return node.unpack(self._folder, run)
+
+    def _fetch(self, task: int, sizes: dict[str, int]) -> None:
+        os.mkdir(own := os.path.join(self._folder, piece_path(task)))
+        cache, machine = os.path.join(self.cache_root, self._orders.session_token), node.machine_identity()
+        lacking = piece_cache.gather(sizes, cache, own) if self.cache_root and self._orders.max_cache_bytes else sizes
+        uncached, has_looked_nearby = lacking, False
+        while lacking:
+            answer = self.ask(WantPieces(task, machine, tuple(lacking), has_looked_nearby), PiecesSent)
+            if not answer.nearby:
+                for name in lacking:
+                    self._check_arrival(piece_path(task, name))
+                piece_cache.seal(lacking, own)
+                break
+            lacking, has_looked_nearby = piece_cache.gather(lacking, answer.nearby, own, may_copy=True), True
+        self._channel.post(HasPieces(task, machine, own))
+        if self.cache_root and uncached:
+            piece_cache.keep(uncached, own, cache, self._orders.max_cache_bytes)
+
+    def _check_arrival(self, name: str) -> None:
+        if fault := self._channel.failures.get(name):
+            raise OSError(fault)

@@ -1,0 +1,139 @@
+"""From `predict`'s `inputs` and `dtypes` to the columns that Spark hands over, and the model's arguments."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import itertools
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from ..errors import LaunchError
+from ..placement.dataframes import crosses_as_arrow
+from ..runtime.data.shard import no_such_column
+from ..runtime.protocol.scoring_plan import Input, Source
+from ..runtime.rank.results.unwrap import unwrap
+from ..runtime.system.imports import is_a
+
+_WHOLE = {"ByteType", "ShortType", "IntegerType", "LongType"}
+_SCALARS = {*_WHOLE, "FloatType", "DoubleType", "DecimalType", "BooleanType"}
+_TIMES = {"DateType", "TimestampType", "TimestampNTZType", "DayTimeIntervalType"}
+_USAGE = "inputs is a column's name, a list of names or of lists to stack, or a dict of those by keyword"
+
+
+class Arguments:
+    """`expressions` are SQL, over columns that are named `_0`, `_1` and so on, with one `Source` for each."""
+
+    def __init__(self, model: Any, schema: Any, inputs: Any, dtypes: Mapping[str, Any]) -> None:
+        self.expressions: list[str] = []
+        self.sources: list[Source] = []
+        self.vectors: set[str] = set()  # The expressions that are still to be unwrapped.
+        self._fields = {field.name: (f"_{at}", field.dataType) for at, field in enumerate(schema.fields)}
+        self._counts = Counter(schema.names)
+        self.call, named = _arrange(model, inputs)
+        if not isinstance(dtypes, Mapping):
+            raise TypeError(f"dtypes maps inputs to types, such as {{'ids': torch.int64}}; got {dtypes!r:.80}.")
+        stacked = [name for names in named.values() if not isinstance(names, str) for name in names]
+        for name in dtypes.keys() - {*named, *stacked, *(each for each in named.values() if isinstance(each, str))}:
+            raise LaunchError(f"dtypes names {name!r}, which is none of the inputs.")
+        self.inputs = tuple(self._add(name, columns, dtypes) for name, columns in named.items())
+
+    def _add(self, name: str, columns: str | Sequence[str], dtypes: Mapping[str, Any]) -> Input:
+        names, first = [columns] if isinstance(columns, str) else columns, len(self.sources)
+        dtype = _dtype_name(name, next((dtypes[each] for each in (name, *names) if each in dtypes), None))
+        kinds = {each: self._find(each) for each in names}
+        for each, kind in kinds.items():
+            if not _holds_numbers(kind) and (not isinstance(columns, str) or dtype not in (None, "list")):
+                raise LaunchError(
+                    f"Column {each!r} ({kind.simpleString()}) cannot become a tensor. Encode it in Spark."
+                )
+        if isinstance(columns, str):
+            self._add_column(columns)
+            return Input(name, (first,), False, dtype)
+        if dtype == "list":
+            raise LaunchError("Stacked columns become one tensor, so their dtype cannot be `list`.")
+        # Spark hands over one array much faster than a thousand columns.
+        for family, run in itertools.groupby(names, lambda each: _family(kinds[each])):
+            if family is None:
+                for each in run:
+                    self._add_column(each)
+            else:
+                self.expressions.append(f"array({', '.join(self._as_number(each) for each in run)})")
+                self.sources.append(Source("The stacked columns"))
+        return Input(name, tuple(range(first, len(self.sources))), True, dtype)
+
+    def _as_number(self, name: str) -> str:
+        place, kind = self._fields[name]
+        return f"cast({place} as double)" if type(kind).__name__ == "DecimalType" else place
+
+    def _add_column(self, name: str) -> None:
+        place, kind = self._fields[name]
+        self.expressions.append(place)
+        self.sources.append(Source(f"Column {name!r}", is_vector := type(kind).__name__ == "VectorUDT"))
+        self.vectors |= {place} if is_vector else set()
+
+    def _find(self, name: object) -> Any:
+        if not isinstance(name, str):
+            raise TypeError(f"{_USAGE}. For an expression, first add it with withColumn. Got {name!r:.80}.")
+        if name not in self._fields:
+            raise LaunchError(no_such_column("The DataFrame", name, list(self._fields)))
+        if self._counts[name] > 1:
+            raise LaunchError(f"The DataFrame has more than one column named {name!r}. Rename them with toDF(...).")
+        if not crosses_as_arrow(kind := self._fields[name][1]):
+            raise LaunchError(f"Column {name!r} has the type {kind.simpleString()}. Cast it in Spark first.")
+        return kind
+
+
+def _family(kind: Any) -> str | None:
+    """Scalars of one family can share an array, and lose nothing."""
+    name = type(kind).__name__
+    return "whole" if name in _WHOLE else "bool" if name == "BooleanType" else "real" if name in _SCALARS else None
+
+
+def _holds_numbers(kind: Any) -> bool:
+    while type(kind).__name__ == "ArrayType":
+        kind = kind.elementType
+    return type(kind).__name__ in (*_SCALARS, *_TIMES, "VectorUDT")
+
+
+def _dtype_name(name: str, dtype: Any) -> str | None:
+    if not (dtype is None or dtype is list or is_a(dtype, "torch", "dtype")):
+        raise TypeError(f"dtypes[{name!r}] must be a torch dtype or `list`, not {dtype!r:.80}.")
+    return None if dtype is None else "list" if dtype is list else str(dtype).removeprefix("torch.")
+
+
+def _arrange(model: Any, inputs: Any) -> tuple[str, dict[str, Any]]:
+    """How the model is called, and the column or columns of each argument."""
+    is_single = isinstance(inputs, str) or not isinstance(inputs, Collection)
+    entries = [inputs] if is_single else list(inputs.values() if isinstance(inputs, Mapping) else inputs)
+    if not entries or not all(isinstance(each, str) or (isinstance(each, list | tuple) and each) for each in entries):
+        raise TypeError(f"{_USAGE}. For an expression, first add it with withColumn. Got {inputs!r:.80}.")
+    is_module = is_a(model, "torch.nn", "Module")
+    if isinstance(inputs, Mapping):
+        named = dict(zip(inputs, entries, strict=True))
+        return "keywords" if _accepts(model, **named) or not _accepts(model, None) else "dict", named
+    named = {each if isinstance(each, str) else f"stack {at}": each for at, each in enumerate(entries)}
+    if len(named) < len(entries):
+        raise LaunchError("inputs names a column twice. To pass one twice, give a dict of keywords.")
+    if _accepts(model, *entries):
+        return "positional", named
+    if not _accepts(model, None):
+        raise LaunchError(f"The model takes {_signature(model)}, and inputs gives it {len(entries)} argument(s).")
+    if not is_module:
+        return "dict", named
+    flat = [name for each in entries for name in ([each] if isinstance(each, str) else each)]
+    return "positional", {"stack 0": flat}
+
+
+def _signature(model: Any) -> inspect.Signature | None:
+    with contextlib.suppress(TypeError, ValueError):  # Native code may have none.
+        return inspect.signature(unwrap(model).forward if is_a(model, "torch.nn", "Module") else model)
+    return None
+
+
+def _accepts(model: Any, /, *args: Any, **kwargs: Any) -> bool:
+    try:
+        return (signature := _signature(model)) is None or bool(signature.bind(*args, **kwargs))
+    except TypeError:
+        return False

@@ -1,0 +1,55 @@
+"""The main thread's wait for a job, during which it obeys interrupts and shows the ranks' prompts."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+
+from ...job.interrupts import Interrupts
+from .. import kernel_hook
+from ..frontend import Frontend
+from ..protocols import Watched
+from .console import Console
+
+_SLICE = 0.02
+
+
+def expect_person(job: Watched, *, in_background: bool = False) -> None:
+    """Tell a job, before it starts, whether a prompt could be answered."""
+    can_prompt = in_background or threading.current_thread() is threading.main_thread()
+    job._pauses.has_person = can_prompt and Frontend.current().takes_input
+    job._pauses.is_attended = not in_background
+
+
+def follow(
+    job: Watched,
+    console: Console,
+    interrupts: Interrupts,
+    is_over: Callable[[], bool],
+    wait_a_moment: Callable[[], object] = lambda: time.sleep(_SLICE),
+) -> None:
+    """The first interrupt cancels the job, and a later one kills it without grace."""
+    obeyed, was_attended, job._pauses.is_attended = 0, job._pauses.is_attended, True
+    try:
+        while True:
+            if obeyed < (count := interrupts.count):
+                job.cancel()
+                job._pauses.drop_all()
+                if count > 1:
+                    job._kill()
+                obeyed = count
+            if is_over():
+                return
+            can_prompt = job._pauses.waiting and threading.current_thread() is threading.main_thread()
+            interrupts.allow(console.serve if can_prompt else wait_a_moment, obeyed)
+            kernel_hook.pump()
+    finally:
+        job._pauses.is_attended = was_attended
+
+
+def attend_if_paused(job: Watched) -> None:
+    """Show a paused job's prompt to a cell that has chosen to wait for it."""
+    if job._pauses.waiting and Frontend.current().takes_input:
+        with Interrupts() as interrupts:
+            follow(job, Console(job), interrupts, is_over=lambda: not job._pauses.waiting)

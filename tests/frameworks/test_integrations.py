@@ -1,0 +1,31 @@
+"""Lightning's and Transformers' own loggers, with the notebook's trackers."""
+
+from helpers.trackers import MLFLOW, TENSORBOARD, WANDB
+from test_trainers import SETUP
+
+
+def test_their_loggers_reach_the_notebooks_runs(local):
+    kernel = local.kernel
+    for cell in (SETUP, TENSORBOARD, WANDB, "wandb_run = run", MLFLOW):
+        kernel.run(cell)
+    kernel.run("board_logger = L.pytorch.loggers.TensorBoardLogger(HERE)")
+    kernel.run("""
+        %%torch_distribute -n 2 --job job
+        from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
+        from transformers.integrations import TensorBoardCallback
+        class Logging(Lit):
+            def training_step(self, batch):
+                self.log("lit", float(self.global_step))
+                return super().training_step(batch)
+        options = {**QUIET, "logger": [MLFlowLogger(), WandbLogger(), board_logger]}
+        L.Trainer(max_steps=3, log_every_n_steps=1, **options).fit(Logging(), DataLoader(rows))
+        args = TrainingArguments("out", max_steps=2, logging_steps=1, save_strategy="no", report_to=["mlflow", "wandb"])
+        Trainer(Net(), args, train_dataset=rows, callbacks=[TensorBoardCallback(writer)]).train()
+    """)
+    value, steps = kernel.value, [(0, 0), (1, 1), (2, 2)]
+    assert value("[each for each in job.notices if 'log' in each or 'not as' in each]") == []
+    assert value("history('lit'), len(history('loss')), stored().info.status") == (steps, 2, "RUNNING")
+    assert value("stored().data.params['max_steps'], len(client.search_runs(['0']))") == ("2", 1)
+    assert value("board(board_logger.log_dir)[0]['lit'], len(board(writer.log_dir)[0]['train/loss'])") == (steps, 2)
+    kernel.run("mlflow.end_run(); writer.close(); board_logger.finalize(''); logged = finish_and_read(wandb_run)")
+    assert value("logged['lit'], len(logged['train/loss'])") == ([0, 1, 2], 2)
