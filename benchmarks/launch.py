@@ -90,12 +90,19 @@ def local_rerun(stack, folder, rounds):
     median = show("Local rerun", samples)
     target("times faster than TorchDistributor", median["TorchDistributor"] / median["ours"], at_least=25)
     target("times the floor", median["ours"] / median["floor"], at_most=2.5)
-    target("times notebook_launcher", median["ours"] / median["notebook_launcher"], at_most=1)
+    target("times notebook_launcher", median["ours"] / median["notebook_launcher"], at_most=0.5)
     memory = [
         sum(process.memory_full_info().pss for process in [warm, *warm.children(True)]) / 1e6
         for warm in warm_processes(ours.marker)
     ]
     show("Idle memory (PSS)", {"warm process": memory}, "MB")
+
+    def rerun(checks):
+        ours.run(f"%config TorchDistribute.checks = {checks}")
+        return reruns(ours, f"{MAGIC}\n{STEP}", 1)
+
+    median = show("With and without checks", take_turns(15 * rounds, on=lambda: rerun(True), off=lambda: rerun(False)))
+    target("times the time without", median["on"] / median["off"], at_most=1.05)
 
 
 def first_run(stack, folder, rounds):
@@ -112,7 +119,7 @@ def first_run(stack, folder, rounds):
     target("seconds for %load_ext", median["%load_ext"], at_most=0.3)
 
 
-def against_pyspark_on_spark(stack, folder, rounds, title, **pace):
+def against_pyspark_on_spark(stack, folder, rounds, title, times, **pace):
     ours = stack.enter_context(classic_kernel(folder, "local[2]", FULL_JVM))
     pyspark = pyspark_kernel(stack, folder)
     reruns(ours, f"{MAGIC}\n{STEP}", 3)
@@ -122,26 +129,26 @@ def against_pyspark_on_spark(stack, folder, rounds, title, **pace):
         TorchDistributor=lambda: timed(pyspark, "Peer(2, local_mode=False, use_gpu=False).run(step)"),
     )
     median = show(title, samples)
-    target("times faster than TorchDistributor", median["TorchDistributor"] / median["ours"], at_least=12)
+    target("times faster than TorchDistributor", median["TorchDistributor"] / median["ours"], at_least=times)
 
 
 def spark_rerun(stack, folder, rounds):
-    against_pyspark_on_spark(stack, folder, rounds, "Spark rerun on local[2]")
+    against_pyspark_on_spark(stack, folder, rounds, "Spark rerun on local[2]", 12)
 
 
 def spark_rerun_after_a_pause(stack, folder, rounds):
     title = "Spark rerun on local[2], after Spark has ended its idle Python workers"
-    against_pyspark_on_spark(stack, folder, rounds, title, count=1, pause=SPARK_FORGETS_WORKERS)
+    against_pyspark_on_spark(stack, folder, rounds, title, 30, count=1, pause=SPARK_FORGETS_WORKERS)
 
 
 def large_tensor(stack, folder, rounds):
     ours, pyspark = warmed(stack, folder), pyspark_kernel(stack, folder)
     for kernel in (ours, pyspark):
-        kernel.run("import torch; big, small = torch.ones(1 << 28), torch.ones(25 << 20)")
+        kernel.run("import torch; big, small = torch.rand(1 << 28), torch.rand(25 << 20)")
     peaks = []
 
-    def round_trip(name):
-        ours.run("back = None")
+    def round_trip(name, change="+= 1"):
+        ours.run(f"back = None; {name} {change}")
         with open(f"/proc/{ours.pid}/clear_refs", "w") as file:
             file.write("5")  # Resets the peak.
         before = psutil.Process(ours.pid).memory_info().rss
@@ -155,11 +162,13 @@ def large_tensor(stack, folder, rounds):
     samples = take_turns(
         rounds,
         ours=lambda: round_trip("big"),
+        ours_unchanged=lambda: round_trip("big", ""),
         ours_100_MiB=lambda: round_trip("small"),
         TorchDistributor=lambda: timed(pyspark, "back = None; back = Peer(2, use_gpu=False).run(lambda x: x, big)"),
     )
     median = show("1 GiB there and back", samples)
-    target("times faster than TorchDistributor", median["TorchDistributor"] / median["ours"], at_least=6)
+    target("times faster than TorchDistributor", median["TorchDistributor"] / median["ours"], at_least=12)
+    target("the same, if it is unchanged", median["TorchDistributor"] / median["ours_unchanged"], at_least=12)
     target("GiB of extra peak memory in the kernel", max(peaks), at_most=1.2)
     target("times the time of 100 MiB", median["ours"] / median["ours_100_MiB"], at_most=10.24)
 
@@ -178,7 +187,7 @@ while going:
         optimizer.zero_grad(); loss = model(x).square().mean(); loss.backward(); optimizer.step()
         steps += 1
         print("step", steps, "loss", loss.item())
-    going.fill_(time.perf_counter() - start < 30); dist.broadcast(going, 0)
+    going.fill_(time.perf_counter() - start < 10); dist.broadcast(going, 0)
 if dist.get_rank() == 0:
     with open("rate", "w") as file: file.write(str(steps / (time.perf_counter() - start)))
 """
@@ -187,10 +196,14 @@ if dist.get_rank() == 0:
         return float((folder / "rate").read_text())
 
     samples = take_turns(
-        rounds, ours=lambda: rate(ours.run(f"{MAGIC}\n{loop}")), torchrun=lambda: rate(torchrun(folder, loop))
+        2 * rounds,
+        ours=lambda: rate(ours.run(f"{MAGIC}\n{loop}")),
+        torchrun=lambda: rate(torchrun(folder, loop)),
+        profiled=lambda: rate(ours.run(f"{MAGIC} --profile\n{loop}")),
     )
-    median = show("30 s of training that prints each step, panel on", samples, "steps/s")
-    target("share of torchrun's rate", median["ours"] / median["torchrun"], at_least=0.97)
+    median = show("10 s of training that prints each step, with the panel and the checks on", samples, "steps/s")
+    target("share of torchrun's rate", median["ours"] / median["torchrun"], at_least=0.99)
+    target("the same while profiling", median["profiled"] / median["torchrun"], at_least=0.95)
 
 
 def output(stack, folder, rounds):
