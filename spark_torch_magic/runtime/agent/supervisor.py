@@ -60,8 +60,10 @@ from .usage import UsageMeter
 EXIT_DEADLINE = 30.0
 # A rank that lost its peer is a victim. This is the time that the real cause gets to show itself.
 _ROOT_CAUSE_WAIT = 0.3
-# Reading after every print would cost training a context switch a line.
+# Each read wakes four threads on its way to the view, and they take cores from the ranks. So the pause between reads
+# grows for as long as they stay small, and there is none while the pipe might fill.
 _OUTPUT_PAUSE = 0.005
+_LONGEST_OUTPUT_PAUSE = 0.1
 _BUSY_PIPE_BYTES = 16 * 1024
 _STACK_WAIT = 0.2
 _USAGE_INTERVAL = 1.0
@@ -81,6 +83,7 @@ class Agent:
         self._events = Outbox(owner)
         self._desk = RequestDesk(launch.folder, self._events.put)
         self._timers: list[tuple[float, Callable[[], object]]] = []
+        self._output_pauses: dict[int, float] = {}  # By rank.
         self._torchrun: Torchrun | None = None
         self._stopping = False
         self._keeper = keeper
@@ -196,10 +199,13 @@ class Agent:
     def _on_output(self, child: RankProcess) -> None:
         # While the owner lags, the pipe fills up and holds the rank back, so nothing grows.
         size = self._forward_output(child) if self._events.has_room else 0
+        is_trickle = 0 < size < _BUSY_PIPE_BYTES / 2
+        longer = min(2 * self._output_pauses.get(child.rank, _OUTPUT_PAUSE), _LONGEST_OUTPUT_PAUSE)
+        pause = self._output_pauses[child.rank] = longer if is_trickle else _OUTPUT_PAUSE
         if size < _BUSY_PIPE_BYTES:
             self._unwatch(child.output)
             if not child.output_closed:
-                self._after(_OUTPUT_PAUSE, partial(self._watch_output, child))
+                self._after(pause, partial(self._watch_output, child))
 
     def _forward_output(self, child: RankProcess) -> int:
         if data := child.read_output():
