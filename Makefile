@@ -49,6 +49,7 @@ test-frameworks: .venv-frameworks/stamp .venv/peers.stamp
 
 bench: .venv/peers.stamp
 	python benchmarks/launch.py
+	python benchmarks/training.py
 	python benchmarks/latency.py
 	python benchmarks/loader.py
 	python benchmarks/kept.py

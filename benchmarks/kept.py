@@ -1,7 +1,6 @@
 """Kept ranks: the cost of a cell, the time to recover from an error, idle CPU, and 500 cells on the same ranks."""
 
 import random
-import statistics
 import time
 from collections import Counter
 
@@ -69,32 +68,6 @@ def connect(stack, folder, rounds):
             measure(place, rounds, 10)
 
 
-def watching(stack, folder, rounds):
-    """The machine's drift hides a cost of 1% in long runs, so these are short, and compared in pairs."""
-    place = stack.enter_context(open_place("local", folder))
-    kept, kernel = Kept(place), place.kernel
-    place.reset()
-    kept.run(training("ddp").replace("(4, 8)", "(4, 8192)").replace("(8, 2)", "(8192, 2)"))
-    cell = "start = time.perf_counter()\nfor _ in range(200): step()\nseconds = time.perf_counter() - start"
-
-    kinds = {"off": (False, ""), "off again": (False, ""), "checks": (True, ""), "profile": (True, "--profile")}
-    samples, chance = {name: [] for name in kinds}, random.Random(0)
-    for _ in range(40 * rounds):
-        # Shuffled, so that none always follows the same other.
-        for name, (checks, options) in chance.sample(list(kinds.items()), len(kinds)):
-            kernel.run(f"%config TorchDistribute.checks = {checks}")
-            kept.run(cell, f"--out seconds {options}")
-            samples[name].append(kernel.value("seconds"))
-    show("200 steps on the same ranks", samples)
-
-    def share(name):
-        return statistics.median(off / on for off, on in zip(samples["off"], samples[name], strict=True))
-
-    print(f"  the noise: the same cell again has {share('off again'):.3f} of the speed")
-    target("share of the speed with checks", share("checks"), at_least=0.99)
-    target("share of the speed while profiling", share("profile"), at_least=0.95)
-
-
 def many_cells(stack, folder, _):
     place = stack.enter_context(open_place("local", folder))
     kept, kernel, chance = Kept(place), place.kernel, random.Random(0)
@@ -141,4 +114,4 @@ def use_of(process):
 
 
 if __name__ == "__main__":
-    main(__doc__, [local, classic, connect, watching, many_cells])
+    main(__doc__, [local, classic, connect, many_cells])

@@ -173,39 +173,6 @@ def large_tensor(stack, folder, rounds):
     target("times the time of 100 MiB", median["ours"] / median["ours_100_MiB"], at_most=10.24)
 
 
-def training(stack, folder, rounds):
-    ours = warmed(stack, folder)
-    loop = """\
-import time, torch, torch.distributed as dist
-torch.manual_seed(0)
-layers = torch.nn.Sequential(torch.nn.Linear(256, 512), torch.nn.ReLU(), torch.nn.Linear(512, 10))
-model = torch.nn.parallel.DistributedDataParallel(layers)
-optimizer, x = torch.optim.SGD(model.parameters(), 0.001), torch.randn(128, 256)
-start, steps, going = time.perf_counter(), 0, torch.ones(1)
-while going:
-    for _ in range(100):
-        optimizer.zero_grad(); loss = model(x).square().mean(); loss.backward(); optimizer.step()
-        steps += 1
-        print("step", steps, "loss", loss.item())
-    going.fill_(time.perf_counter() - start < 10); dist.broadcast(going, 0)
-if dist.get_rank() == 0:
-    with open("rate", "w") as file: file.write(str(steps / (time.perf_counter() - start)))
-"""
-
-    def rate(_):
-        return float((folder / "rate").read_text())
-
-    samples = take_turns(
-        2 * rounds,
-        ours=lambda: rate(ours.run(f"{MAGIC}\n{loop}")),
-        torchrun=lambda: rate(torchrun(folder, loop)),
-        profiled=lambda: rate(ours.run(f"{MAGIC} --profile\n{loop}")),
-    )
-    median = show("10 s of training that prints each step, with the panel and the checks on", samples, "steps/s")
-    target("share of torchrun's rate", median["ours"] / median["torchrun"], at_least=0.99)
-    target("the same while profiling", median["profiled"] / median["torchrun"], at_least=0.95)
-
-
 def output(stack, folder, rounds):
     ours = warmed(stack, folder)
     flood = """\
@@ -251,5 +218,5 @@ def many_ranks(stack, folder, rounds):
 if __name__ == "__main__":
     main(
         __doc__,
-        [local_rerun, first_run, spark_rerun, spark_rerun_after_a_pause, large_tensor, training, output, many_ranks],
+        [local_rerun, first_run, spark_rerun, spark_rerun_after_a_pause, large_tensor, output, many_ranks],
     )
