@@ -22,10 +22,12 @@ ROUTE_NAMES = {"direct": "direct link", "spark": "link through Spark", "none": "
 _REQUEST_BYTES = 8 << 20
 _BUSY_REPLY_BYTES = 64 << 10
 _RETRY_PAUSE = 0.3
-# Each poll costs the driver a query analysis. So they follow each other at once only after the kernel has spoken.
+# Each poll costs the driver a query analysis. So they follow each other closely only after the kernel has spoken.
 _TALK_SECONDS = 0.5
+# A poll that left before the kernel's answer would hold it up until that poll returned.
+_TIME_TO_ANSWER = 0.02
 _PAUSE = 0.15
-_PAUSE_BETWEEN_TASKS = 1.2
+_PAUSE_BETWEEN_TASKS = 1.05
 _FAREWELL_PATIENCE = 2.0
 
 
@@ -121,8 +123,10 @@ class RelayRoute:
             is_busy = len(reply) >= _BUSY_REPLY_BYTES or any(
                 self._channels[each].has_messages for each in self._callers
             )
-            if not (is_busy or self._closed.is_set() or time.monotonic() < self._spoke_at + _TALK_SECONDS):
-                self._roused.wait(_PAUSE_BETWEEN_TASKS if self._is_idle() else _PAUSE)
+            if not (is_busy or self._closed.is_set()):
+                self._roused.wait(_TIME_TO_ANSWER if time.monotonic() < self._spoke_at + _TALK_SECONDS else _PAUSE)
+                if self._is_idle():
+                    self._roused.wait(_PAUSE_BETWEEN_TASKS)
         # It also leaves by itself, once nobody polls it.
         with log.ignoring(*spark_errors(), doing="dismissing the relay"):
             self._call(self._relay, pickle.dumps((number, None)))

@@ -24,6 +24,8 @@ from .dialer import CLIENT_GONE
 
 CLIENT_PATIENCE = 40.0
 _FAREWELL_SECONDS = 3.0
+# An acknowledgement comes just ahead of the answer, which would otherwise need a poll of its own.
+_SHORTEST_POLL = 0.025
 _LONGEST_POLL = 0.15
 _REPLY_BYTES = 3 << 20
 _MOST_HELD_BYTES = 64 << 20
@@ -53,7 +55,7 @@ class _Mailbox:
             if packet == RECONNECTED:  # Both ends will send again what was not acknowledged.
                 self.outgoing.clear()
                 relay.incoming = deque(entry for entry in relay.incoming if entry[0] != self._node)
-            relay.changed.wait_for(lambda: sum(len(held) for _, held in relay.incoming) < _MOST_HELD_BYTES)
+            relay.changed.wait_for(lambda: relay.held_bytes < _MOST_HELD_BYTES)
             relay.incoming.append((self._node, packet))
             relay.changed.notify_all()
 
@@ -72,6 +74,10 @@ class Relay:
         self._dismissed = threading.Event()
         self.for_tasks = tcp.secure_hub(host, keys, lambda node, line: self._mailboxes[node].carrier.carry(line))
         self.for_polls = tcp.loopback_hub(secret, self._serve_poll)
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(len(packet) for _, packet in self.incoming)
 
     def run(self, patience: float) -> None:
         while not self._dismissed.wait(0.2):
@@ -98,7 +104,8 @@ class Relay:
                 for node, packet in packets:
                     self._mailboxes[node].outgoing.append(packet)
                 self.changed.notify_all()
-                self.changed.wait_for(lambda: self.incoming, _LONGEST_POLL)
+                self.changed.wait_for(lambda: self.held_bytes >= _REPLY_BYTES, _SHORTEST_POLL)
+                self.changed.wait_for(lambda: self.incoming, _LONGEST_POLL - _SHORTEST_POLL)
                 reply: Packets = []
                 size = 0
                 while self.incoming and size < _REPLY_BYTES:
