@@ -79,4 +79,4 @@ def assert_same_or_told(place, notebook, folder):
         assert distributed != plain, "There is nothing to tell."
     else:
         assert told == []
-        assert distributed == plain
+        assert distributed == plain, (distributed, plain)

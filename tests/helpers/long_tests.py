@@ -6,7 +6,7 @@ _START_AND_END = ("test_ddp_trains", "test_interrupt", "test_the_error_is", "tes
 # Each of these differs in one respect from "local", "spark-cluster" or "connect-direct", and a job there takes seconds.
 # `make test` runs only the tests that are named.
 SHORT_CUTS = {
-    "cold": ("test_ddp_trains",),
+    "cold": ("test_ddp_trains", "a_training_loop"),
     "torchrun": ("test_ddp_trains", "test_the_error_is"),
     "spark-local": (),
     "spark-elastic": (*_START_AND_END, "restart_after", "test_a_task_that_spark"),

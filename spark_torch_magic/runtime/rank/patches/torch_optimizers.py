@@ -18,11 +18,12 @@ listeners: list[Any] = []
 
 @functools.cache
 def install() -> None:
-    when_imported("torch.optim.optimizer", _patch, otherwise="ranks may not stop after the same step")
+    # All of torch, since `torch.compiler` is not there yet when it imports its optimizers.
+    when_imported("torch", _patch, otherwise="ranks may not stop after the same step")
 
 
-def _patch(module: ModuleType) -> None:
-    is_compiling = torch_versions.compiling_test(sys.modules["torch"])
+def _patch(torch: ModuleType) -> None:
+    module, is_compiling = sys.modules["torch.optim.optimizer"], torch_versions.compiling_test(torch)
     main = threading.main_thread().ident
 
     def before(optimizer: Any, *_: Any) -> None:
