@@ -90,9 +90,10 @@ def test_a_local_master_says_what_stage_level_scheduling_takes(place):
 @pytest.mark.spark
 @pytest.mark.connect
 def test_a_connect_server_that_scales_by_itself_and_grants_a_jobs_own_resources(tmp_path):
-    conf = {**ELASTIC, "spark.executor.cores": "2"}
+    # Room for the session's executors, and for as many again: a job's own resources need executors of their own.
+    conf = {**ELASTIC, "spark.executor.cores": "2", "spark.dynamicAllocation.maxExecutors": "2"}
     with (
-        ConnectServer(tmp_path, conf=conf, master="local-cluster[2,2,1024]") as server,
+        ConnectServer(tmp_path, conf=conf, master="local-cluster[4,2,1024]") as server,
         connect_kernel(tmp_path, server.url) as kernel,
     ):
         kernel.run("import torch; from spark_torch_magic import predict; df = spark.range(10)")
@@ -100,6 +101,11 @@ def test_a_connect_server_that_scales_by_itself_and_grants_a_jobs_own_resources(
             body = "torch.distributed.barrier(); seen = len(df), torch.get_num_threads()"
             kernel.run(f"%%torch_distribute -n 2 --data df --gather seen {options}\n{body}")
             assert kernel.value("seen") == [(5, 2 if "cpus" in options else 1)] * 2
+        kernel.run("%config TorchDistribute.startup_timeout = 5")
+        message = kernel.fail("%%torch_distribute -n 2 --gpus-per-task 0\npass", "LaunchError").message
+        assert "0 of 2 tasks have a slot" in message
+        assert "--gpus-per-task" in message
+        assert "executorIdleTimeout" in message
         kernel.run("table = torch.rand(1 << 19); scored = predict(lambda ids: table[ids], df, 'id').orderBy('id')")
         assert kernel.value("[row.prediction for row in scored.collect()] == table[:10].tolist()")
         kernel.assert_no_job_is_left(20, server.marker)

@@ -49,6 +49,10 @@ _GATHERING = (
     "{} of {} tasks have a slot. The rest wait for executors: other jobs may hold them, or the cluster or "
     "spark.dynamicAllocation.maxExecutors may allow too few."
 )
+_OWN_EXECUTORS = (
+    " With {}, Spark starts new executors for such tasks. On a full cluster they wait until idle ones leave, after "
+    "spark.dynamicAllocation.executorIdleTimeout, or shuffleTracking.timeout if they hold a query's shuffle files."
+)
 # The route that worked for each SparkSession, so that only its first job has to try them.
 _found_routes: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
@@ -254,6 +258,8 @@ class SparkGang(Gang):
             plan, has_data = self._placement.plan, bool(self._placement.data_specs)
             if not plan.is_barrier:
                 gathering = _GATHERING.format(len(stage.routes), plan.nodes)
+                if flags := self._settings.resource_flags:
+                    gathering += _OWN_EXECUTORS.format(flags)
                 is_in_query = has_data and not stage.routes and job.has_running_tasks()
                 waiting = m.Progress(m.Phase.WAITING_FOR_SLOTS, stall=gathering)
                 stage.emit_while_gathering(m.Progress(m.Phase.LOADING_DATA, may_wait=True) if is_in_query else waiting)
