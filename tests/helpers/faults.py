@@ -168,6 +168,8 @@ def _role(process):
         name = process.name()
         if "pyspark.daemon" in process.cmdline() and process.num_threads() > 1:
             return "task" if any(each.raddr for each in process.net_connections()[1:]) else None
+        if name == "stm-agent" and psutil.Process(process.ppid()).name() == name:
+            return "stm-rank"  # It has just been forked, and has yet to take its own name.
         return next((role for role in VICTIMS if name.startswith(role)), None)
     return None
 
