@@ -48,9 +48,9 @@ def idle_percent(place):
     processes = [
         each for marker in {place.kernel.marker, place.executor_marker} - {None} for each in marked_processes(marker)
     ]
-    before = sum(sum(each.cpu_times()[:2]) for each in processes)
+    before = {each: sum(each.cpu_times()[:2]) for each in processes}
     time.sleep(IDLE_SECONDS)
-    return 100 * (sum(sum(each.cpu_times()[:2]) for each in processes if each.is_running()) - before) / IDLE_SECONDS
+    return 100 * sum(sum(each.cpu_times()[:2]) - before[each] for each in processes if each.is_running()) / IDLE_SECONDS
 
 
 def local(stack, folder, rounds):
