@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import functools
 import re
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from ..runtime.system.parsing import parse_or_empty
 from . import names
 from .scopes import Definition, dotted_name
 
@@ -30,16 +29,9 @@ def read_deeds(cells: Iterable[str]) -> Deeds:
 
 def surely_bound(cell: str, failed_line: int | None) -> frozenset[str]:
     """The names that a cell has bound, whichever way it went up to the line where it failed."""
-    tree = _parse(cell)
+    tree = parse_or_empty(cell)
     tree.body = [each for each in tree.body if failed_line is None or (each.end_lineno or 0) < failed_line]
     return names.analyse(tree).surely_binds
-
-
-def _parse(cell: str) -> ast.Module:
-    with warnings.catch_warnings(), contextlib.suppress(SyntaxError, ValueError, RecursionError):
-        warnings.simplefilter("ignore")
-        return ast.parse(cell)
-    return ast.Module([], [])
 
 
 @functools.lru_cache(maxsize=10_000)
@@ -47,7 +39,7 @@ def _deeds_of(cell: str) -> Deeds:
     if not _WORTH_PARSING.search(cell):
         return Deeds()
     calls, assigned = set(), set()
-    for node in _run_at_once(_parse(cell)):
+    for node in _run_at_once(parse_or_empty(cell)):
         if isinstance(node, ast.Call):
             calls.add(dotted_name(node))
         elif isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):

@@ -66,7 +66,7 @@ class Attempt:
         self._checker = Checker(turn.state)
         self._profile_numbers = itertools.count(WHOLE_JOB + 1)
         if submission.task.is_profiled:
-            self._state.profile = self.profiles[WHOLE_JOB] = self._new_profile()
+            self._state.profile = self.profiles[WHOLE_JOB] = Profile(self._state.ranks)
         self._stack_requests = itertools.count()
         self._stack_replies: dict[int, queue.SimpleQueue[dict[int, str]]] = {}
 
@@ -144,7 +144,7 @@ class Attempt:
     def sample(self, seconds: float, wait: Callable[[float], object]) -> Profile:
         """Profile the ranks that are running. Not for the job's own thread either."""
         number = next(self._profile_numbers)
-        profile = self.profiles[number] = self._new_profile()
+        profile = self.profiles[number] = Profile(self._state.ranks)
         try:
             while not (self.ended or (self.task and self.halting.running <= self.halting.started)):
                 wait(_TICK / 2)
@@ -158,9 +158,6 @@ class Attempt:
         finally:
             del self.profiles[number]
         return profile
-
-    def _new_profile(self) -> Profile:
-        return Profile(self._state.ranks)
 
     def _fold(self, event: m.Event) -> None:
         state, ranks = self._state, self._state.ranks

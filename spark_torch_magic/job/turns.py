@@ -59,7 +59,7 @@ class Turn:
         """Name the kept ranks that hold slots which this job may be waiting for, and how to stop them."""
         held = _on_cluster(self.placement.cluster)
         held.pop(self.state.kept_as, None)
-        return _holding(held, f"{sum(each.plan.nodes for each in held.values())} of Spark's task slots") if held else ""
+        return _holding(held, f"{_slots_of(held)} of Spark's task slots") if held else ""
 
     def _is_rival(self, other: Turn) -> bool:
         return (
@@ -76,7 +76,7 @@ def check_kept_ranks(placement: Placement, data_cluster: object) -> list[str]:
     if sharing:
         notices.append(_holding(sharing, "memory on this job's GPUs"))
     if held := _on_cluster(placement.cluster or data_cluster):
-        taken, slots = sum(each.plan.nodes for each in held.values()), next(iter(held.values())).slots()
+        taken, slots = _slots_of(held), next(iter(held.values())).slots()
         what, needed = (
             (f"This job needs {plan.nodes}", plan.nodes) if plan.on_spark else ("The --data query needs one", 1)
         )
@@ -90,7 +90,7 @@ def check_kept_ranks(placement: Placement, data_cluster: object) -> list[str]:
 def check_one_slot(cluster: object, who: str) -> list[str]:
     """Refuse a query that kept ranks leave no slot for. Returns a notice where they may."""
     if held := _on_cluster(cluster):
-        taken, slots = sum(each.plan.nodes for each in held.values()), next(iter(held.values())).slots()
+        taken, slots = _slots_of(held), next(iter(held.values())).slots()
         if slots is not None and slots <= taken:
             raise LaunchError(
                 f"{who} needs one of Spark's task slots, and there are {slots}. {_holding(held, str(taken))}"
@@ -102,12 +102,16 @@ def check_one_slot(cluster: object, who: str) -> list[str]:
 
 def fills_cluster(placement: Placement) -> bool:
     """Whether these ranks, with those kept already, leave Spark no slot."""
-    taken = sum(each.plan.nodes for each in _on_cluster(placement.cluster).values())
+    taken = _slots_of(_on_cluster(placement.cluster))
     return (slots := placement.slots()) is not None and taken + placement.plan.nodes >= slots
 
 
 def _on_cluster(cluster: object) -> dict[str, Placement]:
     return {label: each for label, each in holders.copy().items() if cluster is not None and each.cluster == cluster}
+
+
+def _slots_of(held: dict[str, Placement]) -> int:
+    return sum(each.plan.nodes for each in held.values())
 
 
 def _holding(held: dict[str, Placement], what: str) -> str:

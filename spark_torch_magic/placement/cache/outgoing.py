@@ -9,13 +9,12 @@ import tempfile
 from typing import Any
 
 from ...runtime.system import all_cores
-from ...runtime.system.pieced_files import RECIPE_HEADER, Recipe, StoredPiece, map_whole
+from ...runtime.system.pieced_files import PAGE_BYTES, RECIPE_HEADER, Recipe, StoredPiece, map_whole
 from ...settings import Settings
 from . import segments
 
 _LARGE_BYTES = 1 << 20
 _LEAST_PIECE_BYTES = 1 << 16
-_PAGE = 1 << 16
 _LONGEST_LEAD = 16
 
 
@@ -58,7 +57,7 @@ class OutgoingFile:
                 self._store([memoryview(whole)[: all_cores.PIECE_BYTES]])
         else:
             # Only a piece that starts on a page can be mapped, and a block may start a few bytes into one.
-            head = -self.size % _PAGE if self.size % _PAGE < _LONGEST_LEAD else 0
+            head = -self.size % PAGE_BYTES if self.size % PAGE_BYTES < _LONGEST_LEAD else 0
             self._pending += view[:head]
             self.cut()
             self._store(all_cores.split(view[head:]))

@@ -11,9 +11,9 @@ import threading
 import weakref
 
 from ...runtime.system import disk
+from ...runtime.system.pieced_files import PAGE_BYTES
 
 _MOST_SEGMENTS = 32  # Each is a descriptor that a job may have to pass on.
-_ALIGNMENT = 1 << 16  # The largest page size in use.
 
 
 class Segment:
@@ -28,7 +28,7 @@ class Segment:
         self._stamp: object = None
 
     def append(self, data: memoryview) -> int:
-        offset = self.size + -self.size % _ALIGNMENT
+        offset = self.size + -self.size % PAGE_BYTES
         self.size = offset
         while written := len(data) and os.pwrite(self.descriptor, data, self.size):
             data, self.size = data[written:], self.size + written

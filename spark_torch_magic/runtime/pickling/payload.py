@@ -22,6 +22,7 @@ from typing import Any, Protocol
 import cloudpickle
 
 from ..system import all_cores
+from ..system.pieced_files import PAGE_BYTES
 from . import arrays, compiled, helpers, memory, reducers, tensors
 from .context import Context, Piece, loading
 from .manifest import SHARED
@@ -30,7 +31,6 @@ __all__ = ["Context", "TooLarge", "Unsendable", "Writer", "dumps", "is_definitio
 
 HEADER = b"spark_torch_magic payload 2\n"
 _PYTHON = "{}.{}".format(*sys.version_info)
-_PAGE = 1 << 16  # The largest in use.
 _INDEX_LENGTH = struct.Struct("<Q")
 _LARGE_BYTES = 1 << 20
 
@@ -193,7 +193,7 @@ class Writer(cloudpickle.Pickler):
 
     def _start_page(self) -> None:
         self._file.cut()
-        self._file.write(bytes(-self._file.size % _PAGE))
+        self._file.write(bytes(-self._file.size % PAGE_BYTES))
         self._file.cut()
 
     def reducer_override(self, item: Any) -> Any:

@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 RECIPE_HEADER = b"spark_torch_magic pieces 1\n"
+PAGE_BYTES = 1 << 16  # The largest page size in use. Only a piece that starts on a page can be mapped.
 _MAP_FIXED = 0x10
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p

@@ -7,12 +7,12 @@ import contextlib
 import inspect
 import linecache
 import sys
-import warnings
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 from ...system.imports import is_a
+from ...system.parsing import parse_or_empty
 
 _MOST_LISTED = 12
 _MISSING = object()
@@ -43,23 +43,20 @@ def on_line(frame: FrameType, line: int) -> list[str]:
 
 def named_on_line(frame: FrameType, line: int) -> list[ast.expr]:
     """The names, attributes and subscripts of a statement, in the order in which they are written."""
-    with warnings.catch_warnings(), contextlib.suppress(SyntaxError, ValueError, RecursionError):
-        warnings.simplefilter("ignore")
-        statements = ast.walk(ast.parse("".join(linecache.getlines(frame.f_code.co_filename))))
-        around = [each for each in statements if isinstance(each, ast.stmt) and each.lineno <= line]
-        around = [each for each in around if line <= (each.end_lineno or 0)]
-        innermost = [each for each in around if not any(other in around for other in ast.iter_child_nodes(each))]
-        nodes = [
-            node
-            for statement in innermost
-            for part in ast.iter_child_nodes(statement)
-            if not isinstance(part, ast.stmt | ast.ExceptHandler | ast.match_case)
-            for node in ast.walk(part)
-            if (isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Load))
-            or (node is getattr(statement, "target", None) and isinstance(statement, ast.AugAssign))
-        ]
-        return sorted(nodes, key=lambda node: (node.lineno, node.col_offset))
-    return []
+    statements = ast.walk(parse_or_empty("".join(linecache.getlines(frame.f_code.co_filename))))
+    around = [each for each in statements if isinstance(each, ast.stmt) and each.lineno <= line]
+    around = [each for each in around if line <= (each.end_lineno or 0)]
+    innermost = [each for each in around if not any(other in around for other in ast.iter_child_nodes(each))]
+    nodes = [
+        node
+        for statement in innermost
+        for part in ast.iter_child_nodes(statement)
+        if not isinstance(part, ast.stmt | ast.ExceptHandler | ast.match_case)
+        for node in ast.walk(part)
+        if (isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Load))
+        or (node is getattr(statement, "target", None) and isinstance(statement, ast.AugAssign))
+    ]
+    return sorted(nodes, key=lambda node: (node.lineno, node.col_offset))
 
 
 def _with_members(text: str, value: Any) -> Iterator[tuple[str, object]]:

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import functools
 import linecache
 import re
 import sys
-import warnings
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +14,7 @@ from typing import Any
 from ...protocol.observations import Batches, Split
 from ...system import stacks
 from ...system.imports import is_a
+from ...system.parsing import parse_or_empty
 from .. import uplink
 from . import looking, model_watch
 from .digests import digest
@@ -134,17 +133,14 @@ def _slices_by_rank() -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _selects_by_rank(source: str) -> bool:
-    with warnings.catch_warnings(), contextlib.suppress(SyntaxError, ValueError, RecursionError):
-        warnings.simplefilter("ignore")
-        nodes = list(ast.walk(ast.parse(source)))
-        by_rank = set(filter(_RANK_WORD.fullmatch, _words(*nodes[:1])))
-        for each in sorted((node for node in nodes if isinstance(node, ast.Assign)), key=lambda node: node.lineno):
-            if isinstance(each.value, ast.BinOp | ast.Tuple | ast.Call) and by_rank & _words(each.value):
-                is_number = not isinstance(each.value, ast.Call) or _words(each.value.func) & {*by_rank, "slice", "int"}
-                by_rank |= _words(*each.targets) - {"self"} if is_number else set()
-        bodies = (node for node in nodes if isinstance(node, ast.For | ast.While | ast.FunctionDef))
-        return any(by_rank & _words(_selector(node)) for body in bodies for node in ast.walk(body))
-    return False
+    nodes = list(ast.walk(parse_or_empty(source)))
+    by_rank = set(filter(_RANK_WORD.fullmatch, _words(*nodes[:1])))
+    for each in sorted((node for node in nodes if isinstance(node, ast.Assign)), key=lambda node: node.lineno):
+        if isinstance(each.value, ast.BinOp | ast.Tuple | ast.Call) and by_rank & _words(each.value):
+            is_number = not isinstance(each.value, ast.Call) or _words(each.value.func) & {*by_rank, "slice", "int"}
+            by_rank |= _words(*each.targets) - {"self"} if is_number else set()
+    bodies = (node for node in nodes if isinstance(node, ast.For | ast.While | ast.FunctionDef))
+    return any(by_rank & _words(_selector(node)) for body in bodies for node in ast.walk(body))
 
 
 def _selector(node: ast.AST) -> ast.AST:

@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import bisect
-import linecache
 import signal
 import sys
 import threading
@@ -144,8 +143,7 @@ def attribute(events: Iterable[Any], visits: Sequence[Visit]) -> list[Stretch]:
         ):
             found[-1] = last._replace(seconds=last.seconds + seconds)
         else:
-            source = linecache.getline(look.filename, look.line).strip()[:200]
-            found.append(Stretch(start, seconds, look.location, source, look.kind, is_device=True))
+            found.append(Stretch(start, seconds, look.location, look.source, look.kind, is_device=True))
     return found
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import linecache
 import os
 import sys
 import threading
@@ -35,6 +36,10 @@ class Look(NamedTuple):
             if self.filename
             else "outside your code"
         )
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.filename, self.line).strip()[:200]
 
 
 def main_frame() -> FrameType | None:

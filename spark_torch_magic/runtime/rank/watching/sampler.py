@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 import math
 import queue
 import random
@@ -76,12 +75,7 @@ class Sampler:
             start = spent.pop()[1] if spent and spent[-1][0] == look else last
             spent.append((look, start, now))
             last = now
-        return [
-            Stretch(
-                start, end - start, look.location, linecache.getline(look.filename, look.line).strip()[:200], look.kind
-            )
-            for look, start, end in spent
-        ]
+        return [Stretch(start, end - start, look.location, look.source, look.kind) for look, start, end in spent]
 
 
 _jitter = random.Random(0)  # Of its own, so that the user's stream is left alone.
