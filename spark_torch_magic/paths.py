@@ -37,6 +37,12 @@ def local_path(given: str, option: str) -> str:
     return urllib.parse.unquote(local[1], errors="surrogateescape")
 
 
+def path_or_url(given: str, option: str) -> str:
+    """Like `local_path`, but return a URL that fsspec may open as it is."""
+    is_remote = re.match(r"(?!file:)[A-Za-z][\w+.-]+://", given, re.IGNORECASE) and not os.path.exists(given)
+    return given if is_remote else local_path(given, option)
+
+
 def working_folder() -> str:
     """Return this process's working folder. Raises LaunchError if it has been deleted."""
     try:

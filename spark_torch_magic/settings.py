@@ -9,7 +9,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
-from .paths import local_path
+from .paths import local_path, path_or_url
+from .runtime.protocol.messages import CheckpointPolicy
+from .runtime.system.storage import locate
 
 GIB = 1 << 30
 MAX_NAME_CHARACTERS = 200
@@ -167,9 +169,13 @@ class Settings:
     checkpoint_dir: str | None = _setting(
         None,
         "folder",
-        "Where [`save_checkpoint`](long-runs.md#checkpoints) lands, on the notebook's machine.",
+        "Where [checkpoints](long-runs.md#checkpoints) are stored: a folder on the notebook's machine, or a URL.",
         "--checkpoint-dir DIR",
     )
+    minimize: str | None = _setting(
+        None, "text", "The reported metric whose lowest value makes a checkpoint the best.", "--minimize NAME"
+    )
+    maximize: str | None = _setting(None, "text", "The same, for its highest value.", "--maximize NAME")
     name: str | None = _setting(
         None, "text", "A [label](sweeps.md) for the job, of at most 200 characters.", "--name TEXT"
     )
@@ -238,12 +244,21 @@ class Settings:
         given = {"--gpus-per-task": self.gpus_per_task, "--cpus-per-task": self.cpus_per_task}
         return " ".join(f"{flag} {count}" for flag, count in given.items() if count is not None)
 
+    @property
+    def checkpoint_policy(self) -> CheckpointPolicy | None:
+        if not (given := self.checkpoint_dir):
+            return None
+        metric = self.minimize or self.maximize or ""
+        return CheckpointPolicy(given, locate(given), self.keep_checkpoints, metric, bool(self.maximize))
+
     def __post_init__(self) -> None:
         for name, option in OPTIONS.items():
             if (value := getattr(self, name)) is not None or option.choices:
                 object.__setattr__(self, name, _checked(name, option, value))
         if self.launcher == "torchrun" and self.framework != "torch":
             raise ValueError("torchrun cannot start TensorFlow workers. Use the builtin launcher.")
+        if self.minimize and self.maximize:
+            raise ValueError("One metric chooses the best checkpoint. Give minimize or maximize, not both.")
         if self.gpus_per_task is not None and self.use_gpu is not None and bool(self.gpus_per_task) != self.use_gpu:
             raise ValueError(
                 f"gpus_per_task={self.gpus_per_task} contradicts use_gpu={self.use_gpu}. Keep one of them."
@@ -274,7 +289,7 @@ def _checked(name: str, option: Option, value: Any) -> Any:
         case "choice" if value not in option.choices:
             raise ValueError(f"{name} must be one of {', '.join(option.choices)}, not {value!r}.")
         case "folder" if value:
-            return local_path(value, option.flags[0])
+            return path_or_url(value, option.flags[0])
         case "paths":
             return tuple(local_path(each, option.flags[0]) for each in value)
     return value

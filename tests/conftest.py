@@ -9,6 +9,7 @@ from helpers.faults import COUNTS
 from helpers.kernels import Kernel
 from helpers.notebook_campaign import Stage, summary
 from helpers.places import MASTERS, open_place
+from helpers.s3 import S3Server
 from helpers.sparks import ConnectServer
 from helpers.tiers import assign_tiers
 
@@ -144,3 +145,9 @@ def fresh_kernel(tmp_path):
     """For tests that kill or reconfigure it. The extension is not loaded yet."""
     with Kernel(tmp_path, load=False) as kernel:
         yield kernel
+
+
+@pytest.fixture(scope="session")
+def s3():
+    with S3Server() as server:
+        yield server

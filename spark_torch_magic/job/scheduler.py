@@ -16,7 +16,6 @@ import time
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Protocol
 
 from ..errors import LaunchError
@@ -32,7 +31,7 @@ class Lease:
     job: int
     placement: Placement
     kept_as: str = ""  # The label of its ranks, if they are kept.
-    checkpoints: Path | None = None
+    checkpoints: str | None = None
     deadline: float = math.inf  # When its timeout passes, on the monotonic clock.
     is_queued: bool = False  # Behind another job on the same kept ranks.
     holds_slots: bool = False

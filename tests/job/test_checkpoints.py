@@ -13,6 +13,7 @@ from helpers.sparks import connect_kernel
 from helpers.support import assert_gone, runtime_processes, wait_until
 
 from spark_torch_magic.job.runner.checkpoints import make_folder
+from spark_torch_magic.settings import Settings
 
 ON_SIGTERM = """
     %%torch_distribute --background --job job --checkpoint-dir last --grace 60
@@ -34,6 +35,10 @@ def test_checkpoints_with_no_folder_say_so_at_the_first_call(kernel):
         assert "--checkpoint-dir" in kernel.fail(f"%%torch_distribute\n{call}", "RankError").message
 
 
+def folder_of(path, keep):
+    return make_folder(Settings(checkpoint_dir=str(path), keep_checkpoints=keep).checkpoint_policy)
+
+
 def add(folder, tmp_path, text):
     with zipfile.ZipFile(source := tmp_path / "incoming", "w") as archive:
         archive.comment = text.encode()
@@ -44,24 +49,24 @@ def add(folder, tmp_path, text):
 
 
 def test_only_the_newest_checkpoints_are_kept_and_other_files_are_never_touched(tmp_path):
-    folder = make_folder(tmp_path / "kept", keep=2)
+    folder = folder_of(tmp_path / "kept", keep=2)
     theirs = ["checkpoint-000001.pt", "checkpoint-000000.stm-v1.pt.bak", "notes.partial"]
     for name in theirs:
-        (folder.path / name).write_text("theirs")
-    (folder.path / ".checkpoint-99999999-ab.stm-v1.partial").write_text("from a killed kernel")
+        (folder.storage.path / name).write_text("theirs")
+    (folder.storage.path / ".checkpoint-99999999-ab.stm-v1.partial").write_text("from a killed kernel")
     for text in "abcd":
         add(folder, tmp_path, text)
     # These names are a released format.
-    assert set(os.listdir(folder.path)) == {*theirs, "checkpoint-000003.stm-v1.pt", "checkpoint-000004.stm-v1.pt"}
-    assert folder.newest_intact()[0].read_bytes().endswith(b"d")
+    assert set(os.listdir(folder.storage.path)) == {*theirs, "checkpoint-000003.stm-v1.pt", "checkpoint-000004.stm-v1.pt"}
+    assert folder.storage.read(folder.choose()[0].name).endswith(b"d")
 
 
 def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path):
-    folder = make_folder(tmp_path / "kept", keep=1)
+    folder = folder_of(tmp_path / "kept", keep=1)
     add(folder, tmp_path, "good")
     with mock.patch("os.fsync", side_effect=OSError(errno.ENOSPC, "No space")), pytest.raises(OSError, match="space"):
         add(folder, tmp_path, "torn")
-    assert [file.read_bytes()[-4:] for file in folder.path.iterdir()] == [b"good"]
+    assert [file.read_bytes()[-4:] for file in folder.storage.path.iterdir()] == [b"good"]
 
 
 def test_a_truncated_checkpoint_is_named_and_the_last_whole_one_is_used(kernel, tmp_path):

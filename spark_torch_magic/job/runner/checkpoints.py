@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from ...errors import LaunchError
-from ...runtime.protocol.checkpoint_requests import AwaitRanks, LoadCheckpoint, SaveCheckpoint
+from ...runtime.protocol.checkpoint_requests import AwaitRanks, LoadCheckpoint, SaveCheckpoint, UseFolder
 from ...runtime.protocol.control import AskPosition
-from ...runtime.protocol.messages import Postponed, file_name
+from ...runtime.protocol.messages import CheckpointPolicy, Postponed, file_name
 from ...runtime.system import disk
-from ...runtime.system.checkpoint_folder import CheckpointFolder, FolderInUse, link_or_copy, prune_resume_files
+from ...runtime.system.checkpoint_folder import (
+    CheckpointFolder,
+    FolderInUse,
+    UnusableCheckpoints,
+    prepare_folder,
+    prune_resume_files,
+)
+from ...runtime.system.storage import Result, retrying
 from ..record.job_record import JobRecord
 from ..record.ranges import name_ranks
 from ..storage import history
@@ -21,18 +29,16 @@ from .attempt import Attempt
 from .requests import Answer, Dispatcher, Refusal
 
 _LONG_WAIT = 60.0
+_OUTAGE_PATIENCE = 600.0
 _ON_EVERY_RANK = "Call save_checkpoint on every rank, with the same keys, and not under `if rank == 0`."
 
 
-def make_folder(path: str, keep: int) -> CheckpointFolder:
-    folder = CheckpointFolder(path, keep)
+def make_folder(policy: CheckpointPolicy) -> CheckpointFolder:
     try:
-        folder.path.mkdir(parents=True, exist_ok=True)
+        return prepare_folder(policy)
     except OSError as error:
-        raise LaunchError(
-            f"Cannot keep checkpoints in {folder.path}: {error.strerror}. Choose another folder."
-        ) from None
-    return folder
+        cause = f"{error.strerror}. Choose another folder." if error.strerror else str(error)
+        raise LaunchError(f"Cannot keep checkpoints in {policy.location}: {cause}") from None
 
 
 class CheckpointService:
@@ -45,13 +51,14 @@ class CheckpointService:
         self._record = record
         self._has_saved = False
         self._last_save = (-1, "")  # The request's number, and its outcome in words.
-        self._given: dict[tuple[int, int], str] = {}
+        self._given: dict[tuple[int, int], Answer] = {}
         self._saves = 0
         self._suspects: dict[int, tuple[int, list[int]]] = {}  # By the rank that waits, with its call.
 
     def serve(self, dispatcher: Dispatcher) -> None:
         dispatcher.register(SaveCheckpoint, self._save)
         dispatcher.register(LoadCheckpoint, self._load)
+        dispatcher.register(UseFolder, self._use_folder)
         dispatcher.register(Postponed, self._tell_outcome)
         dispatcher.register(AwaitRanks, self._look_for_absent)
 
@@ -63,6 +70,8 @@ class CheckpointService:
             yield self._folder
         except FolderInUse as problem:
             raise Refusal(f"Nothing was saved: {problem}. Give each job a --checkpoint-dir of its own.") from None
+        except UnusableCheckpoints as problem:
+            raise Refusal(str(problem)) from None
         except OSError as problem:
             raise Refusal(
                 f"Could not use the checkpoint folder: {problem}. Earlier checkpoints are untouched."
@@ -75,8 +84,9 @@ class CheckpointService:
             if request.fault:
                 raise Refusal(f"The checkpoint did not reach the notebook. {request.fault}")
             with self._usable_folder() as folder:
-                stored = disk.with_room(lambda: folder.add(source), lambda: history.free_disk_of(folder.path))
-                outcome = f"has been saved as {folder.given / stored.name}."
+                add = functools.partial(self._retrying, lambda: folder.add(source, request.score))
+                stored = disk.with_room(add, lambda: history.free_disk_of(Path(folder.policy.location)))
+                outcome = f"has been saved as {folder.label(stored)}."
         except Refusal as refusal:
             self._last_save = (request.number, f"was not saved. {refusal}")
             raise
@@ -129,33 +139,53 @@ class CheckpointService:
 
     def _load(self, request: LoadCheckpoint) -> Answer:
         # Every rank's nth call gets the same file, even if rank 0 has saved a newer one in between.
-        name = self._given.get(call := (request.task, request.call))
-        if name and not Path(self._gang_folder, name).exists():
+        answer = self._given.get(call := (request.task, request.call))
+        if answer and answer.file and not Path(self._gang_folder, answer.file).exists():
             self._record.notify(
                 "A rank's load_checkpoint came several checkpoints after the others', so it got a newer one. "
                 "Put a barrier before the call."
             )
-            name = None
-        if name is None:
+            answer = None
+        if answer is None:
             with self._usable_folder() as folder:
-                name = self._given[call] = self._offer_newest(folder, request.task)
-        return Answer(file=name)
+                answer = self._given[call] = self._retrying(lambda: self._offer_newest(folder, request.task))
+        return answer
 
-    def _offer_newest(self, folder: CheckpointFolder, task: int) -> str:
-        newest, damaged = folder.newest_intact()
-        names = ", ".join(file.name for file in damaged)
-        if newest is None and damaged:
-            raise Refusal(f"Every checkpoint in {folder.path} is damaged: {names}. Remove them to start afresh.")
+    def _offer_newest(self, folder: CheckpointFolder, task: int) -> Answer:
+        newest, skipped = folder.choose()
         if newest is None:
-            return ""
-        if damaged:
-            self._record.notify(f"Skipped in {folder.given}, as damaged or cut short: {names}. It is safe to remove.")
+            return Answer()
+        if skipped:
+            self._record.notify(skipped)
+        if not self._has_saved:
+            self._record.notify(f"Resuming from {folder.label(newest.name)}.")
+        if not newest.is_file:
+            return Answer(newest)
         offered = Path(self._gang_folder, file_name(task, f"resume-{newest.name}"))
         if not offered.exists():
             disk.private_folder(self._gang_folder)
-            link_or_copy(newest, partial := offered.with_name("offer.partial"))
+            folder.storage.fetch(newest.name, partial := offered.with_name("offer.partial"))
             partial.rename(offered)
             prune_resume_files(self._gang_folder, keeping=offered.name)
-        if not self._has_saved:
-            self._record.notify(f"Resuming from {folder.given / newest.name}.")
-        return offered.name
+        return Answer(file=offered.name)
+
+    def _use_folder(self, request: UseFolder) -> Answer:
+        """Act on the folder for a rank. The rank retries, so that a store's outage holds up no other request."""
+        source = Path(self._gang_folder, request.file)
+        with self._usable_folder() as folder:
+            try:
+                if request.fault:
+                    raise OSError(f"The file did not reach the notebook. {request.fault}")
+                if request.method == "lock":
+                    folder.lock()
+                    return Answer()
+                arguments = (*request.arguments, source) if request.file else request.arguments
+                return Answer(getattr(folder.storage, request.method)(*arguments))
+            except OSError as error:
+                return Answer(error)
+            finally:
+                if request.file:
+                    source.unlink(missing_ok=True)
+
+    def _retrying(self, action: Callable[[], Result]) -> Result:
+        return retrying(action, self._record.notify, lambda seconds: self._attempt.ended or seconds > _OUTAGE_PATIENCE)

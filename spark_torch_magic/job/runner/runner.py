@@ -51,10 +51,9 @@ class Runner:
     """Drives one job. Its public methods may be called from any thread."""
 
     def __init__(self, submission: Submission, placement: Placement, settings: Settings, *, has_folder: bool) -> None:
-        folder = settings.checkpoint_dir
-        self._checkpoints = make_folder(folder, settings.keep_checkpoints) if folder else None
-        if path := self._checkpoints.path if self._checkpoints else None:
-            submission = _with_task(submission, checkpoints=(str(path), settings.keep_checkpoints, path.stat().st_ino))
+        self._checkpoints = folder = make_folder(policy) if (policy := settings.checkpoint_policy) else None
+        submission = _with_task(submission, checkpoints=folder.policy) if folder else submission
+        path = policy.location if policy else None
         self.record = record = _new_record(submission, placement, settings)
         self.placement = placement
         self.submission = submission

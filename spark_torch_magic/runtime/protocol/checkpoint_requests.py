@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 from .control import GroupUse
 from .messages import Request
@@ -15,10 +16,28 @@ class SaveCheckpoint(Request):
     subject = "Checkpoints"
     can_wait = True
 
+    score: float | None = None  # The value of the --minimize or --maximize metric.
+
+
+@dataclass(frozen=True)
+class UseFolder(Request):
+    """Call a method of the checkpoint folder's `Storage`, for a rank that cannot reach it. "store" takes `file`.
+
+    "lock" makes the job the folder's one writer. The reply's value is the result, or the OSError.
+    """
+
+    subject = "Checkpoints"
+
+    method: Literal["list", "read", "store", "remove", "lock"]
+    arguments: tuple[str | int, ...] = ()
+
 
 @dataclass(frozen=True)
 class LoadCheckpoint(Request):
-    """Send the newest checkpoint. `call` counts this rank's calls: the nth call of every rank gets the same file."""
+    """Send the newest checkpoint. `call` counts this rank's calls: the nth call of every rank gets the same file.
+
+    If the newest is a subfolder, the reply has its `Checkpoint` as the value, and the rank reads it.
+    """
 
     subject = "Checkpoints"
 

@@ -32,6 +32,18 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class CheckpointPolicy:
+    """Where a job's checkpoints are stored, and which of them are kept."""
+
+    given: str  # As the user wrote it, for messages.
+    location: str  # An absolute path, or a URL.
+    keep: int
+    metric: str = ""  # From --minimize or --maximize.
+    maximize: bool = False
+    inode: int = 0  # Of a local folder on the kernel's machine.
+
+
+@dataclass(frozen=True)
 class Task:
     """What every rank runs: a cell, a function or a file. Not to be confused with Spark's tasks, which are nodes."""
 
@@ -50,7 +62,7 @@ class Task:
     seed: int | None = None
     limits: Limits = field(default_factory=Limits)
     shares_files: bool = False  # The ranks are on the kernel's machine.
-    checkpoints: tuple[str, int, int] | None = None  # The folder, how many it keeps, and its inode.
+    checkpoints: CheckpointPolicy | None = None
     watched_env: tuple[str, ...] = ()  # Variables whose values on the ranks the kernel wants to compare with its own.
     open_runs: dict[str, dict[str, Any]] = field(
         default_factory=dict, repr=False

@@ -99,6 +99,7 @@ class _Rank:
                 continue
             run, payload = assignment
             current.task = current.RunningTask(run.id, payload, run.task.shares_files, is_kept=not run.then_close)
+            current.task.checkpoints = run.task.checkpoints
             code = self._run_task(run)
             if run.then_close:
                 break

@@ -25,12 +25,13 @@ def report(step: Any = None, **values: Any) -> None:
     """
     connection = uplink.current
     if connection is None:
-        return
+        return current.note_score(values)
     from_gpu = False
     for name, value in values.items():
         if type(value) is not float:
             values[name] = number = metrics.to_number(name, value)
             from_gpu = from_gpu or type(number) is GpuValue
+    current.note_score(values)
     if not _RESERVED.isdisjoint(values):
         raise ValueError("A metric cannot be called `rank` or `time`: job.metrics has those columns. Rename it.")
     if step is None:
@@ -40,7 +41,7 @@ def report(step: Any = None, **values: Any) -> None:
     elif type(step) is not int or abs(step) > 1 << 53:
         step = float(metrics.to_number("step", step))
         step = int(step) if step.is_integer() else step
-    connection.report((step, time.time(), values), from_gpu=from_gpu)
+    return connection.report((step, time.time(), values), from_gpu=from_gpu)
 
 
 def save_checkpoint(obj: object) -> None:
@@ -72,7 +73,7 @@ def save_checkpoint(obj: object) -> None:
         if isinstance(cause := error.__context__, OSError):  # torch hides a full disk behind an error of its own.
             raise OSError(cause.errno, disk.explain(cause, connection.folder)) from None
         raise
-    connection.ask(SaveCheckpoint(file=name))
+    connection.ask(SaveCheckpoint(current.take_score(), file=name))
 
 
 def load_checkpoint() -> Any:

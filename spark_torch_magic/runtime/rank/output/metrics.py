@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...protocol.messages import FromLibrary
-from ..uplink import uplink
+from ..uplink import current, uplink
 from ..uplink.gpu_values import GpuValue
 
 
@@ -21,6 +21,7 @@ def report_logged(step: int, logged: Mapping[str, Any]) -> None:
         with contextlib.suppress(TypeError, ValueError):
             values[str(name)] = to_number(name, value)
     if values and uplink.current is not None:
+        current.note_score(values)
         from_gpu = any(type(number) is GpuValue for number in values.values())
         uplink.current.report((step, time.time(), values), from_gpu=from_gpu)
 

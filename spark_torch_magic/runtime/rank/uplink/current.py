@@ -7,14 +7,15 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from ...pickling.manifest import Manifest
-from ...protocol.messages import MakeRoom
+from ...protocol.messages import CheckpointPolicy, MakeRoom
 from . import uplink
 
 
@@ -26,6 +27,8 @@ class RunningTask:
     payload: list[int] = field(default_factory=list)  # File descriptors. Empty in a saved script, which has a file.
     shares_files: bool = False
     is_kept: bool = False  # The rank is kept for further tasks.
+    checkpoints: CheckpointPolicy | None = None
+    score: Any = None  # The last value of the checkpoints' metric, until a checkpoint takes it.
     manifest: Manifest = field(default_factory=Manifest)
     counters: defaultdict[str, Iterator[int]] = field(default_factory=lambda: defaultdict(itertools.count))
 
@@ -40,6 +43,24 @@ device: str | None = None
 originals: list[Any] = []
 shards: dict[str, Any] = {}
 search_path: list[str] = []  # `sys.path` before any of the user's code.
+# In a notebook's kernel, gives the policy that `%config` sets for plain cells.
+configured_checkpoints: Callable[[], CheckpointPolicy | None] | None = None
+
+
+def checkpoint_policy() -> CheckpointPolicy | None:
+    return task.checkpoints or (configured_checkpoints() if configured_checkpoints else None)
+
+
+def note_score(values: dict[str, Any]) -> None:
+    """Remember the value of the checkpoints' metric, if it is among these reported ones."""
+    if task.checkpoints is not None and task.checkpoints.metric in values:
+        task.score = values[task.checkpoints.metric]
+
+
+def take_score() -> float | None:
+    """The metric's last value since this was last called. None if there is none, or if it is not finite."""
+    score, task.score = task.score, None
+    return value if score is not None and math.isfinite(value := float(score)) else None
 
 
 def ask_for_room() -> bool:

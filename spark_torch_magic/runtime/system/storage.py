@@ -1,0 +1,177 @@
+"""Reads and writes the files under one folder, which is on this machine or at a URL. Every failure is an OSError."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, TypeVar
+
+from . import log
+
+Result = TypeVar("Result")
+Fill = Callable[[IO[bytes]], object]
+_PARTIAL = re.compile(r"\.checkpoint-(\d{1,9})-\w+\.stm-v1\.partial")
+_FIRST_PAUSE, _LONGEST_PAUSE, _LOOK_INTERVAL = 0.25, 5.0, 0.05
+
+
+class StoreUnavailable(OSError):
+    """A remote store has failed in a way that may pass, so the call is worth making again."""
+
+
+class Storage(abc.ABC):
+    """A folder of files. Names are relative to it, with "/" between their parts."""
+
+    location: str  # An absolute path, or a URL.
+
+    @abc.abstractmethod
+    def list(self, folder: str = "") -> dict[str, int | None]:
+        """The size of each file in a folder, and None for each subfolder. A missing subfolder is empty."""
+
+    @abc.abstractmethod
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes: ...
+
+    @abc.abstractmethod
+    def write(self, name: str, fill: Fill) -> None:
+        """Write a file with `fill`, and make its subfolder. The file appears whole, or not at all."""
+
+    @abc.abstractmethod
+    def remove(self, name: str) -> None:
+        """Delete a file, or a subfolder with all that is in it. It need not exist."""
+
+    def store(self, name: str, source: Path) -> None:
+        """Write a copy of a local file, which nobody may change afterwards."""
+        with source.open("rb") as file:
+            self.write(name, lambda target: shutil.copyfileobj(file, target, 1 << 20))
+
+    @abc.abstractmethod
+    def fetch(self, name: str, target: Path) -> None:
+        """Copy a file to a new local one, which nobody may change afterwards."""
+
+
+class LocalStorage(Storage):
+    """A folder that exists on this machine. It is never made again here: it may be a mount that has gone."""
+
+    def __init__(self, path: str) -> None:
+        self.location, self.path = path, Path(path)
+
+    def list(self, folder: str = "") -> dict[str, int | None]:
+        sizes: dict[str, int | None] = {}
+        with contextlib.suppress(*[FileNotFoundError] * bool(folder)), os.scandir(self.path / folder) as entries:
+            for entry in entries:
+                with contextlib.suppress(FileNotFoundError):
+                    sizes[entry.name] = None if entry.is_dir() else entry.stat().st_size
+        return sizes
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
+        with (self.path / name).open("rb") as file:
+            file.seek(start)
+            return file.read(None if stop is None else stop - start)
+
+    def write(self, name: str, fill: Fill) -> None:
+        def make(partial: Path) -> None:
+            with partial.open("wb") as file:
+                fill(file)
+
+        self._publish(name, make)
+
+    def store(self, name: str, source: Path) -> None:
+        self._publish(name, lambda partial: link_or_copy(source, partial))
+
+    def fetch(self, name: str, target: Path) -> None:
+        link_or_copy(self.path / name, target)
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(path) if (path := self.path / name).is_dir() else path.unlink()
+
+    def _publish(self, name: str, make: Callable[[Path], None]) -> None:
+        for folder in reversed(Path(name).parents[:-1]):
+            (self.path / folder).mkdir(exist_ok=True)
+        target = self.path / name
+        if target.parent == self.path:  # A subfolder's partial files are removed with it.
+            self._remove_abandoned()
+        partial = target.with_name(f".checkpoint-{os.getpid()}-{os.urandom(4).hex()}.stm-v1.partial")
+        try:
+            make(partial)
+            _sync(partial)
+            partial.rename(target)
+        finally:
+            partial.unlink(missing_ok=True)
+        with log.ignoring(OSError, doing="syncing a folder"):  # Not every file system can.
+            _sync(target.parent)
+
+    def _remove_abandoned(self) -> None:
+        """Delete the partial files of writers that have died."""
+        for file in self.path.iterdir():
+            if match := _PARTIAL.fullmatch(file.name):
+                try:
+                    os.kill(int(match[1]), 0)
+                except ProcessLookupError:
+                    file.unlink(missing_ok=True)
+                except PermissionError:
+                    pass
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def is_url(location: str) -> bool:
+    return re.match(r"[A-Za-z][\w+.-]+://", location) is not None
+
+
+def locate(given: str) -> str:
+    """A URL as it is, and a path as an absolute one."""
+    return given.rstrip("/") if is_url(given) else str(Path(given).expanduser().absolute())
+
+
+def open_storage(location: str) -> Storage:
+    """Open a URL, or a path on this machine."""
+    if is_url(location):
+        from .url_storage import UrlStorage  # fsspec is slow to import.
+
+        return UrlStorage(location)
+    return LocalStorage(locate(location))
+
+
+def prove_writable(storage: Storage, look: Callable[[str], object] | None = None) -> None:
+    """Write a small file, read it back with `look` or the storage itself, and delete it."""
+    name = f".probe-{os.urandom(8).hex()}.stm"
+    storage.write(name, lambda file: file.write(b"probe"))
+    try:
+        (look or storage.read)(name)
+    finally:
+        storage.remove(name)
+
+
+def retrying(action: Callable[[], Result], notify: Callable[[str], None], gives_up: Callable[[float], bool]) -> Result:
+    """Call `action` again while the store is unavailable, until `gives_up`, which gets the seconds so far, is true."""
+    began, pause = time.monotonic(), _FIRST_PAUSE
+    while True:
+        try:
+            return action()
+        except StoreUnavailable as error:
+            if pause == _FIRST_PAUSE:
+                notify(f"{str(error).rstrip('.')}. Trying again. Earlier checkpoints are untouched.")
+            retry_at, pause = time.monotonic() + pause, min(2 * pause, _LONGEST_PAUSE)
+            while time.monotonic() < retry_at:
+                if gives_up(time.monotonic() - began):
+                    raise
+                time.sleep(_LOOK_INTERVAL)
