@@ -21,6 +21,7 @@ if _TYPE_CHECKING:
     from .runtime.data.shard import Shard as Shard
     from .runtime.rank.training_api import load_checkpoint as load_checkpoint
     from .runtime.rank.training_api import report as report
+    from .runtime.rank.training_api import resumable as resumable
     from .runtime.rank.training_api import save_checkpoint as save_checkpoint
     from .scoring.prediction import predict as predict
 
@@ -39,6 +40,7 @@ _HOMES = {
     "predict": "scoring.prediction",
     "Shard": "runtime.data.shard",
     "report": "runtime.rank.training_api",
+    "resumable": "runtime.rank.training_api",
     "save_checkpoint": "runtime.rank.training_api",
     "load_checkpoint": "runtime.rank.training_api",
 }

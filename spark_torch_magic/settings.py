@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 import re
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
@@ -24,7 +22,6 @@ _KEPT_RANKS_ENV = {
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
 }
 _LONGEST_POLL = 24 * 24 * 3600.0  # The system's calls take their timeout as a 32-bit number of milliseconds.
-_SECONDS_PER_UNIT = {"": 1, "s": 1, "m": 60, "h": 3600}
 
 
 @dataclass(frozen=True)
@@ -59,19 +56,6 @@ def _choice(choices: str, text: str, flag: str, *, is_fixed: bool = True) -> Any
 
 def describe_count(least: int) -> str:
     return "a positive whole number" if least == 1 else f"a whole number, {least} or more"
-
-
-def parse_duration(value: str | float) -> float:
-    """Return the seconds in `90`, `"90s"`, `"10m"` or `"1.5h"`. Raises ValueError for anything else."""
-    seconds = math.nan
-    if isinstance(value, str):
-        if match := re.fullmatch(r"([0-9]+\.?[0-9]*|\.[0-9]+) ?([smh]?)", value.strip().lower()):
-            seconds = float(match[1]) * _SECONDS_PER_UNIT[match[2]]
-    elif isinstance(value, int | float) and not isinstance(value, bool):
-        seconds = float(value) if abs(value) <= sys.float_info.max else math.inf
-    if not 0 <= seconds < math.inf:
-        raise ValueError(f"{value!r} is not a duration. Write it like 90, 90s, 10m or 1.5h.")
-    return seconds
 
 
 @dataclass(frozen=True)

@@ -119,7 +119,8 @@ def from_cell(
             diff.record_binds(usage.binds, usage.surely_binds)
 
     sent, futures = list(capture.sizes), notebook.future_imports()
-    text = script.cell_script(source, tree, title, sent, plan, futures, make_strategy, _seed(settings), bool(diff))
+    seed, policy = _seed(settings), settings.checkpoint_policy if is_saved else None
+    text = script.cell_script(source, tree, title, sent, plan, futures, make_strategy, seed, bool(diff), policy)
     task = Task("cell", title, text, out=wanted.out, gather=wanted.gather, **module_fields(capture.modules))
     notices = [
         f"`{name}` is each rank's own here, and hides the notebook's `{name}` ({notebook.namespace[name]!r:.40}). "

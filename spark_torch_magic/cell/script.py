@@ -6,6 +6,7 @@ import ast
 import textwrap
 from collections.abc import Sequence
 
+from ..runtime.protocol.messages import CheckpointPolicy
 from ..runtime.protocol.plan import Plan
 from ..runtime.rank.prologue import PAYLOAD_FILE
 from ..runtime.rank.script.execution import BODY_MARK, CALL_NAME, FOOTER, RESULT_NAME
@@ -26,7 +27,7 @@ del sys, Path
 
 # Sets rank, local_rank, world_size and device{group}.
 {variables}
-{enter}(globals(), gpu={gpu}, {option}{seed})
+{enter}(globals(), gpu={gpu}, {option}{seed}{checkpoints})
 
 """
 
@@ -60,6 +61,7 @@ def cell_script(
     make_strategy: bool,
     seed: int | None,
     is_kept: bool = False,
+    checkpoints: CheckpointPolicy | None = None,
 ) -> str:
     lines, features = source.split("\n"), list(futures)
     for node in tree.body:
@@ -78,9 +80,15 @@ def cell_script(
         variables=textwrap.fill(variables, 100, initial_indent="# ", subsequent_indent="# "),
         gpu=bool(plan.gpus_per_node),
         seed="" if seed is None else f", seed={seed}",
+        checkpoints=_checkpoint_arguments(checkpoints) if checkpoints and plan.framework == "torch" else "",
         **_framework_fields(plan, make_strategy),
     )
     return header + BODY_MARK + "\n".join(lines).rstrip("\n") + "\n" + FOOTER * (not is_kept)
+
+
+def _checkpoint_arguments(policy: CheckpointPolicy) -> str:
+    best = f", metric={policy.metric!r}, maximize={policy.maximize}" if policy.metric else ""
+    return f", checkpoint_dir={policy.given!r}, keep={policy.keep}{best}"
 
 
 def _framework_fields(plan: Plan, make_strategy: bool) -> dict[str, str]:

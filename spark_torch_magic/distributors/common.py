@@ -23,7 +23,8 @@ from ..placement.spark.session import Session
 from ..runtime.protocol.messages import Task
 from ..runtime.spark_task import gpus
 from ..runtime.system import devices, disk
-from ..settings import OPTIONS, Settings, parse_duration
+from ..runtime.system.durations import parse_duration
+from ..settings import OPTIONS, Settings
 
 Trainable = Callable[..., Any] | str | os.PathLike[str]
 _OPTIONS = {field.name for field in dataclasses.fields(Settings)} - {"num_processes", "on_spark", "use_gpu"}

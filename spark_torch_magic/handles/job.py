@@ -17,7 +17,7 @@ from ..job.record.profile import ProfileData
 from ..job.runner import returned_values
 from ..job.runner.runner import Runner
 from ..job.storage import history
-from ..settings import parse_duration
+from ..runtime.system.durations import parse_duration
 from .profile import Profile
 
 _handles: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()

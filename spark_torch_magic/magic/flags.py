@@ -12,7 +12,8 @@ import unicodedata
 from typing import Any, NoReturn
 
 from ..errors import LaunchError
-from ..settings import OPTIONS, Option, parse_duration, plain_text
+from ..runtime.system.durations import parse_duration
+from ..settings import OPTIONS, Option, plain_text
 
 _INTRODUCTION = """\
 Run a cell, or a script, on several ranks.

@@ -17,9 +17,10 @@ from ..errors import JobCancelled, LaunchError
 from ..job.interrupts import Interrupts
 from ..paths import working_folder
 from ..runtime.system import log
-from ..settings import OPTIONS, Option, Settings, parse_duration, plain_text
+from ..runtime.system.durations import parse_duration
+from ..settings import OPTIONS, Option, Settings, plain_text
 from ..versions.traitlets import AnyTrait
-from . import options, sparkmagic, typing_aids
+from . import options, plain_cells, sparkmagic, typing_aids
 
 if TYPE_CHECKING:
     from ..handles.job import Job
@@ -166,6 +167,7 @@ def load(shell: Any) -> None:
     magics = TorchDistribute(shell)
     shell.register_magics(magics)
     typing_aids.install(shell)
+    plain_cells.install(shell, lambda: magics.settings({}).checkpoint_policy if magics.checkpoint_dir else None)
     if sparkmagic.is_kernel_of(shell):
         print(sparkmagic.WARNING, file=sys.stderr)
     if magics.warm_on_load and not (magics.cold or magics.spark):
@@ -184,6 +186,7 @@ def _warm_up(magics: TorchDistribute) -> None:
 
 def unload(shell: Any) -> None:
     typing_aids.uninstall(shell)
+    plain_cells.uninstall(shell)
     manager = shell.magics_manager
     for name in _LINE_MAGICS:
         manager.magics["line"].pop(name, None)

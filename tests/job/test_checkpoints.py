@@ -57,7 +57,11 @@ def test_only_the_newest_checkpoints_are_kept_and_other_files_are_never_touched(
     for text in "abcd":
         add(folder, tmp_path, text)
     # These names are a released format.
-    assert set(os.listdir(folder.storage.path)) == {*theirs, "checkpoint-000003.stm-v1.pt", "checkpoint-000004.stm-v1.pt"}
+    assert set(os.listdir(folder.storage.path)) == {
+        *theirs,
+        "checkpoint-000003.stm-v1.pt",
+        "checkpoint-000004.stm-v1.pt",
+    }
     assert folder.storage.read(folder.choose()[0].name).endswith(b"d")
 
 

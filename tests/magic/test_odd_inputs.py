@@ -6,7 +6,8 @@ import pytest
 
 from spark_torch_magic.placement.local import LocalPlacement
 from spark_torch_magic.placement.planning import Cluster, ignored_option_notices, plan_spark
-from spark_torch_magic.settings import OPTIONS, Settings, parse_duration
+from spark_torch_magic.runtime.system.durations import parse_duration
+from spark_torch_magic.settings import OPTIONS, Settings
 
 
 @pytest.mark.parametrize(

@@ -133,6 +133,23 @@ def test_executors_train_without_this_package_or_the_notebooks_folder(standalone
     standalone.assert_trains()
 
 
+def test_parts_go_through_the_notebook_from_hosts_that_cannot_reach_its_folder(standalone):
+    kernel = standalone.kernel
+    kernel.run("""
+        %%torch_distribute -n 2 --job job --restarts 1 --checkpoint-dir parts --gather got
+        from torch.distributed.tensor import Shard, zeros
+        split, own = zeros(2 << 20, device_mesh=dist.init_device_mesh("cpu", (2,)), placements=[Shard(0)]), []
+        for turn in resumable(range(4), split=split, own=own, every=2):
+            split.to_local().add_(torch.arange(1 << 20) + rank); own.append(rank)
+            assert turn < 3 or os.environ["TORCHELASTIC_RESTART_COUNT"] == "1"
+        got = split.to_local()[-1].item(), own
+    """)
+    assert kernel.value("got") == [(4 * ((1 << 20) - 1 + rank), [rank] * 4) for rank in range(2)]
+    assert kernel.value("job.notices[1:]") == ["Resuming from parts/checkpoint-000001.stm-v2, at turn 3 of 4."]
+    whole = "4.0 * torch.cat([torch.arange(1 << 20) + each for each in range(2)])"
+    assert kernel.value(f"torch.equal(load_checkpoint('parts')['split'], {whole})")
+
+
 def test_a_package_that_only_the_notebook_has_is_named(standalone):
     kernel = standalone.kernel
     kernel.run("import tqdm")

@@ -148,6 +148,9 @@ class Metrics:
         buckets = sum(len(summary.buckets) for summary in self._summaries.copy().values())
         return 8 * len(self._numbers) + 4 * len(self._shape_of_point) + _BUCKET_BYTES * buckets
 
+    def has(self, name: str) -> bool:
+        return name in self._summaries
+
     def add(self, rank: int, points: Iterable[tuple[float, float, Mapping[str, float]]]) -> None:
         """Add points, each a step, a time and values by name. Steps may come in any order, and repeat."""
         shapes, summaries = self._shapes, self._summaries

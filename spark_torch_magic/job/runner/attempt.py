@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ...cell.submission import Submission
 from ...placement.gang import Gang
 from ...runtime.protocol import messages as m
-from ...runtime.protocol.control import Position, Replicas
+from ...runtime.protocol.control import LoopStage, Position, Replicas
 from ...runtime.protocol.messages import Phase
 from ...runtime.protocol.observations import WHOLE_JOB, Observation, Sample, Stretches
 from ...runtime.protocol.output_events import RankOutput
@@ -33,6 +33,7 @@ from ..scheduler import Lease, scheduler
 from ..trackers.service import TrackerService
 from . import alignment, frames_copy
 from .halting import Halting
+from .last_save import LastSave
 from .pauses import Pauses
 from .requests import Dispatcher
 
@@ -75,6 +76,8 @@ class Attempt:
         self.surveys: dict[int, Replicas] = {}
         self.heard_at = time.monotonic()
         self._stopping = False
+        self._last_save = LastSave(gang.send, job.record)
+        self._postponed_grace: float | None = None  # Of a stop that waits for a last checkpoint.
         self._failed_at: float | None = None
         self._waiting_since = time.monotonic()
         self._master = ""
@@ -101,7 +104,9 @@ class Attempt:
 
     def _run(self, *, then_close: bool) -> None:
         self.task = self.gang.run(self._submission.task, self._submission.payload, then_close=then_close)
-        self.halting = Halting(self.gang.send, self.task, len(self._record.ranks), self._settings.grace)
+        self.halting = Halting(
+            self.gang.send, self.task, len(self._record.ranks), self._settings.grace, self._last_save
+        )
 
     def finish(self) -> None:
         """Begin a Stop & keep, or go on with it. If it would bind nothing, the job goes on."""
@@ -154,13 +159,20 @@ class Attempt:
             self._note_output()
             if self._stopping or self.halting.why:
                 self._pauses.drop_all()
+        if self._postponed_grace is not None:
+            Attempt.stop(self, self._postponed_grace)
         self.halting.tick()
         self.tracking.tick()
         self._check_start_up()
 
     def stop(self, grace: float) -> None:
         self._stopping = True
-        self.gang.send(m.Stop(grace))
+        # An agent that was told to end has passed SIGTERM on, and its ranks can still save.
+        has_lost_rank = any(not isinstance(each, m.Lost) or each.kind != "failure" for each in self.faults)
+        is_postponed = grace and not self.faults and self._last_save.is_awaited(self.task, "cancel")
+        self._postponed_grace = grace if is_postponed else None
+        if not is_postponed:
+            self.gang.send(m.Stop(grace, has_lost_rank))
 
     def close(self) -> None:
         """Wait for the last requests to be answered, and close the result files."""
@@ -243,6 +255,8 @@ class Attempt:
                 self.halting.ended.add(rank)
             case Position(rank):
                 self.halting.positions[rank] = event
+            case LoopStage():
+                self._last_save.hear(event)
             case Replicas(rank):
                 self.surveys[rank] = event
             case m.Raised(rank):

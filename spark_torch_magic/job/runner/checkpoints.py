@@ -41,6 +41,12 @@ def make_folder(policy: CheckpointPolicy) -> CheckpointFolder:
         raise LaunchError(f"Cannot keep checkpoints in {policy.location}: {cause}") from None
 
 
+def check_metric(folder: CheckpointFolder, record: JobRecord) -> None:
+    """Give a notice if a job has reported metrics, but not the one that chooses its best checkpoint."""
+    if (metric := folder.policy.metric) and record.metrics.name_count and not record.metrics.has(metric):
+        record.notify(f"No checkpoint of this job is the best, since it reported no `{metric}`. Check that name.")
+
+
 class CheckpointService:
     """Answers the checkpoint requests of one gang's ranks. Files pass through the gang's folder."""
 
@@ -148,20 +154,20 @@ class CheckpointService:
             answer = None
         if answer is None:
             with self._usable_folder() as folder:
-                answer = self._given[call] = self._retrying(lambda: self._offer_newest(folder, request.task))
+                answer = self._given[call] = self._retrying(lambda: self._offer(folder, request))
         return answer
 
-    def _offer_newest(self, folder: CheckpointFolder, task: int) -> Answer:
-        newest, skipped = folder.choose()
+    def _offer(self, folder: CheckpointFolder, request: LoadCheckpoint) -> Answer:
+        newest, skipped = folder.choose(best=request.best)
         if newest is None:
             return Answer()
         if skipped:
             self._record.notify(skipped)
-        if not self._has_saved:
-            self._record.notify(f"Resuming from {folder.label(newest.name)}.")
         if not newest.is_file:
             return Answer(newest)
-        offered = Path(self._gang_folder, file_name(task, f"resume-{newest.name}"))
+        if not (self._has_saved or request.best):
+            self._record.notify(f"Resuming from {folder.label(newest.name)}.")
+        offered = Path(self._gang_folder, file_name(request.task, f"resume-{newest.name}"))
         if not offered.exists():
             disk.private_folder(self._gang_folder)
             folder.storage.fetch(newest.name, partial := offered.with_name("offer.partial"))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 
 from ...runtime.protocol.control import AskPosition, Halt, Position, Why
 from ...runtime.protocol.messages import Control
+from .last_save import LastSave
 
 _STEP_TIMES_TO_WAIT = 3
 _LOOK_INTERVAL = 0.1
@@ -19,7 +20,9 @@ _TIME_TO_FAIL_ALIKE = 0.15
 class Halting:
     """The kernel's side of one such stop. The job's thread fills in the ranks' answers, and calls `tick`."""
 
-    def __init__(self, send: Callable[[Control], None], task: int, ranks: int, grace: float) -> None:
+    def __init__(
+        self, send: Callable[[Control], None], task: int, ranks: int, grace: float, last_save: LastSave
+    ) -> None:
         self.why: Why | None = None
         self.positions: dict[int, Position] = {}
         self.started: set[int] = set()
@@ -29,6 +32,8 @@ class Halting:
         self._task = task
         self._ranks = frozenset(range(ranks))
         self._grace = grace
+        self._last_save = last_save
+        self.waits_for_save = False
         self._asked_at = math.inf
         self._awaited: set[int] | None = None
         self._has_interrupted = False
@@ -82,6 +87,9 @@ class Halting:
         if self.why is None or not self.running or not self.running <= self.started:
             return
         if self._asked_at == math.inf:
+            self.waits_for_save = self._last_save.is_awaited(self._task, self.why)
+            if self.waits_for_save:
+                return
             self._asked_at = self.due_at = now
             self._send(AskPosition(self._task, self.why))
         if self._awaited is None and all(

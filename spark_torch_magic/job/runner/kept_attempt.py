@@ -97,6 +97,7 @@ class KeptAttempt(Attempt):
         now, halting, settings = time.monotonic(), self.halting, self._settings
         if halting.why in (None, "keep"):
             return
+        self._halted_at = now if halting.waits_for_save else self._halted_at
         if now > halting.due_at + settings.grace:
             self._give_up(
                 f"{name_ranks(halting.running)} did not stop within the grace period of {settings.grace:g} s, as "

@@ -34,7 +34,7 @@ from ..storage.job_folder import JobFolder
 from ..storage.log_dir import LogDir
 from . import frames_copy, returned_values
 from .attempt import Attempt, JobContext
-from .checkpoints import CheckpointService, make_folder
+from .checkpoints import CheckpointService, check_metric, make_folder
 from .clock import STACKS_PATIENCE, Clock
 from .pauses import Pauses, last_error_mark
 from .rank_sources import BorrowedRanks, FreshRanks, RankSource
@@ -311,6 +311,8 @@ class Runner:
         if error is None and self._on_success is not None:
             assert self.values is not None
             record.notices += self._on_success(self.values)
+        if error is None and self._checkpoints:
+            check_metric(self._checkpoints, record)
         if are_ranks_gone:
             self._release()
         else:

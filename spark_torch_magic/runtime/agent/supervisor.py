@@ -28,6 +28,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from ..protocol import messages as m
+from ..protocol.control import SaveAndStop
 from ..protocol.output_events import InOrder, Output
 from ..protocol.spark_messages import piece_path
 from ..rank import lifecycle
@@ -308,8 +309,8 @@ class Agent:
                 for child in self._alive():
                     child.queue(command, [])
                     self._send_next_task(child)
-            case m.Stop(grace):
-                self._stop(grace)
+            case m.Stop(grace, has_lost_rank):
+                self._stop(grace, has_lost_rank=has_lost_rank)
             case m.KernelGone():
                 self._requests.answer_locally_from_now()
                 self._stop()
@@ -356,8 +357,9 @@ class Agent:
         for text in python_prompts.take_notices(self._launch.folder):
             self._events.put(m.Notice(text, task=self._children[0].task))
 
-    def _stop(self, grace: float | None = None) -> None:
+    def _stop(self, grace: float | None = None, *, has_lost_rank: bool = False) -> None:
         grace = self._launch.grace if grace is None else grace
+        has_lost_rank = has_lost_rank or self._stop_request.is_due
         if self._stop_request.request(grace):
             log.debug("stopping the ranks")
             # Only the ranks get SIGTERM: a DataLoader worker's death would raise inside its rank's SIGTERM handler.
@@ -366,6 +368,8 @@ class Agent:
             processes.send_signal(working, signal.SIGCONT)
             if not all(working):  # torchrun has yet to start them, so there is nothing to tidy up.
                 grace = 0
+        for child in self._alive() if has_lost_rank else ():
+            child.send(SaveAndStop(child.task, "peer"))
         self._after(grace, lambda: processes.send_signal(processes.descendants(), signal.SIGKILL))
 
     def _kill_if_still_alive(self, child: RankProcess) -> None:

@@ -168,12 +168,17 @@ class EpochSampler(DistributedSampler):
         self.num_samples = length
         # Gets a shuffled pass's seed and epoch, with True as it starts and with False if it reaches its end.
         self.on_pass: Callable[[tuple[int, int], bool], None] | None = None
+        self.resumes_at: tuple[int, int] | None = None  # The next pass's epoch and first row, if it is not a new one.
+        self.epoch_of_pass = 0
 
     def __iter__(self) -> Iterator[int]:
-        rows, seeds = len(self.dataset), (self.seed, self.rank, self.epoch)
-        self.set_epoch(self.epoch + 1)
+        (self.epoch_of_pass, start), self.resumes_at = self.resumes_at or (self.epoch, 0), None
+        rows, seeds = len(self.dataset), (self.seed, self.rank, self.epoch_of_pass)
+        self.set_epoch(self.epoch_of_pass + 1)
         passes = (order.shuffled(rows, seeds) if self.shuffle else [range(rows)] for _ in range(2))
-        indices = itertools.islice(itertools.chain.from_iterable(itertools.chain.from_iterable(passes)), len(self))
+        indices = itertools.islice(
+            itertools.chain.from_iterable(itertools.chain.from_iterable(passes)), start, len(self)
+        )
         if not self.shuffle:
             return indices
         return itertools.chain(self._announce(seeds[::2], True), indices, self._announce(seeds[::2], False))

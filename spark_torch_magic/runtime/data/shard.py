@@ -120,9 +120,8 @@ class Shard:
             stack: Columns to join side by side, by the name of their tensor: `{"x": ["a", "b"]}`.
             dataloader_options: For the DataLoader, such as `num_workers`, `drop_last` or `collate_fn`.
         """
-        from torch.utils.data import DataLoader
-
         from .loader import ColumnReaders, EpochSampler, ShardDataset, already_collated
+        from .stateful_loader import StatefulLoader
 
         if isinstance(batch_size, bool) or not isinstance(batch_size, numbers.Integral) or int(batch_size) < 1:
             raise ValueError(f"batch_size must be a positive integer, not {batch_size!r}.")
@@ -156,7 +155,9 @@ class Shard:
         sampler = EpochSampler(dataset, length, self._rank, max(self._counts) + 1, shuffle, seed)
         sampler.on_pass = functools.partial(_note_pass, self._passes, self._spec.name, self._notify)
         dataloader_options["collate_fn"] = dataloader_options.get("collate_fn") or already_collated
-        return DataLoader(dataset, batch_size, sampler=sampler, **dataloader_options)
+        loader = StatefulLoader(dataset, batch_size, sampler=sampler, **dataloader_options)
+        loader.notify = self._notify
+        return loader
 
     def _even_length(self, batch_size: int, drop_last: bool, shuffle: bool) -> int:
         """Return how many rows each rank loads so that all take the same steps, with a notice if that may do harm."""

@@ -42,6 +42,7 @@ class LoadCheckpoint(Request):
     subject = "Checkpoints"
 
     call: int
+    best: bool = False
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from .messages import Control, Event
 
 # Why ranks are halted. "keep": Stop & keep. "cancel": Cancel, Interrupt or the timeout. "peer": another rank's error.
 Why = Literal["keep", "cancel", "peer"]
+Stage = Literal["running", "stopping", "saving", "over"]
 
 
 class GroupUse(NamedTuple):
@@ -33,6 +34,21 @@ class Halt(Control):
 
     why: Why
     step: int | None
+
+
+@dataclass(frozen=True)
+class SaveAndStop(Control):
+    """Have a `resumable` loop save a last checkpoint between two turns. "peer" says that there can be none."""
+
+    why: Why
+
+
+@dataclass(frozen=True)
+class LoopStage(Event):
+    """What a rank's `resumable` loop is doing. After `SaveAndStop`, the kernel stops the ranks once all are "over"."""
+
+    rank: int
+    stage: Stage
 
 
 @dataclass(frozen=True)

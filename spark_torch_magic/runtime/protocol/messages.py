@@ -159,6 +159,7 @@ class Stop:
     """End the ranks now: SIGTERM, and SIGKILL after `grace` seconds."""
 
     grace: float
+    has_lost_rank: bool = False  # So the others need not try to save a checkpoint together.
 
 
 @dataclass(frozen=True)

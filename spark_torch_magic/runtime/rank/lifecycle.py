@@ -15,7 +15,7 @@ import warnings
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from ..protocol.control import AskPosition, Halt, Position, Recover
+from ..protocol.control import AskPosition, Halt, LoopStage, Position, Recover, SaveAndStop
 from ..protocol.messages import Control, Imported, Launch, Raised, RankSpec, Returned, Run, Started, file_name
 from ..protocol.observations import WHOLE_JOB, Sample
 from ..system import environment, imports, log, preload, process_settings, processes, wire
@@ -100,6 +100,7 @@ class _Rank:
             run, payload = assignment
             current.task = current.RunningTask(run.id, payload, run.task.shares_files, is_kept=not run.then_close)
             current.task.checkpoints = run.task.checkpoints
+            current.task.returns_values = run.then_close and bool(run.task.out or run.task.gather)
             code = self._run_task(run)
             if run.then_close:
                 break
@@ -121,6 +122,9 @@ class _Rank:
                 self._uplink.post(self._position())
             case Halt():
                 self._stopper.halt(control)
+            case SaveAndStop(why=why):
+                if not ((loop := current.task.loop) and loop.stop(why)):
+                    self._uplink.post(LoopStage(self._spec.rank, "over"))
             case Sample(_, number, seconds) if self._sampler:
                 self._sampler.add(number, seconds)
             case _:
@@ -141,6 +145,7 @@ class _Rank:
         """Run one task and report how it ended. Returns the exit code that a script would have had."""
         log.debug(f"task {run.id} begins")
         stopper = self._stopper = TaskStopper(self._spec.rank, guards_steps=_may_be_halted(run))
+        current.task.stop_between_turns = stopper.stop_between_iterations
         self._tracker, self._wanted, code = (
             NamespaceTracker(self._synced),
             collect.wanted_names(run.task, self._spec.rank),
@@ -267,6 +272,7 @@ class _Rank:
             sampler.end()
             python_prompts.stop_tracing()
             current.task.close_payload()  # Still open if the task is a file, which loads no variables.
+            current.task.end_loops()
 
     def _set_up(self) -> dict[str, Any]:
         """Make this process look like a script's, and return the globals of its `__main__`."""

@@ -10,8 +10,9 @@ from typing import Any
 
 from ..pickling import payload
 from ..pickling.manifest import MANIFEST, SHARED
+from ..protocol.messages import CheckpointPolicy
 from ..protocol.spark_messages import piece_path
-from ..system import imports, pieced_files, stacks
+from ..system import imports, pieced_files, stacks, storage
 from . import patches
 from .groups import cuda, groups, tensorflow_workers
 from .kept import training_state
@@ -97,10 +98,23 @@ def _bind_once(namespace: dict[str, Any], /, **values: object) -> None:
     namespace.update({name: value for name, value in values.items() if name not in namespace})
 
 
-def enter_cell(namespace: dict[str, Any], *, gpu: bool, backend: str, seed: int | None = None) -> None:
-    """Bind the notebook's variables and the rank's own names, and make the process group."""
+def enter_cell(
+    namespace: dict[str, Any],
+    *,
+    gpu: bool,
+    backend: str,
+    seed: int | None = None,
+    checkpoint_dir: str | None = None,
+    **policy: Any,
+) -> None:
+    """Bind the notebook's variables and the rank's own names, and make the process group.
+
+    `checkpoint_dir` and `policy` say where a saved script's `resumable` loops save.
+    """
     import torch
 
+    if checkpoint_dir and uplink.current is None:
+        current.task.checkpoints = CheckpointPolicy(checkpoint_dir, storage.locate(checkpoint_dir), **policy)
     numbers = _rank_numbers()
     device = torch.device(current.device or _set_up_saved_script(numbers["local_rank"], gpu, backend))
     if gpu:
@@ -141,6 +155,7 @@ def leave_cell() -> None:
 
     A normal exit could abort, if a gloo thread wants the GIL while Python shuts down.
     """
+    current.task.end_loops()
     exiting.join_threads()
     exiting.finish_queued_work()
     tensorflow_workers.finish_together()

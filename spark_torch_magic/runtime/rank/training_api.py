@@ -1,20 +1,21 @@
-"""`report`, `save_checkpoint` and `load_checkpoint`: the public functions that training code calls on a rank."""
+"""`report`, `resumable`, `save_checkpoint` and `load_checkpoint`: the public functions that training code calls."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import time
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
-from ..protocol.checkpoint_requests import LoadCheckpoint, SaveCheckpoint
+from ..protocol.checkpoint_requests import SaveCheckpoint
 from ..protocol.messages import file_name
-from ..system import disk
-from ..system.checkpoint_folder import prune_resume_files
+from ..system import disk, storage
 from .output import metrics
 from .uplink import current, uplink
 from .uplink.gpu_values import GpuValue
 
+Item = TypeVar("Item")
 _RESERVED = frozenset({"rank", "time"})
 
 
@@ -76,34 +77,50 @@ def save_checkpoint(obj: object) -> None:
     connection.ask(SaveCheckpoint(current.take_score(), file=name))
 
 
-def load_checkpoint() -> Any:
+def resumable(iterable: Iterable[Item], /, *, every: int | str | None = None, **state: Any) -> Iterable[Item]:
+    """Yield the items that are not done yet, so that a rerun or a restart goes on where the loop was.
+
+    It saves `state`, the random streams and the place in every enclosing `resumable` loop to the job's checkpoint
+    folder, and restores them. With no folder it only iterates.
+
+    Args:
+        iterable: What the loop iterates over. Put `enumerate` inside, and not around `resumable`.
+        every: How often to save: a duration such as "5m", or a number of the innermost loop's turns. Default: "10m".
+        state: Whatever has `state_dict`, and tensors, dicts and lists. All are restored in place.
+    """
+    from .resuming.iterable import Resumable
+
+    return Resumable(iterable, every, state)
+
+
+def load_checkpoint(folder: str | os.PathLike[str] | None = None, *, best: bool = False) -> Any:
     """The newest checkpoint, with its tensors on the CPU, or None if there is none yet.
 
-    Tensors that were sharded are sharded again, over this job's ranks and on their mesh's device.
-    """
-    from .checkpointing import resharding
+    Of `resumable` it gives a dict by keyword, with whole tensors. Tensors that `save_checkpoint` got sharded are
+    sharded again, over this job's ranks and on their mesh's device.
 
-    connection = _require_uplink("load_checkpoint")
-    request = LoadCheckpoint(next(current.task.counters["loads"]))
-    for is_last_try in (False, True):
-        if not (name := connection.ask(request).file):
-            break
-        try:
-            file = open(os.path.join(connection.folder, name), "rb")  # noqa: SIM115
-        except FileNotFoundError:  # A rank that is several checkpoints ahead has just removed it.
-            if is_last_try:
-                raise
-            continue
-        with file:
-            prune_resume_files(connection.folder, keeping=name)
-            return resharding.load(file, name.partition("resume-")[2])
-    return None
+    Args:
+        folder: A path or URL. Default: the job's `--checkpoint-dir`, or in the notebook that of `%config`.
+        best: Give the one with the best value of `--minimize` or `--maximize` instead.
+    """
+    from .resuming import loading
+
+    policy = current.checkpoint_policy()
+    if folder is not None and not (policy and policy.location == storage.locate(os.fspath(folder))):
+        return loading.load_from(os.fspath(folder), best=best)
+    if uplink.current is not None:
+        return loading.load_through_kernel(uplink.current, best=best)
+    if policy is None:
+        raise RuntimeError(
+            "Outside a job that has --checkpoint-dir, load_checkpoint needs the folder: load_checkpoint('runs/first')."
+        )
+    is_new = folder is None and not (storage.is_url(policy.location) or os.path.exists(policy.location))
+    return None if is_new else loading.load_from(policy.given, best=best)
 
 
 def _require_uplink(function: str) -> uplink.Uplink:
     if uplink.current is None:
         raise RuntimeError(
-            f"{function} works on the ranks of a job that has --checkpoint-dir. Elsewhere, use torch.save and "
-            "torch.load."
+            f"{function} works on the ranks of a job that has --checkpoint-dir. Elsewhere, use torch.save."
         )
     return uplink.current

@@ -222,6 +222,14 @@ def _by_score(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
     return sorted(scored, key=lambda each: (sign * each.manifest["score"]["value"], each.name))
 
 
+def best_score(checkpoints: list[Checkpoint], policy: CheckpointPolicy) -> float | None:
+    """The best value of the policy's metric that any of these checkpoints has."""
+    scores = [
+        each.manifest["score"]["value"] for each in checkpoints if _goal(each) == (policy.metric, policy.maximize)
+    ]
+    return (max if policy.maximize else min)(scores, default=None)
+
+
 def prepare_folder(policy: CheckpointPolicy) -> CheckpointFolder:
     """Make the folder if it is a local one, and prove that it can be written. Raises OSError."""
     if not is_url(policy.location):

@@ -29,3 +29,25 @@ def renew_reducer(model: Any) -> bool:
     for hook, state in hooks:
         model.register_comm_hook(state, hook)
     return has_lost_hook
+
+
+def replay_first_backward(model: Any, order: list[Any]) -> None:
+    """Give a model zero gradients in this order of its parameters, so that it lays out its buckets as after a step.
+
+    All ranks must call it. It does nothing for a model whose buckets will not change, or whose hook would see it.
+    """
+    import torch
+
+    if model._has_rebuilt_buckets or model.static_graph or model.find_unused_parameters or communication_hooks(model):
+        return
+    if model.reducer._rebuild_buckets():  # It has had its first backward pass already.
+        model._has_rebuilt_buckets = True
+        return
+    gradients = [each.grad for each in order]
+    model.reducer.prepare_for_forward()
+    model.reducer.prepare_for_backward([])
+    for parameter in order:
+        parameter.grad = None
+        torch.autograd.backward([parameter], [torch.zeros_like(parameter)])
+    for parameter, gradient in zip(order, gradients, strict=True):
+        parameter.grad = gradient

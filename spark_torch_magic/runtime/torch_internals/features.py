@@ -103,6 +103,10 @@ DDP_RESET = Feature(
     },
     {"torch.nn.parallel.distributed": "_has_rebuilt_buckets _static_graph_delay_allreduce_enqueued"},
 )
+DDP_BUCKETS = Feature(
+    "a DDP model that is resumed on three ranks or more may differ in its last bits",
+    {"torch.nn.parallel.distributed": "dist.Reducer._rebuild_buckets"},
+)
 FSDP2_RESET = Feature(
     "kept ranks cannot reset an FSDP2 model after half a step",
     {"torch.distributed.fsdp": "FSDPModule._get_fsdp_state"},

@@ -66,17 +66,22 @@ def _reshard(tensor: Any, name: str) -> Any:
     return marks.like(values, tensor)
 
 
-def _distribute(whole: Any, mark: marks.Mark, name: str) -> Any:
-    """Make a DTensor from a whole tensor. Every rank has the whole, so each takes its own part with no collective."""
-    import torch
-
+def layout_for(mark: marks.Mark, name: str) -> tuple[Any, list[Any]]:
+    """This job's mesh for a marked tensor, and the tensor's placements."""
     api = dtensor.import_api()
     features.SHARDED_TENSORS.require()
     placements = [
         dtensor.strided_shard(*each) if each[1:] else api.Shard(*each) if each else api.Replicate()
         for each in mark["placements"]
     ]
-    mesh = _mesh_for(mark, name)
+    return _mesh_for(mark, name), placements
+
+
+def _distribute(whole: Any, mark: marks.Mark, name: str) -> Any:
+    """Make a DTensor from a whole tensor. Every rank has the whole, so each takes its own part with no collective."""
+    import torch
+
+    api, (mesh, placements) = dtensor.import_api(), layout_for(mark, name)
     part = whole
     if mesh.get_coordinate() is not None:
         for dim, positions in enumerate(sharded.own_positions(whole.shape, mesh, placements)):

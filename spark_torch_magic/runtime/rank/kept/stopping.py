@@ -146,6 +146,12 @@ class TaskStopper:
             threading.Thread(target=self._signal_until_stopped, name="halt", daemon=True).start()
         self._has_halt_order.set()
 
+    def stop_between_iterations(self, why: Why) -> None:
+        """Raise now, on the main thread. The caller has made sure that all ranks do so between the same iterations."""
+        self.why, self.is_between_iterations = why, True
+        self._record_stack()
+        self._raise()
+
     def before_step(self, _: object) -> None:
         if self._guards_steps and disconnect.nccl_backends():
             # The CPU runs ahead of the GPU. A step queued behind a collective that is later aborted would apply

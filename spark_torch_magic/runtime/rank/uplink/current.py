@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...pickling.manifest import Manifest
+from ...protocol.control import Why
 from ...protocol.messages import CheckpointPolicy, MakeRoom
 from . import uplink
 
@@ -29,8 +30,21 @@ class RunningTask:
     is_kept: bool = False  # The rank is kept for further tasks.
     checkpoints: CheckpointPolicy | None = None
     score: Any = None  # The last value of the checkpoints' metric, until a checkpoint takes it.
+    returns_values: bool = False  # An error would lose results: the ranks end with the task, which has `--out`.
+    loop: Any = None  # The `Nest` of `resumable` loops that is running.
+    last_finished_loop: str | None = None  # Identifies how far the last one has trained.
+    loop_error: BaseException | None = None  # From a `break`, where it could not be raised.
+    stop_between_turns: Callable[[Why], object] = lambda _: None  # Raises as a halt does.
     manifest: Manifest = field(default_factory=Manifest)
     counters: defaultdict[str, Iterator[int]] = field(default_factory=lambda: defaultdict(itertools.count))
+
+    def end_loops(self) -> None:
+        """Close a `resumable` loop whose iterator is still held, and raise an error that one could not."""
+        if self.loop is not None:
+            self.loop.close()
+        if (error := self.loop_error) is not None:
+            self.loop_error = None
+            raise error
 
     def close_payload(self) -> None:
         while self.payload:

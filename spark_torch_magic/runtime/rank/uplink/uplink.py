@@ -8,6 +8,7 @@ import itertools
 import os
 import pickle
 import queue
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -147,6 +148,11 @@ def send_if_connected(event: Event) -> None:
 def notify(text: str) -> None:
     """Show a notice to the user, above the ranks' cards. The job drops repeats."""
     send_if_connected(Notice(text))
+
+
+def notify_or_print(text: str) -> None:
+    """Show a notice, or outside a job print it."""
+    notify(text) if current is not None else print(text, file=sys.stderr)
 
 
 @functools.cache

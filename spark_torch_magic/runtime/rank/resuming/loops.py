@@ -1,0 +1,156 @@
+"""One `resumable` loop: its place among its items, and how it gets back to a place that was saved."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import numbers
+import pickle
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ...system.imports import is_a
+from ..results import sharded
+from . import pieces
+from .restoring import Mismatch
+from .state import is_stateful, is_tensor
+from .streams import Captured, Streams
+
+# A loop's place in a checkpoint. The keys are those of `Loop.place`.
+Place = dict[str, Any]
+END = object()
+_DIGEST = "#"
+_MOST_PARTS_SHOWN, _MOST_PARTS_HASHED = 16, 1000
+
+
+def label(item: Any) -> str:
+    """Text by which to know an item again: numbers and strings themselves, and otherwise a digest of its contents."""
+    parts = item.values() if type(item) is dict else item if type(item) is tuple else None
+    if (
+        parts is not None
+        and len(parts) <= _MOST_PARTS_SHOWN
+        and all(isinstance(each, numbers.Real | str) for each in parts)
+    ):
+        return f"({', '.join(map(label, parts))})"
+    if isinstance(item, numbers.Real | str):
+        return repr(item) if isinstance(item, str) else str(item)
+    contents = "\n".join(itertools.islice(_contents(item, depth=0), _MOST_PARTS_HASHED))
+    return _DIGEST + hashlib.sha1(contents.encode(errors="replace"), usedforsecurity=False).hexdigest()
+
+
+def _contents(item: Any, depth: int) -> Iterator[str]:
+    import torch
+
+    if is_tensor(item):
+        if item.layout == torch.strided and not (item.is_meta or item.is_nested or sharded.is_sharded(item)):
+            yield pieces.digest(item.detach().cpu().contiguous())
+    elif is_a(item, "numpy", "ndarray") and not item.dtype.hasobject:
+        yield hashlib.sha1(item.tobytes(), usedforsecurity=False).hexdigest()
+    elif isinstance(item, numbers.Real | str):
+        yield str(item)
+    elif isinstance(item, Mapping | list | tuple) and depth < 8:
+        for part in item.values() if isinstance(item, Mapping) else item:
+            yield from _contents(part, depth + 1)
+
+
+def is_digest(text: str | None) -> bool:
+    return text is not None and text.startswith(_DIGEST)
+
+
+def describe(places: list[Place]) -> str:
+    """Such as "at turn 3 of 10, and inside it at turn 41 of 100"."""
+    turns = (f"at turn {each['done'] + 1:,}" + (f" of {each['length']:,}" if each["length"] else "") for each in places)
+    return ", and inside it ".join(turns)
+
+
+class Loop:
+    """One pass over an iterable. `ordinal` counts the loops that came before it in the same turn of the outer loop."""
+
+    def __init__(self, iterable: Any, ordinal: int, streams: Streams, every: int | float | None) -> None:
+        self.iterable, self.ordinal, self.streams, self.every = iterable, ordinal, streams, every
+        self.length: int | None = None
+        with contextlib.suppress(TypeError):
+            self.length = len(iterable)
+        self.done = 0
+        self.inner_loops = 0  # In this turn.
+        self.inner_names: list[str] = []  # The state that those were given.
+        self.has_inner_loop = False  # In any turn so far.
+        self.item: Any = END
+        self.first_label: str | None = None
+        self._item_label: str | None = None
+        self._iterator: Iterator[Any] = iter(())
+        self._at_start: Captured = {}
+        self._before_item: Captured | None = None
+        self._after_item: Captured | None = None
+        self._loader_state: bytes | None = None
+
+    def begin(self) -> None:
+        self._at_start = self.streams.capture()
+        self._iterator = iter(self.iterable)
+
+    def fetch(self, *, is_noted: bool) -> Any:
+        """The next item, or END. With `is_noted`, keeps what a checkpoint needs in order to fetch it again."""
+        self._before_item = self._after_item = self._loader_state = self._item_label = None
+        self.inner_loops = 0
+        if is_noted:
+            self._before_item = self.streams.capture()
+            self._loader_state = pickle.dumps(self.iterable.state_dict()) if is_stateful(self.iterable) else None
+        self.item = next(self._iterator, END)
+        if is_noted:
+            self._after_item = self.streams.capture()
+            self.first_label = self.first_label or self.item_label
+        return self.item
+
+    @property
+    def item_label(self) -> str | None:
+        """The item's label when this was first asked, which should be before the turn can have changed the item."""
+        if self._item_label is None and self.item is not END:
+            self._item_label = label(self.item)
+        return self._item_label
+
+    def place(self) -> Place:
+        return {
+            "ordinal": self.ordinal,
+            "length": self.length,
+            "done": self.done,
+            "has_inner_loop": self.has_inner_loop,
+            "first": self.first_label,
+            "item": self.item_label,
+            "loader_state": self._loader_state,
+            "at_start": self._at_start,
+            "before_item": self._before_item,
+            "after_item": self._after_item,
+        }
+
+    def final_place(self) -> Place:
+        return self.place() | {
+            "item": None,
+            "loader_state": None,
+            "before_item": self.streams.capture(),
+            "after_item": None,
+        }
+
+    def begin_again(self, place: Place) -> None:
+        """Go to the start of the pass that a place is in."""
+        self.streams.restore(place["at_start"])
+        self.begin()
+
+    def go_to(self, place: Place, checkpoint: str) -> Any:
+        """Go to a place, by the loader's own state or by reading the items before it, and return its item or END."""
+        self.streams.restore(place["at_start"])
+        skipped = place["done"]
+        if place["loader_state"] is not None and is_stateful(self.iterable):
+            self.iterable.load_state_dict(pickle.loads(place["loader_state"]))
+            skipped = 0
+        self.begin()
+        found = 0
+        for found, item in enumerate(itertools.islice(self._iterator, skipped), 1):
+            if found == 1 and not is_digest(place["first"]) and (first := label(item)) != place["first"]:
+                self.first_label = first
+        if found < skipped:
+            raise Mismatch(checkpoint, f"its loop had done {skipped:,} turns, and this one has only {found:,}")
+        self.has_inner_loop = place["has_inner_loop"]
+        self.done, self.first_label = place["done"], self.first_label or place["first"]
+        self.streams.restore(place["before_item"])
+        return self.fetch(is_noted=True)

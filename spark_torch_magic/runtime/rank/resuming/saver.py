@@ -1,0 +1,121 @@
+"""Finds the checkpoint to resume from, and writes new ones in the background, one at a time."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import threading
+import time
+from collections.abc import Callable
+
+from ...protocol.messages import CheckpointPolicy
+from ...system import log
+from ...system.checkpoint_folder import Checkpoint, FolderInUse, best_score
+from ...system.storage import Result, retrying
+from ...torch_internals import dcp
+from ..groups.peers import PeerGone, Peers
+from ..uplink import folder_access, uplink
+from .timing import warn_of_long_wait
+from .writing import CheckpointWrite, Snapshot
+
+OUTAGE_PATIENCE = 600.0
+_WAIT_PAUSE = 0.002
+
+
+class Saver:
+    """One rank's writer of one series of checkpoints."""
+
+    def __init__(self, policy: CheckpointPolicy, series: str, peers: Peers) -> None:
+        self.is_busy = False
+        self.error: Exception | None = None  # Why the last save failed.
+        self.newest = ""  # The label of the last complete checkpoint.
+        self.began_at = time.monotonic()
+        self.outage_patience = OUTAGE_PATIENCE
+        self._series, self._peers = series, peers
+        self._writer = self._newest_of_others = ""
+        try:
+            self.folder = folder_access.open_folder(policy)
+        except OSError as error:
+            raise OSError(f"resumable cannot keep checkpoints in {policy.given}: {error}") from None
+
+    def find_start(self) -> tuple[Checkpoint | None, float | None]:
+        """Agree with the other ranks on the checkpoint to resume from. Also returns the best score so far."""
+        if self._peers.rank == 0:  # Here, since an import on the writing thread could deadlock with a fork.
+            importlib.import_module(dcp.MODULE)
+        found = self._peers.agree(
+            "start", None, lambda ranks: [self._retry(self._look)] * len(ranks), warn_of_long_wait
+        )
+        checkpoint, best, self._writer = found
+        self.newest = self.folder.label(checkpoint.name) if checkpoint else ""
+        return checkpoint, best
+
+    def _look(self) -> tuple[Checkpoint | None, float | None, str]:
+        try:
+            folder_access.lock(self.folder)
+        except FolderInUse as problem:
+            raise RuntimeError(
+                f"resumable cannot start: {problem}. Give each job a --checkpoint-dir of its own."
+            ) from None
+        stored = self.folder.checkpoints(self._series)
+        self._newest_of_others = stored[-1].name if stored else ""
+        checkpoint, skipped = self.folder.choose(self._series)
+        if skipped:
+            uplink.notify_or_print(skipped)
+        return checkpoint, best_score(stored, self.folder.policy), os.urandom(4).hex()
+
+    def wait(self, gives_up: Callable[[], bool] = lambda: False) -> None:
+        """Wait for the save that is under way. It polls, so that signal handlers can run."""
+        while self.is_busy and not gives_up():
+            time.sleep(_WAIT_PAUSE)
+
+    def abandon(self) -> None:
+        """Stop waiting for the save that is under way, which cannot be completed."""
+        if self.is_busy:
+            self.error, self.is_busy = PeerGone("another rank has failed"), False
+
+    def make_way(self) -> None:
+        """Wait for the save that is under way, but not for a store that is down: a newer save is ready."""
+        patience, self.outage_patience = self.outage_patience, 0
+        try:
+            self.wait()
+        finally:
+            self.outage_patience = patience if self.outage_patience == 0 else self.outage_patience
+
+    def start(self, snapshot: Snapshot) -> None:
+        self.is_busy, self.began_at = True, time.monotonic()
+        snapshot.details["writer"] = self._writer
+        # In a list that the thread empties, so that the copy is freed before the next is made.
+        write = [CheckpointWrite(snapshot, self.folder, self._peers, self._retry)]
+        threading.Thread(target=self._write, args=(write,), name="checkpoint", daemon=True).start()
+
+    def _write(self, write: list[CheckpointWrite]) -> None:
+        try:
+            self.newest = self.folder.label(write.pop().run(self._series, self._writer, self._choose_name))
+            if self.error is not None:
+                self._tell(f"Checkpoints are being saved again, from {self.newest} on.")
+            self.error = None
+        except Exception as error:
+            log.debug(f"a checkpoint failed: {log.describe(error)}")
+            self.error = error.with_traceback(None)
+            if not isinstance(error, PeerGone):  # That rank's own failure is the news.
+                self._tell(f"A checkpoint was not saved: {str(error).rstrip('.')}. {self.last_good}")
+        finally:
+            self.is_busy = False
+
+    @property
+    def last_good(self) -> str:
+        return f"The last good one is {self.newest}." if self.newest else "There is none yet."
+
+    def _choose_name(self) -> str:
+        """Name the next checkpoint. A URL cannot be locked, so another kernel's job is known only by what it saves."""
+        for newest in self.folder.checkpoints(self._series)[-1:]:
+            if newest.name > self._newest_of_others and newest.manifest.get("writer") != self._writer:
+                raise FolderInUse(f"another job has saved {newest.name}. Give each job a --checkpoint-dir of its own")
+        return self.folder.next_subfolder()
+
+    def _retry(self, action: Callable[[], Result]) -> Result:
+        return retrying(action, uplink.notify_or_print, lambda seconds: seconds >= self.outage_patience)
+
+    def _tell(self, text: str) -> None:
+        if self._peers.rank == 0:
+            uplink.notify_or_print(text)

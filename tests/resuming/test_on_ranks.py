@@ -1,0 +1,246 @@
+"""`resumable` on real ranks: killed, stopped, kept, resharded and saved as a script."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from helpers.kept import Kept
+from helpers.killed_runs import NOTEBOOK, play, reference
+from helpers.support import assert_gone
+
+pytestmark = pytest.mark.slow
+
+# Ranks check in at step 7, and from there on their turns are slow, until the test has seen them stop.
+SLOWS_DOWN = """
+def slow_down(step):
+    if step == 7 and not os.path.exists(f"{HERE}/again.pids"):
+        check_in(f"rank{dist.get_rank()}")
+    if step >= 7 and not os.path.exists(f"{HERE}/again.pids"):
+        time.sleep(0.3)
+def fail_at(last):
+    return lambda step: 1 / (step != last)
+"""
+
+
+@pytest.fixture
+def line(kernel, tmp_path):
+    kernel.run(NOTEBOOK + SLOWS_DOWN)
+    return f"%%torch_distribute --job job --timeout 3m --checkpoint-dir {tmp_path}"
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.places("local", "spark-cluster", "connect-direct", "torchrun")
+@pytest.mark.repeat("spark-cluster")
+@pytest.mark.long
+def test_a_run_that_is_killed_again_and_again_ends_with_the_same_weights(place, seed):
+    play(place, seed)
+
+
+@pytest.mark.parametrize(("kind", "ranks"), [("ddp", 3), ("fsdp", 2), ("tp", 2), ("hsdp", 4), ("both", 4)])
+@pytest.mark.repeat("hsdp", "tp")
+@pytest.mark.long("both")
+def test_a_restart_goes_on_bit_for_bit(local, line, tmp_path, kind, ranks):
+    kernel, expected = local.kernel, reference(local, kind, ranks)
+    kernel.run(f"""
+        {line} -n {ranks} --restarts 1 --gather got
+        got = train({kind!r}, resumable, 5, at_step=fail_at(17 if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" else -1))
+    """)
+    assert kernel.value("got") == expected
+    place = "at turn 2 of 3, and inside it at turn 4"
+    assert f"Resuming from {tmp_path}/checkpoint-000003.stm-v2, {place}." in kernel.value("job.notices")
+    kernel.run(f"saved = load_checkpoint({str(tmp_path)!r})")
+    weights = {key.removeprefix("module."): each for key, each in expected[0][0].items()}
+    assert weights.items() <= kernel.value("whole(saved['model'])").items()
+    assert kernel.value("saved['losses'], len(saved['optimizer']['state'])") == (expected[0][1], len(weights))
+
+
+def test_each_rank_writes_its_own_part_and_a_replica_is_written_once(kernel, line, tmp_path):
+    kernel.run(f"""
+        {line} --gather own
+        from torch.distributed.fsdp import fully_shard
+        split = fully_shard(nn.Linear(1024, 1024), mesh=dist.init_device_mesh("cpu", (2,)))
+        same, own = DDP(nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 512))), torch.zeros(2)
+        for _ in resumable(range(1), split=split, same=same, own=own):
+            own += rank + 1
+    """)
+    assert [file.stat().st_size >> 19 for file in tmp_path.glob("*/*.distcp")] == [6, 6]
+    kernel.run(kernel.value("In[-1]"))
+    assert kernel.value("[each.tolist() for each in own], job.notices[0][:16]") == (
+        [[1, 1], [2, 2]],
+        "Nothing was left",
+    )
+
+
+@pytest.mark.parametrize(("before", "after"), [(("fsdp", 2), ("fsdp", 3)), (("fsdp", 3), ("plain", 1))])
+@pytest.mark.long(("plain", 1))
+def test_on_other_ranks_the_state_is_resharded_and_the_epoch_begins_again(kernel, line, tmp_path, before, after):
+    cell = """
+        from torch.utils.data import DataLoader
+        model, turns = build({!r}), []
+        optimizer = torch.optim.Adam(model.parameters(), foreach=False)
+        for epoch in resumable(range(2), model=model, optimizer=optimizer, every=1):
+            for x in resumable(DataLoader(torch.randn(24, 6)[rank::world_size], 2)):
+                if not turns:
+                    first = whole(model.state_dict()), [whole(each) for each in optimizer.state_dict()["state"].values()]
+                turns.append(epoch)
+                assert turns[-3:] != [1] * 3 or {}
+                model(x).sum().backward(); optimizer.step()
+    """
+    kernel.fail(f"\n        {line} -n {before[1]}" + cell.format(before[0], False), "RankError")
+    kernel.run(f"saved = load_checkpoint({str(tmp_path)!r})")
+    kernel.run(f"\n        {line} -n {after[1]} --gather first,turns" + cell.format(after[0], True))
+    saved = kernel.value("whole(saved['model']), [whole(each) for each in saved['optimizer']['state'].values()]")
+    assert kernel.value("first") == [saved] * after[1]
+    assert kernel.value("turns") == [[1] * (12 // after[1])] * after[1]
+    assert f"from {before[1]} ranks, and this job has {after[1]}. The data is" in kernel.value("job.notices[1]")
+
+
+@pytest.mark.parametrize("how", ["cancel", "keep", "sigterm", "kept cancel", "kept keep"])
+def test_a_stop_saves_where_all_ranks_are_and_a_rerun_goes_on(local, line, tmp_path, how):
+    kernel, kind = local.kernel, "fsdp" if how.startswith("kept") else "ddp"
+    expected, kept = reference(local, kind, 2, 3), Kept(local)
+    line += f" --on {kept.label}" * how.startswith("kept")
+    cell = f"{line} --background --gather got\ngot = 0\ngot = train({kind!r}, resumable, None, 3, at_step=slow_down)"
+    try:
+        kernel.run(cell)
+        pids = local.pids("rank0", "rank1")
+        if how == "sigterm":
+            os.kill(pids[1], signal.SIGTERM)
+        else:
+            kernel.run("job.finish()" if how.endswith("keep") else "job.cancel()")
+        status = {"cancel": "cancelled", "keep": "succeeded", "sigterm": "failed"}[how.split()[-1]]
+        assert kernel.value("str(job.wait())") == status
+        steps = kernel.value(f"len(load_checkpoint({str(tmp_path)!r})['losses'])")
+        assert (steps % 3, 7 < steps < 36) == (0, True)  # Not between the steps of an accumulation.
+        saved, *others = kernel.value("job.notices")
+        assert saved.startswith(f"Saved {tmp_path}/checkpoint-000001.stm-v2 before stopping, at turn ")
+        assert others == [f"Stopped early by Stop & keep, after optimizer step {steps // 3}."] * how.endswith("keep")
+        (local.meeting_point / "again.pids").touch()
+        kernel.run(cell)
+        assert kernel.value("job.result() and None, got") == (None, expected)
+    finally:
+        kernel.run("%torch_ranks stop --all")
+
+
+@pytest.mark.parametrize("how", ["cancel", "sigterm"])
+def test_a_stop_does_not_wait_long_for_a_turn_that_never_ends(local, line, tmp_path, how):
+    local.kernel.run(f"""
+        {line} --background
+        for turn in resumable(range(9), every=2):
+            if turn == 3:
+                check_in(f"rank{{rank}}"); time.sleep(600)
+    """)
+    pids = local.pids("rank0", "rank1")
+    os.kill(pids[0], signal.SIGTERM) if how == "sigterm" else local.kernel.run("job.cancel()")
+    assert_gone(pids, 30)
+    (notice,) = local.kernel.value("job.wait() and job.notices")
+    assert notice.endswith(f"no last checkpoint was saved. The last good one is {tmp_path}/checkpoint-000001.stm-v2.")
+
+
+def test_a_break_for_the_users_own_sigterm_handler_does_not_finish_the_run(local, line):
+    cell = f"""
+        {line} --background --out seen --grace 60
+        seen, stop = [], []
+        signal.signal(signal.SIGTERM, lambda *_: stop.append(1))
+        for turn in resumable(range(40), seen=seen):
+            if stop:
+                break
+            seen.append(turn); slow_down(turn)
+    """
+    local.kernel.run(cell)
+    local.pids("rank0", "rank1")
+    local.kernel.run("job.cancel(); job.wait(); check_in('again')")
+    local.kernel.run(cell)
+    assert local.kernel.value("job.result() and None, seen, job.notices[0][:8]") == (None, [*range(40)], "Resuming")
+
+
+def test_ranks_that_nothing_keeps_in_step_save_at_the_same_turn_and_rank_0_chooses_the_best(kernel, line, tmp_path):
+    kernel.run("%config TorchDistribute.keep_checkpoints = 1000")
+    try:
+        kernel.run(f"""
+            {line} --maximize score
+            seen = []
+            for turn in resumable(range(300), seen=seen, every="0.05s"):
+                seen.append(turn); time.sleep(0.002 * (1 + 2 * (rank != turn // 100 % 2)))
+                if rank == 0 and turn % 50 == 0:
+                    report(score=-abs(turn - 150))
+        """)
+    finally:
+        kernel.run("%config TorchDistribute.keep_checkpoints = 3")
+    assert kernel.value(f"job.notices, load_checkpoint({str(tmp_path)!r}, best=True)") == ([], {"seen": [*range(151)]})
+    manifests = [json.loads(file.read_text()) for file in tmp_path.glob("*/checkpoint.json")]
+    assert any("score" not in each and each["place"] != "finished" for each in manifests)
+
+
+def test_save_checkpoints_best_is_never_pruned_and_a_metric_that_never_comes_is_named(kernel, line, tmp_path):
+    kernel.run(f"""
+        {line} --minimize loss --gather best
+        for loss in [3, 1, 2, 4, 5, 6]:
+            report(loss=loss); save_checkpoint(loss)
+        dist.barrier(); best = load_checkpoint(best=True)
+    """)
+    found = f"best, job.notices, [load_checkpoint({str(tmp_path)!r}, best=each) for each in (True, False)]"
+    assert kernel.value(found) == ([1, 1], [], [1, 6])
+    assert len(list(tmp_path.glob("*.pt"))) == 4
+    kernel.run(f"{line} --minimize los\nreport(loss=1)")
+    assert "`los`" in kernel.value("job.notices[0]")
+
+
+def test_mistakes_are_named(kernel, line):
+    kernel.run("%%torch_distribute --job job --out got\ngot = list(resumable('ab'))")
+    assert kernel.value("got, job.notices") == (
+        ["a", "b"],
+        ["resumable saves nothing, since this job has no --checkpoint-dir."],
+    )
+    uneven = kernel.fail(f"{line}\nfor _ in resumable(range(3 + rank)): pass", "RankError")
+    assert "rank 0 has 3 where rank 1 has 4" in uneven.message
+    assert "load_checkpoint needs the folder" in kernel.fail("load_checkpoint()", "RuntimeError").message
+    assert "no checkpoint folder" in kernel.fail("load_checkpoint('nowhere')", "FileNotFoundError").message
+
+
+@pytest.mark.long
+def test_a_plain_cell_and_a_saved_script_resume(kernel, tmp_path):
+    loop = """
+        seen = []
+        for turn in resumable(range(5), seen=seen, every=1):
+            assert turn != int(os.environ.get("LAST", -1))
+            seen.append((turn, os.environ.get("LAST")))
+        os.write(1, f"{seen}\\n".encode())
+    """
+    expected = [(0, "3"), (1, "3"), (2, "3"), (3, None), (4, None)]
+    kernel.run(f"%config TorchDistribute.checkpoint_dir = '{tmp_path}/plain'\n%env LAST=3")
+    try:
+        kernel.fail(loop, "AssertionError")
+        kernel.run("del os.environ['LAST']")
+        assert "Resuming from" in kernel.run(loop).stderr
+        assert kernel.value("seen, load_checkpoint()") == (expected, {"seen": expected})
+    finally:
+        kernel.run("%config TorchDistribute.checkpoint_dir = None")
+    kernel.run(f"\n        %%torch_distribute --dry-run --save-script {tmp_path} --checkpoint-dir run{loop}")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1", "--standalone"]
+    for extra in ({"LAST": "3"}, {}):
+        env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", **extra}
+        run = subprocess.run([*torchrun, "--nproc-per-node=2", "train.py"], cwd=tmp_path, env=env, capture_output=True)
+    assert (run.returncode, run.stdout.decode()) == (0, f"{expected}\n" * 2), run.stderr
+
+
+@pytest.mark.repeat("spark-cluster")
+def test_a_shards_loader_goes_on_in_the_middle_of_an_epoch(spark_place, tmp_path):
+    kernel = spark_place.kernel
+    kernel.run("df = spark.range(41)")
+    cell = """
+        %%torch_distribute -n 2 --data df --gather seen --restarts 1 --job job {}
+        loader, seen = df.loader(3, shuffle=True), []
+        for epoch in resumable(range(3), seen=seen, every=2):
+            for batch in resumable(loader):
+                assert len(seen) != {} or os.environ["TORCHELASTIC_RESTART_COUNT"] == "1"
+                seen.append((batch["id"].tolist(), torch.rand(1).item()))
+    """
+    kernel.run(cell.format("--seed 0", -1))
+    expected = kernel.value("seen")
+    kernel.run(cell.format(f"--seed 0 --checkpoint-dir {tmp_path}", 11))
+    assert kernel.value("seen") == expected
+    assert kernel.value("job.notices[-1]").endswith("at turn 2 of 3, and inside it at turn 4 of 7.")
