@@ -62,12 +62,13 @@ bench: .venv/peers.stamp
 	python benchmarks/scoring.py
 	python benchmarks/reruns.py
 	python benchmarks/waiting.py
+	python benchmarks/resuming.py
 
 faults: .venv/peers.stamp
 	$(PYTEST) --quiet tests/campaigns/faults.py
 
 campaign: .venv/peers.stamp
-	$(PYTEST) --quiet tests/campaigns/notebooks.py
+	$(PYTEST) --quiet tests/campaigns/notebooks.py tests/campaigns/kills.py
 
 # Tracing slows the ranks, so a test that fails here need not be at fault.
 coverage: .venv/peers.stamp

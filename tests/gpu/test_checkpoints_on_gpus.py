@@ -56,3 +56,25 @@ def test_rank_0_cannot_save_a_shard_while_the_others_wait_in_nccl(notebook, gpus
     """
     with pytest.raises(RankError, match="Call save_checkpoint on every rank"):
         notebook.distribute(f"-n {gpus} --checkpoint-dir {tmp_path}", cell)
+
+
+@pytest.mark.parametrize("wrap", ["fully_shard", "nn.parallel.DistributedDataParallel"])
+def test_a_resumable_loop_with_dropout_and_a_scaler_goes_on_bit_for_bit(notebook, gpus, tmp_path, wrap):
+    notebook.run(NOTEBOOK + "    import os; from spark_torch_magic import resumable")
+    cell = f"""
+        model = {wrap}(build(0).append(nn.Dropout(0.3)).to(device))
+        optimizer, scaler = torch.optim.Adam(model.parameters(), fused=True), torch.amp.GradScaler(growth_interval=3)
+        totals = {{"loss": torch.zeros((), device=device)}}
+        for step in resumable(range(12), model=model, optimizer=optimizer, scaler=scaler, totals=totals, every=5):
+            assert (step, os.environ["TORCHELASTIC_RESTART_COUNT"]) != (failing, "0")
+            loss = model(torch.rand(16, 3, device=device) + rank).square().mean()
+            optimizer.zero_grad(); scaler.scale(loss).backward(); scaler.step(optimizer); scaler.update()
+            totals["loss"] = totals["loss"] + loss.detach()
+    """
+    results = []
+    for notebook["failing"] in (None, 7):
+        notebook.distribute(
+            f"-n {gpus} --restarts 1 --checkpoint-dir {tmp_path}/{len(results)} --out model,totals", cell
+        )
+        results.append([notebook["model"].state_dict(), notebook["totals"]])
+    torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -17,7 +17,8 @@ from helpers.support import wait_until
 NOTEBOOK = """
 def build(kind):
     torch.manual_seed(0)
-    net = nn.Sequential(nn.Linear(6, 22), nn.Tanh(), nn.Linear(22, 7), nn.LayerNorm(7), nn.Dropout(0.2), nn.Linear(7, 1))
+    net = nn.Sequential(nn.Linear(6, 22), nn.Tanh(), nn.Linear(22, 7), nn.LayerNorm(7), nn.Dropout(0.2))
+    net.append(nn.Linear(7, 1))
     if kind == "plain":
         return net
     if kind == "ddp":
@@ -44,7 +45,10 @@ def train(kind, loop, every=None, accumulate=1, epochs=3, at_step=lambda step: N
     model, rank = build(kind), dist.get_rank()
     optimizer = torch.optim.AdamW(model.parameters(), 0.01, foreach=False)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7)
-    scaler = torch.amp.GradScaler("cpu", 8.0, growth_interval=5, enabled=kind in ("ddp", "fsdp"))
+    if hasattr(torch.amp, "GradScaler"):
+        scaler = torch.amp.GradScaler("cpu", 8.0, growth_interval=5, enabled=kind in ("ddp", "fsdp"))
+    else:
+        scaler = torch.cuda.amp.GradScaler(enabled=False)
     torch.manual_seed(0 if kind in ("tp", "both") else rank)
     loader, losses = DataLoader(torch.randn(60, 6), 5, shuffle=True), []
     state = dict(model=model, optimizer=optimizer, scheduler=scheduler, scaler=scaler, losses=losses)
@@ -120,9 +124,10 @@ def play(place, seed, s3=None):
     notices += kernel.value("job.notices")
     assert kernel.value("got") == expected, notices
     expected_starts = ("Restart ", "Resuming from ", "Saved ", "Nothing was left to do", "The loop's turn did not end")
+    expected_starts += ("Checkpoints go through the notebook",) * (place.name == "connect")
     assert [each for each in notices if not each.startswith(expected_starts)] == []
     counts["resumes in an epoch"] = sum(each.startswith("Resuming") and "inside it" in each for each in notices)
-    return counts + collections.Counter([kind, "S3" if is_remote else "folder", f"{ranks} ranks"])
+    return counts + collections.Counter([place.name, kind, "S3" if is_remote else "folder", f"{ranks} ranks"])
 
 
 def _has_ended(process):

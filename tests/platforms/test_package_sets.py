@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import package_sets
+from helpers import killed_runs, package_sets
 from helpers.kept import REFERENCE, Kept, training
 from helpers.kernels import Kernel
 from helpers.places import Place
@@ -218,6 +218,34 @@ while done < last:
         assert kept.each("torch.equal(stopped.weight, model.module.weight)") == [True, True]
     finally:
         kernel.run("%torch_ranks stop --all")
+
+
+def test_a_loop_is_resumed_bit_for_bit_and_a_break_finishes_it(notebook):
+    kernel = notebook.kernel
+    kernel.run(killed_runs.NOTEBOOK)
+    version = kernel.value("tuple(map(int, torch.__version__.split('.')[:2]))")
+    for kind, ranks in [("ddp", 3), *[("fsdp" if version >= (2, 11) else "tp", 2)] * (version >= (2, 3))]:
+        kernel.run(f"""
+            %%torch_distribute -n {ranks} --restarts 1 --checkpoint-dir {kind} --gather same --job job
+            from tqdm import tqdm
+            for turn in tqdm(resumable(range(9), seen=(seen := []))):
+                seen.append(turn)
+                if turn == 1:
+                    break
+            is_first = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+            got = train({kind!r}, resumable, 5, epochs=2, at_step=lambda step: 1 / (step != 17 or not is_first))
+            same = got == train({kind!r}, plain_loop, epochs=2), seen
+        """)
+        assert kernel.value("same") == [(True, [0, 1])] * ranks
+        assert kernel.value("'ended with a break' in str(job.notices), 'inside it at turn 4' in str(job.notices)") == (
+            True,
+            True,
+        )
+        kernel.run(f"""
+            from torch.distributed.checkpoint import FileSystemReader
+            import glob; stored = FileSystemReader(max(glob.glob("{kind}/*"))).read_metadata().state_dict_metadata
+        """)
+        assert kernel.value("'optimizer.state.0.exp_avg' in stored")
 
 
 def test_mistakes_are_named_and_a_large_variable_is_reused(notebook):

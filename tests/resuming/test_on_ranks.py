@@ -20,8 +20,8 @@ def slow_down(step):
         check_in(f"rank{dist.get_rank()}")
     if step >= 7 and not os.path.exists(f"{HERE}/again.pids"):
         time.sleep(0.3)
-def fail_at(last):
-    return lambda step: 1 / (step != last)
+def fail_once_at_17(step):
+    assert (step, os.environ["TORCHELASTIC_RESTART_COUNT"]) != (17, "0")
 """
 
 
@@ -46,7 +46,7 @@ def test_a_restart_goes_on_bit_for_bit(local, line, tmp_path, kind, ranks):
     kernel, expected = local.kernel, reference(local, kind, ranks)
     kernel.run(f"""
         {line} -n {ranks} --restarts 1 --gather got
-        got = train({kind!r}, resumable, 5, at_step=fail_at(17 if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" else -1))
+        got = train({kind!r}, resumable, 5, at_step=fail_once_at_17)
     """)
     assert kernel.value("got") == expected
     place = "at turn 2 of 3, and inside it at turn 4"
@@ -84,7 +84,7 @@ def test_on_other_ranks_the_state_is_resharded_and_the_epoch_begins_again(kernel
         for epoch in resumable(range(2), model=model, optimizer=optimizer, every=1):
             for x in resumable(DataLoader(torch.randn(24, 6)[rank::world_size], 2)):
                 if not turns:
-                    first = whole(model.state_dict()), [whole(each) for each in optimizer.state_dict()["state"].values()]
+                    first = whole(model.state_dict()), [*map(whole, optimizer.state_dict()["state"].values())]
                 turns.append(epoch)
                 assert turns[-3:] != [1] * 3 or {}
                 model(x).sum().backward(); optimizer.step()

@@ -73,7 +73,7 @@ def training(loader, crashes, wrap, every, accumulate, epochs=3):
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
     log, steps = {"losses": [], "by_epoch": collections.defaultdict(list), "best": None}, torch.zeros(())
-    state = dict(model=model, optimizer=optimizer, scheduler=scheduler, log=log, steps=steps)
+    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "log": log, "steps": steps}
     state |= {"loader": loader} if isinstance(loader, Counting) else {}
     for epoch in resumable(range(epochs), every=every, **state):
         scale = torch.rand(()) + rng.random()
@@ -190,7 +190,9 @@ def test_an_exception_saves_nothing_of_its_turn(run, tmp_path, wrap, error):
     assert load_checkpoint(tmp_path / "run") == {"seen": [0, 1, 2, 3]}
 
 
-@pytest.mark.parametrize("wrap", [enumerate, lambda each: enumerate(tqdm(each)), lambda each: zip(range(9), each)])
+@pytest.mark.parametrize(
+    "wrap", [enumerate, lambda each: enumerate(tqdm(each)), lambda each: zip(range(9), each, strict=False)]
+)
 def test_counting_around_resumable_is_refused_before_the_first_turn(run, wrap):
     with pytest.raises(ValueError, match=r"Put resumable outermost: resumable\((enumerate|zip)\("):
         run(lambda: [pytest.fail("it ran") for _ in wrap(resumable(range(3)))])

@@ -91,6 +91,41 @@ def ids(loader):
     return [value for batch in loader for value in batch["id"].tolist()]
 
 
+def with_noise(samples):
+    return {"id": torch.stack([each["id"] for each in samples]) + torch.rand(())}
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"num_workers": 1, "collate_fn": with_noise}], ids=len)
+@pytest.mark.parametrize("served", [0, 2, 4])
+def test_a_loaders_state_gives_the_batches_that_were_due(tmp_path, options, served):
+    (shard,) = deal(tmp_path, {"id": range(11)})
+    first, second = (shard.loader(3, shuffle=True, **options) for _ in range(2))
+    ids(first)
+    torch.manual_seed(0)
+    batches = iter(first)
+    ids(next(batches) for _ in range(served))
+    state, expected = first.state_dict(), ids(batches) or ids(first)
+    second.load_state_dict(pickle.loads(pickle.dumps(state)))
+    assert second.state_dict() == state
+    if served < 4:
+        torch.manual_seed(0)
+    assert [*map(int, found := ids(second))] == [*map(int, expected)]
+    assert found == expected or served == 4
+    assert [*map(int, ids(second))] == [*map(int, ids(first))]
+
+
+def test_a_loaders_state_for_other_ranks_begins_its_epoch_again(tmp_path):
+    (whole,), (half, _) = (
+        deal(tmp_path / "1", {"id": range(12)}),
+        deal(tmp_path / "2", {"id": range(12)}, 2, 3, said := []),
+    )
+    first, second, expected = (each.loader(2, shuffle=True) for each in (whole, half, half))
+    ids(first), ids(expected), next(iter(first))
+    second.load_state_dict(first.state_dict())
+    assert ids(second) == ids(expected)
+    assert said[0] == "A loader begins its epoch again, since its state is for other ranks and rows."
+
+
 @seeded
 @given(st.lists(st.tuples(st.integers(1, 3), st.lists(st.integers(0, 30), max_size=3)), min_size=1, max_size=4))
 def test_each_row_lands_once_and_shards_are_even(layout):

@@ -44,7 +44,7 @@ NOT_PROBED = {
     "only older versions have it": "_fsdp_param_group _mesh_resources",
     "an error says so": "_ProcessGroupWrapper _group_start _iterator _per_optimizer_states _shard "
     "_torchdynamo_orig_backend _torchdynamo_orig_callable",
-    "a notice says so, or is less exact": "_comm_hooks _dynamo _growth_tracker _buffers _u _v",
+    "a notice says so, or is less exact": "_StorageInfo _comm_hooks _dynamo _growth_tracker _buffers _u _v",
     "a module is imported later": "_cupti_monitor",
     "a harmless mark stays on a model": "_distribute_module_applied _fsdp_use_orig_params _is_fsdp_managed_module",
 }

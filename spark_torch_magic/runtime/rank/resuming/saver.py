@@ -90,6 +90,8 @@ class Saver:
 
     def _write(self, write: list[CheckpointWrite]) -> None:
         try:
+            if uplink.current is not None:  # A resumed run does not report these turns again.
+                uplink.current.flush()
             self.newest = self.folder.label(write.pop().run(self._series, self._writer, self._choose_name))
             if self.error is not None:
                 self._tell(f"Checkpoints are being saved again, from {self.newest} on.")

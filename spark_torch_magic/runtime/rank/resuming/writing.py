@@ -18,6 +18,7 @@ from ...system import log
 from ...system.checkpoint_folder import CheckpointFolder
 from ...torch_internals import dcp
 from ..groups.peers import Peers
+from ..uplink import uplink
 from . import pieces
 from .pieces import Offsets, Pieces
 
@@ -176,7 +177,12 @@ class CheckpointWrite:
         tensors = {key: (held.path, held.shape, held.dtype, entry(held)["boxes"]) for key, held in common.items()}
         values = {path: (parts[0].file, *span) for path, span in parts[0].values.items()}
         index_bytes, storage = json.dumps(index).encode(), self._folder.storage
-        storage.write(f"{name}/{dcp.METADATA_FILE}", lambda file: pickle.dump(dcp.metadata(tensors, values), file))
+        try:
+            metadata = pickle.dumps(dcp.metadata(tensors, values))
+        except (AttributeError, TypeError) as error:  # We do not read it ourselves.
+            uplink.notify_once(f"torch's own tools cannot read these checkpoints, as its format has changed: {error}")
+        else:
+            storage.write(f"{name}/{dcp.METADATA_FILE}", lambda file: file.write(metadata))
         storage.write(f"{name}/{INDEX}", lambda file: file.write(index_bytes))
         files = {INDEX: len(index_bytes)} | {part.file: part.size for part in parts}
         self._folder.commit(name, series, files, self._snapshot.score, **self._snapshot.details)

@@ -1,0 +1,131 @@
+"""What `resumable` costs: a save's pause and memory, each turn between saves, and the way back from a kill."""
+
+import os
+import signal
+import time
+
+import psutil
+from harness import main, show, take_turns, target
+
+# isort: split
+from helpers.kernels import Kernel
+from helpers.places import Place, open_place
+from helpers.s3 import S3Server
+from helpers.sparks import ConnectServer
+
+GIB = 1 << 30
+BIG_MODEL = """
+%%torch_distribute -n 2 --checkpoint-dir {url} --gather pause,extra
+import resource
+import torch.distributed.checkpoint as dcp
+from torch.distributed.fsdp import fully_shard
+with torch.device("meta"):
+    model = nn.Sequential(*(nn.Linear(4096, 4096, bias=False) for _ in range({layers})))
+fully_shard(model, mesh=dist.init_device_mesh("cpu", (2,))).to_empty(device="cpu")
+for each in model.parameters():
+    each.data.to_local().uniform_()
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+if {is_ours}:
+    # The loop is left by an error, once its one save is complete, so that it does not save again at its end.
+    try:
+        for turn in resumable(range(2), model=model, every=1):
+            if turn:
+                pause = time.perf_counter() - began
+                while any(each.name == "checkpoint" for each in __import__("threading").enumerate()):
+                    time.sleep(0.1)
+                raise EOFError
+            dist.barrier(); began = time.perf_counter()
+    except EOFError:
+        pass
+else:
+    dist.barrier(); began = time.perf_counter()
+    dcp.save(model.state_dict(), checkpoint_id="{url}/theirs")
+    pause = time.perf_counter() - began
+extra = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024
+"""
+TURNS = """
+%%torch_distribute -n 2 --checkpoint-dir {folder} --out speeds {options}
+model = DDP(nn.Linear(4, 1)); optimizer = torch.optim.SGD(model.parameters(), 0.1)
+def time_turns(turns):
+    # Each turn is timed from its start to the next one's, and is 5 ms of work.
+    starts = []
+    for _ in turns:
+        starts.append(now := time.perf_counter())
+        optimizer.step()
+        while time.perf_counter() < now + 0.005: pass
+    return (len(starts) - 2) / (starts[-1] - starts[1])
+speeds = time_turns(range(1000)), time_turns(resumable(range(1000), model=model, optimizer=optimizer))
+"""
+KILLED = """
+%%torch_distribute -n 2 --checkpoint-dir {folder} --restarts 1 --background --job job --out resumed_at
+model = DDP(nn.Linear(4, 1)); optimizer = torch.optim.Adam(model.parameters())
+for step in resumable(range(10**9), model=model, optimizer=optimizer, every=50):
+    model(torch.rand(4)).sum().backward(); optimizer.step()
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "1":
+        resumed_at = time.time()
+        assert step >= 50
+        break
+    if step == 120:
+        check_in(f"rank{{rank}}")
+    time.sleep(0.005)
+"""
+
+
+def saving(stack, folder, rounds):
+    s3 = stack.enter_context(S3Server())
+    place = Place("local", kernel := stack.enter_context(Kernel(folder, s3.env)))
+    place.reset()
+    process, extras, kernel_growth = psutil.Process(kernel.pid), [], []
+
+    def pause(is_ours, layers=32):
+        url, sizes = s3.new_bucket(), [process.memory_info().rss]
+        reply = kernel.start(BIG_MODEL.format(url=url, layers=layers, is_ours=is_ours))
+        kernel.until(lambda: sizes.append(process.memory_info().rss) or reply.done, 1800)
+        assert not reply.error, reply.traceback
+        assert s3.files.du(url) > layers * GIB / 16
+        s3.files.rm(url, recursive=True)
+        if is_ours and layers == 32:
+            extras.append(max(kernel.value("extra")) / GIB)
+            kernel_growth.append((max(sizes) - sizes[0]) >> 20)
+        return max(kernel.value("pause"))
+
+    pause(True, layers=1)  # Loads the kernel's S3 driver.
+    medians = show(
+        "The pause to save 2 GiB to S3", take_turns(rounds, resumable=lambda: pause(True), dcp=lambda: pause(False))
+    )
+    target("resumable's pause beside a blocking dcp.save", medians["resumable"] / medians["dcp"], at_most=0.1)
+    target("a rank's extra memory, in its own parts", max(extras), at_most=1.2)
+    target("the kernel's extra memory, in MiB", max(kernel_growth), at_most=20)
+
+
+def turns(stack, folder, rounds):
+    place = stack.enter_context(open_place("local", folder))
+    place.reset()
+
+    def share(options):
+        place.kernel.run(TURNS.format(folder=os.urandom(4).hex(), options=options))
+        return 100 * place.kernel.value("speeds[1] / speeds[0]")
+
+    samples = take_turns(rounds, plain=lambda: share(""), with_minimize=lambda: share("--minimize loss"))
+    target("resumable, in % of the bare loop", show("Turns of 5 ms", samples, "%")["plain"], at_least=99)
+
+
+def restarts(stack, folder, rounds):
+    def delay(place):
+        place.reset()
+        place.kernel.run(KILLED.format(folder=os.urandom(4).hex()))
+        os.kill(place.pids("rank0", "rank1")[1], signal.SIGKILL)
+        killed_at = time.time()
+        place.kernel.run("job.result()")
+        return place.kernel.value("resumed_at") - killed_at
+
+    server = stack.enter_context(ConnectServer(folder))
+    for name, limit in (("local", 2), ("spark-cluster", 5), ("connect-direct", 5)):
+        with open_place(name, folder, server) as place:
+            samples = {"a kernel's first job": [delay(place)], "later jobs": [delay(place) for _ in range(rounds)]}
+            medians = show(f"From a killed rank to the next step: {name}", samples)
+            target("the slower of these, in seconds", max(medians.values()), at_most=limit)
+
+
+if __name__ == "__main__":
+    main(__doc__, [saving, turns, restarts])
