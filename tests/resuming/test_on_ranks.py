@@ -189,6 +189,18 @@ def test_save_checkpoints_best_is_never_pruned_and_a_metric_that_never_comes_is_
     assert "`los`" in kernel.value("job.notices[0]")
 
 
+def test_a_validation_loop_may_be_uneven(kernel, line):
+    kernel.run(f"""
+        {line} --minimize loss
+        model = DDP(nn.Linear(1, 1)); optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for epoch in resumable(range(3), model=model, optimizer=optimizer, every=2):
+            for _ in resumable(range(3)):
+                model(torch.ones(1)).backward(); optimizer.step()
+            report(loss=-epoch - len([each for each in resumable(iter(range(3 + rank)))]))
+    """)
+    assert kernel.value("job.notices") == []
+
+
 def test_mistakes_are_named(kernel, line):
     kernel.run("%%torch_distribute --job job --out got\ngot = list(resumable('ab'))")
     assert kernel.value("got, job.notices") == (

@@ -111,7 +111,7 @@ def test_crashes_anywhere_leave_the_result_of_a_plain_loop(run, capsys, loader, 
     arguments = wrap, draw.choice([1, 2, 3]), draw.choice([1, 1, 3])
     expected = run(training, loader, itertools.repeat(False), *arguments, folder=None)
     points = set(draw.sample(range(4, 18), 4))
-    crashes = (turn in points for turn in itertools.count())
+    crashes = map(points.__contains__, itertools.count())
     for _ in points:
         with pytest.raises(Crash):
             run(training, loader, crashes, *arguments)
@@ -205,6 +205,7 @@ def changeable(width=8, optimizer="Adam", epochs=range(3), batches=4, keyword="m
     optimizer = getattr(torch.optim, optimizer)(model.parameters(), 0.1)
     for epoch in resumable(epochs, every=1, optimizer=optimizer, **{keyword: model}):
         for batch in resumable(range(batches)) if is_nested else ():
+            optimizer.step()
             if (epoch, batch) == (1, 2):
                 raise Crash
 
@@ -237,6 +238,7 @@ def test_an_edited_learning_rate_and_an_unseeded_order_are_pointed_out(run, caps
         optimizer, rows = torch.optim.SGD(network().parameters(), rate), torch.randn(5, 2)
         for _ in resumable(range(1), optimizer=optimizer, every=1):
             for turn, _ in resumable(enumerate(rows)):
+                optimizer.step()
                 if turn == 2:
                     raise Crash
 
@@ -280,7 +282,7 @@ def phases(crashes, first=2):
 
 @pytest.mark.parametrize("point", range(8))
 def test_loops_in_a_row_and_the_state_of_inner_loops_are_resumed(run, point):
-    expected, crashes = run(phases, itertools.repeat(False), folder=None), (n == point for n in itertools.count())
+    expected, crashes = run(phases, itertools.repeat(False), folder=None), map(point.__eq__, itertools.count())
     with pytest.raises(Crash):
         run(phases, crashes, keep_checkpoints=1)
     assert [run(phases, crashes, keep_checkpoints=1) for _ in range(2)] == [expected] * 2
@@ -371,3 +373,166 @@ def test_torchs_own_tools_read_a_checkpoint(run, tmp_path):
     assert repr(loaded) == repr(expected) == repr(load_checkpoint(tmp_path / "run"))
     dcp_to_torch_save(folder, tmp_path / "whole.pt")
     torch.testing.assert_close(torch.load(tmp_path / "whole.pt")["model"], dict(expected["model"]), rtol=0, atol=0)
+
+
+ROWS = torch.arange(96.0).view(6, 4, 4) / 96
+
+
+def step(model, optimizer, rows):
+    optimizer.zero_grad()
+    (loss := model(rows).square().mean()).backward()
+    optimizer.step()
+    return loss.item()
+
+
+def validated(tick):
+    """Validation comes before, inside and after the training loop, and each result is divided by its count."""
+    optimizer, log = torch.optim.Adam((model := network()).parameters()), {"steps": 0, "means": []}
+
+    def validate():
+        with torch.no_grad():
+            losses = [model(rows).mean().item() + tick() for rows in resumable(ROWS[:2])]
+        log["means"].append(sum(losses) / len(losses))
+
+    for _ in resumable(range(2), model=model, optimizer=optimizer, log=log, every=1):
+        validate()
+        for rows in resumable(ROWS[:4]):
+            last = step(model, optimizer, rows) + tick()
+            log["steps"] += 1
+            if log["steps"] % 3 == 0:
+                validate()
+        validate()
+        log["means"].append(last)
+    return model, log
+
+
+def unfrozen(tick):
+    """A lazy model with a generator of its own, whose first layer joins the optimizer later."""
+    model = nn.Sequential(nn.Linear(4, 4), nn.LazyLinear(1))
+    model.noise, optimizer = torch.Generator().manual_seed(1), torch.optim.Adam(model[1].parameters())
+    for epoch in resumable(range(4), model=model, optimizer=optimizer, every=1):
+        rng = np.random.default_rng(epoch)
+        if epoch == 1:
+            optimizer.add_param_group({"params": model[0].parameters(), "lr": 0.1})
+        for rows in resumable(ROWS):
+            model.zero_grad()
+            step(model, optimizer, rows + rng.random() + torch.rand((), generator=model.noise) + tick())
+    return model, None
+
+
+def two_paces(tick):
+    """One optimizer steps in each turn, and the other accumulates over four."""
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in model]
+    for turn in resumable(range(24), model=model, optimizers=optimizers, every=1):
+        step(model, optimizers[1], ROWS[turn % 6] + tick())
+        if turn % 4 == 3:
+            optimizers[0].step()
+            optimizers[0].zero_grad()
+    return model, None
+
+
+def accelerated(tick):
+    from accelerate.data_loader import prepare_data_loader
+
+    optimizer = torch.optim.Adam((model := network()).parameters())
+    loader = DataLoader(ROWS.view(24, 4), 4, shuffle=True)
+    loader = prepare_data_loader(loader, num_processes=1, process_index=0, use_seedable_sampler=True)
+    for _ in resumable(range(4), model=model, optimizer=optimizer, every=1):
+        for rows in resumable(loader):
+            step(model, optimizer, rows + tick())
+    return model, None
+
+
+@pytest.mark.parametrize("training", [validated, unfrozen, two_paces, accelerated])
+@pytest.mark.parametrize("point", [6, 9, 13, 17])
+def test_other_shapes_of_loop_are_resumed_exactly(run, capsys, training, point):
+    def outcome(ticks):
+        model, log = training(lambda: 0 / (next(ticks) != point))
+        return [each.tolist() for each in model.parameters()], log
+
+    expected, ticks = run(outcome, itertools.repeat(-1), folder=None), itertools.count()
+    with pytest.raises(ZeroDivisionError):
+        run(outcome, ticks)
+    assert run(outcome, ticks) == expected
+    (notice,) = capsys.readouterr().err.splitlines()
+    assert notice.startswith("Resuming from")
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_break_for_an_exception_does_not_finish_the_run(run, capsys, is_nested):
+    def loop(failing):
+        seen, stop = [], False
+        for turn in resumable(range(4), seen=seen, every=1):
+            try:
+                for _ in resumable([0]) if is_nested else [0]:
+                    seen.append("half")
+                    seen[-1] = turn // (turn != failing)
+            except ZeroDivisionError as error:
+                if not is_nested:
+                    break
+                stop = error
+            if stop:
+                break
+        return seen
+
+    assert [run(loop, 2), run(loop, None)] == [[0, 1, "half"], [0, 1, 2, 3]]
+    assert "so its end was not saved" in capsys.readouterr().err
+
+
+def test_a_loop_that_is_tried_again_in_the_same_job_goes_on(run):
+    def retried(seen, ticks):
+        for _ in range(2):
+            try:
+                for turn in resumable(range(5), seen=seen, every=1):
+                    seen.append(turn // (next(ticks) != 3))
+            except ZeroDivisionError:
+                continue
+        return seen
+
+    assert run(retried, [], itertools.count()) == [0, 1, 2, 3, 4]
+
+
+def test_other_code_that_goes_on_from_a_finished_run_does_not_prune_it(run, capsys, tmp_path):
+    run(counted, [], 2, keep_checkpoints=1)
+    (finished,) = (tmp_path / "run").iterdir()
+    run(lambda seen: [seen.append(-turn) for turn in resumable(range(6), seen=seen, every=1)], [], keep_checkpoints=1)
+    assert "its code was different" in capsys.readouterr().err
+    assert (finished.exists(), len(os.listdir(tmp_path / "run"))) == (True, 2)
+
+
+def test_what_a_loop_uses_and_does_not_save_is_named(run, capsys):
+    def careless():
+        batches, steps, centre = iter(DataLoader(range(9))), 0, torch.zeros(1)
+        for _ in (each for each in resumable(range(4), centre=centre, every=3)):
+            centre = centre + next(batches)
+            steps += 1  # noqa: SIM113
+
+    run(careless)
+    notices = capsys.readouterr().err
+    for phrase in (
+        "iterator `batches`",
+        "`steps` counts the turns",
+        "`centre` is now another",
+        "generator `<genexpr>`",
+    ):
+        assert notices.count(phrase) == 1
+
+
+def test_the_best_is_saved_in_the_middle_of_an_accumulation_but_never_resumed_from(run, tmp_path):
+    def loop(failing):
+        optimizer, scored = torch.optim.SGD((model := nn.Linear(4, 1)).parameters(), 0.1), []
+        for epoch in resumable(range(3), model=model, optimizer=optimizer, scored=scored, every=1):
+            for turn, rows in resumable(enumerate(ROWS[:5], 5 * epoch)):
+                (model(rows).sum() * (1 // (turn != failing))).backward()
+                if turn % 3 == 2:
+                    optimizer.step()
+                    optimizer.zero_grad()
+            scored.append(model.bias.item())
+            report(loss=epoch)
+        return scored
+
+    with pytest.raises(ZeroDivisionError):
+        run(loop, 5, minimize="loss")
+    assert run(loop, None, minimize="loss") == (expected := run(loop, None, folder=None))
+    assert load_checkpoint(tmp_path / "run", best=True)["model"]["bias"].item() == expected[0]

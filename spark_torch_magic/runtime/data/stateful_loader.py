@@ -39,7 +39,7 @@ class StatefulLoader(DataLoader):
         self._loaded = {**state, **self._layout(), "batches": 0 if changed else state["batches"]}
 
     def __iter__(self) -> Any:
-        return _Pass(self)
+        return LoaderIterator(self)
 
     @property
     def _epoch_sampler(self) -> EpochSampler:
@@ -63,14 +63,14 @@ class StatefulLoader(DataLoader):
             return itertools.islice(super().__iter__(), replayed, None)
 
 
-class _Pass:
+class LoaderIterator:
     """One pass over a `StatefulLoader`, which counts its batches, and starts afresh if a state is loaded meanwhile."""
 
     def __init__(self, loader: StatefulLoader) -> None:
         self._loader = loader
         self._batches = loader._start_pass()
 
-    def __iter__(self) -> _Pass:
+    def __iter__(self) -> LoaderIterator:
         return self
 
     def __len__(self) -> int:

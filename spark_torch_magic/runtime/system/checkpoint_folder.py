@@ -23,6 +23,7 @@ from .storage import Storage, is_url, open_storage, prove_writable
 
 MANIFEST = "checkpoint.json"
 SINGLE_FILES = "save_checkpoint"  # The series of all checkpoints of format 1.
+FINISHED = "finished"  # The `place` in the manifest of a loop that has ended.
 _FORMAT = 2
 # Only entries whose names match are ever read or deleted. The number after `v` is the format's version.
 _NAME = re.compile(r"checkpoint-(\d{6,})\.stm-v(?:1\.pt|([2-9]|[1-9]\d+))")
@@ -190,7 +191,10 @@ class CheckpointFolder:
             goals = {_goal(each) for each in own} - {None}
             best = [_by_score([each for each in own if _goal(each) == goal])[0] for goal in goals]
             for checkpoint in own[: -self.policy.keep]:
-                if checkpoint not in best:
+                # Other code that goes on from a finished run may be meant as a new training.
+                manifest = checkpoint.manifest
+                is_others_result = manifest.get("place") == FINISHED and manifest["code"] != own[-1].manifest["code"]
+                if checkpoint not in best and not is_others_result:
                     # First what makes it count, so that a kill leaves no checkpoint that lacks a part.
                     name = checkpoint.name
                     for each in (name, _score_file(name)) if checkpoint.is_file else (f"{name}/{MANIFEST}", name):

@@ -17,6 +17,7 @@ from .state import can_restore_in_place
 from .streams import is_generator
 
 Item = TypeVar("Item")
+_checked_sites: set[object] = set()
 
 
 def _parse_every(every: Any) -> int | float | None:
@@ -58,37 +59,47 @@ class Resumable(Generic[Item]):
 
     def _run(self, policy: Any) -> Iterator[Item]:
         frames = call_sites.consumers(sys._getframe())
-        call_sites.refuse_counting_wrapper(frames)
+        if is_new_site := (site := call_sites.site_of(frames)) not in _checked_sites:
+            call_sites.refuse_counting_wrapper(frames)
+            _checked_sites.add(site)
+        for name in call_sites.unknown_wrappers(frames) if is_new_site else ():
+            uplink.notify_or_print(
+                f"The generator `{name}` is between resumable and the loop. If it reads ahead, a resume skips the "
+                "items that it held. Put resumable outermost."
+            )
         task, began_in = current.task, {frame.f_code for frame in frames[1:]}
         if is_outermost := task.loop is None:
-            task.loop = Nest(policy, {k: v for frame in frames[:0:-1] for k, v in call_sites.variables(frame).items()})
+            task.loop = Nest(policy, frames, self._iterable, self._state)
         nest: Nest = task.loop
-        loop = None
-        del frames
+        loop, ending = None, "exception"
         try:
-            loop, item = nest.enter(self._iterable, self._every, self._state)
+            loop, item = nest.enter(self._iterable, self._every, self._state, frames)
+            del frames
             while item is not END:
                 yield item
                 if not nest.is_open or loop not in nest.loops:
-                    raise RuntimeError(
-                        "A resumable loop cannot go on after its cell or its outer loop's turn has ended."
-                    )
+                    raise RuntimeError("A resumable loop cannot go on after its cell or its outer turn has ended.")
                 nest.end_turn(loop)
                 item = nest.next_item(loop)
+            ending = "end"
             if is_outermost:
-                nest.finish("end")
+                nest.finish(ending)
         except GeneratorExit:
-            if nest.is_open and loop in nest.loops and call_sites.is_break(sys._getframe(), began_in):
-                try:
-                    nest.finish("break") if is_outermost else nest.end_turn(loop)
-                except BaseException as error:  # Python would only print it, so it is raised as the task ends.
-                    task.loop_error = error
+            if nest.is_open and loop in nest.loops:
+                ending = call_sites.how_closed(sys._getframe(), began_in)
+            try:
+                if ending == "break" and loop is not None:
+                    nest.finish(ending) if is_outermost else nest.end_turn(loop)
+                elif ending == "handler" and is_outermost:
+                    nest.say_unfinished("from an `except` block")
+            except BaseException as error:  # Python would only print it, so it is raised as the task ends.
+                task.loop_error = error
             raise
         finally:
             if is_outermost:
                 nest.close()
             elif loop is not None:
-                nest.leave(loop)
+                nest.leave(loop, is_cut_short=ending not in ("end", "break"))
 
 
 def _forget_loop() -> None:

@@ -14,7 +14,7 @@ from ...system.imports import is_a
 from ..results import sharded
 from . import pieces
 from .restoring import Mismatch
-from .state import is_stateful, is_tensor
+from .state import is_loader, is_tensor
 from .streams import Captured, Streams
 
 # A loop's place in a checkpoint. The keys are those of `Loop.place`.
@@ -75,7 +75,10 @@ class Loop:
         self.done = 0
         self.inner_loops = 0  # In this turn.
         self.inner_names: list[str] = []  # The state that those were given.
-        self.has_inner_loop = False  # In any turn so far.
+        self.has_inner_loop = False  # One that trains, in any turn so far.
+        self.saves = self.has_saving_inner_loop = False  # Checkpoints are taken in it; in an inner loop of this turn.
+        self.site: object = None
+        self.progress: Any = None  # Of the training, as this turn began.
         self.item: Any = END
         self.first_label: str | None = None
         self._item_label: str | None = None
@@ -92,15 +95,20 @@ class Loop:
     def fetch(self, *, is_noted: bool) -> Any:
         """The next item, or END. With `is_noted`, keeps what a checkpoint needs in order to fetch it again."""
         self._before_item = self._after_item = self._loader_state = self._item_label = None
-        self.inner_loops = 0
+        self.inner_loops, self.has_saving_inner_loop = 0, False
         if is_noted:
             self._before_item = self.streams.capture()
-            self._loader_state = pickle.dumps(self.iterable.state_dict()) if is_stateful(self.iterable) else None
+            with contextlib.suppress(AttributeError):  # Accelerate's loaders have the method, and mostly no state.
+                self._loader_state = pickle.dumps(self.iterable.state_dict()) if is_loader(self.iterable) else None
         self.item = next(self._iterator, END)
         if is_noted:
             self._after_item = self.streams.capture()
             self.first_label = self.first_label or self.item_label
         return self.item
+
+    @property
+    def is_noted(self) -> bool:
+        return self._before_item is not None
 
     @property
     def item_label(self) -> str | None:
@@ -140,7 +148,7 @@ class Loop:
         """Go to a place, by the loader's own state or by reading the items before it, and return its item or END."""
         self.streams.restore(place["at_start"])
         skipped = place["done"]
-        if place["loader_state"] is not None and is_stateful(self.iterable):
+        if place["loader_state"] is not None and is_loader(self.iterable):
             self.iterable.load_state_dict(pickle.loads(place["loader_state"]))
             skipped = 0
         self.begin()

@@ -8,205 +8,229 @@ import os
 import pickle
 import time
 import weakref
-from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from ...protocol.messages import CheckpointPolicy
+from ...system.checkpoint_folder import FINISHED
 from ..groups.peers import PeerGone, Peers
 from ..uplink import current, uplink
-from . import loops
-from . import state as kinds
+from . import call_sites, loops
 from .loops import END, Loop
+from .ownership import Ownership
 from .restoring import Mismatch
 from .resumption import Resumption
-from .saver import Saver
+from .saver import Saver, warn_of_long_wait
+from .state import State, is_model
 from .stops import StopHandler
-from .streams import Streams, is_generator
-from .timing import AccumulationWatch, ScoreWatch, warn_of_long_wait
+from .streams import Streams
+from .timing import AccumulationWatch, ScoreWatch
+from .unsaved import UnsavedValues
 from .writing import Snapshot
 
 KIND = "resumable"
 _DEFAULT_INTERVAL = 600.0
 _WAIT_AFTER_AN_ERROR = 30.0  # For the checkpoint that is being written.
+_FIRST_TURNS_NOTED = 32  # Of the outermost loop, in case an inner loop first comes in one of them.
 
 
 class Nest:
-    """The loops that are running, outermost first. Checkpoints are taken once a new turn's item is fetched."""
+    """The loops that are running, outermost first. Checkpoints are taken once a new turn's item is fetched.
 
-    def __init__(self, policy: CheckpointPolicy, variables: dict[str, Any]) -> None:
-        task = current.task
+    If the state has an optimizer, an inner loop takes checkpoints only once it has made a step. So there is none in a
+    validation loop, whose resume would skip the training before it.
+    """
+
+    def __init__(self, policy: CheckpointPolicy, frames: list[FrameType], iterable: Any, given: dict[str, Any]) -> None:
+        task, variables = current.task, call_sites.variables(frames)
         self.loops: list[Loop] = []
         self.is_open = True
-        self._has_nothing_left = False
-        self._number = next(task.counters["resumable"])
+        self._policy = policy
+        self._take_number(call_sites.site_of(frames), given)
         self._follows, task.last_finished_loop = task.last_finished_loop, None
-        self._peers = Peers(f"{KIND}/{self._number}/{next(task.counters['peers'])}")
-        self._state = kinds.State(self._peers.size)
-        self._owners: dict[str, list[int]] = {}  # For each value, the ordinals of the inner loops that it came with.
-        self._adopted: dict[
-            str, str
-        ] = {}  # Values that an inner loop brought and that outlive it, and their variables.
-        self._streams = Streams(variables)
-        self._older = {name: _reference(each) for name, each in variables.items() if kinds.can_restore_in_place(each)}
-        self._dropped: list[Callable[[], Any]] = []
-        self._checked_lengths: set[tuple[int, ...]] = set()
-        self._turns = self._saved_turns = 0
+        self._code = call_sites.fingerprint(frames[-1].f_code)
+        self._peers = Peers(f"{KIND}/{next(task.counters['peers'])}")
+        self._state = State(self._peers.size)
+        self._ownership = Ownership(self._state, variables)
+        self._unsaved: UnsavedValues | None = UnsavedValues(frames[-1], iterable, given)
+        self._training_sites: set[object] = set()
+        self._turns = self._saved_turns = self._resumed_turns = 0
         self._turns_between_saves = math.inf
         self._run_id = os.urandom(4).hex()
-        self._policy = policy
+        self._has_nothing_left = self._has_half_a_turn = False
         self._resumption: Resumption | None = None
         self._scores: ScoreWatch | None = None
         self._stops: StopHandler | None = None
-        self._accumulation = AccumulationWatch()
         self._saver: Saver | None = None
+        self._accumulation = AccumulationWatch()
 
-    def enter(self, iterable: Any, every: int | float | None, given: dict[str, Any]) -> tuple[Loop, Any]:
+    def _take_number(self, site: object, given: dict[str, Any]) -> None:
+        """Number the task's outermost loops. One that is tried again after an exception keeps its number."""
+        task, models = current.task, [weakref.ref(each) for each in given.values() if is_model(each)]
+        last_site, self._number, last_models = task.last_loop or (None, -1, [])
+        if site != last_site or task.last_finished_loop is not None:
+            self._number += 1
+        if (
+            site == last_site
+            and task.last_finished_loop is not None
+            and self._number == 1
+            and models == last_models != []
+        ):
+            uplink.notify_or_print(
+                "A resumable loop runs again with the same model, so each pass keeps checkpoints of its own. Wrap "
+                "the loop around it in resumable too, and give that one the state."
+            )
+        task.last_loop = site, self._number, models
+
+    def enter(
+        self, iterable: Any, every: int | float | None, given: dict[str, Any], frames: list[FrameType]
+    ) -> tuple[Loop, Any]:
         """Start a loop, or resume it. Returns it and its first item, or END."""
-        outer = self.loops[-1] if self.loops else None
-        own = {f"loop {len(self.loops)}": iterable} | {f"loop {len(self.loops)} {k}": v for k, v in given.items()}
-        streams = Streams(own, outer.streams if outer else self._streams)
+        outer, depth = self.loops[-1] if self.loops else None, len(self.loops)
+        own = {f"loop {depth}": iterable} | {f"loop {depth} {name}": each for name, each in given.items()}
+        streams = Streams(call_sites.variables(frames) | own, outer.streams if outer else None)
         loop = Loop(iterable, outer.inner_loops if outer else 0, streams, every or (outer.every if outer else None))
+        loop.site = call_sites.site_of(frames)
         self.loops.append(loop)
-        if outer:
-            outer.inner_loops, outer.has_inner_loop = outer.inner_loops + 1, True
-            outer.item_label  # noqa: B018  Taken now, before the turn can change the item.
-        names = self._add_state(given, outer)
-        self._check_lengths(loop)
+        names = self._ownership.add(given, [each.ordinal for each in self.loops[1:]])
         if outer is None:
             names += self._start()
-        assert self._stops is not None
+        else:
+            outer.inner_loops, outer.inner_names = outer.inner_loops + 1, outer.inner_names + names
+            outer.item_label  # noqa: B018  Taken now, before the turn can change the item.
         self._accumulation.watch(self._state.optimizers)
-        self._set_pace(loop.every)
-        if (resumption := self._resumption) is None:
-            loop.begin()
-            return loop, self.next_item(loop)
-        item = resumption.enter(self.loops, names)
-        if resumption.is_over:
-            self._resumption, self._has_nothing_left = None, resumption.has_nothing_left
-            current.take_score()  # The code that ran again has reported it with other weights.
-        self._accumulation.begin_turn()
-        return loop, item
+        if (resumption := self._resumption) is not None and resumption.leads_through(self.loops):
+            self._begin_saving(loop)
+            item = resumption.enter(self.loops, names)
+            if resumption.is_over:
+                self._resumption, self._has_nothing_left = None, resumption.has_nothing_left
+                current.take_score()  # The code that ran again has reported it with other weights.
+            loop.progress = self._accumulation.progress()
+            return loop, item
+        if outer is None or loop.site in self._training_sites or not self._state.optimizers:
+            self._begin_saving_if_possible(loop)
+        loop.begin()
+        return loop, self.next_item(loop)
 
     def _start(self) -> list[str]:
         """Open the folder, and find the checkpoint to resume from. Returns the names of the values that it adopted."""
         saver = self._saver = Saver(self._policy, f"{KIND} {self._number}", self._peers)
-        checkpoint, best = saver.find_start()
+        checkpoint = saver.find_start()
         self._stops = StopHandler(self._peers, saver)
         if self._policy.metric:
-            self._scores = ScoreWatch(self._peers, best, maximize=self._policy.maximize)
+            self._scores = ScoreWatch(self._peers, saver, maximize=self._policy.maximize)
         if checkpoint is None:
             return []
-        shared = self._find_shared_streams() if checkpoint.manifest["ranks"] < self._peers.size else set()
+        manifest = checkpoint.manifest
+        shared = self._find_shared_streams() if manifest["ranks"] < self._peers.size else set()
         resumption = self._resumption = Resumption(saver.folder, checkpoint, self._state, self._peers, shared)
-        if self._follows != checkpoint.manifest["follows"] and self._peers.rank == 0:
+        if self._follows != manifest["follows"] and self._peers.rank == 0:
             raise Mismatch(resumption.label, "the resumable loop before this one has trained differently since")
-        self._run_id, self._turns = checkpoint.manifest["run"], resumption.record["turns"]
-        self._saved_turns = self._turns
-        for name, variable in resumption.record["adopted"].items():
-            if (value := self._older.get(variable, lambda: None)()) is not None and name not in self._state.values:
-                self._adopted[self._state.add(name, value)], self._owners[name] = variable, []
-        return list(self._adopted)
+        resumption.is_from_other_code = manifest["code"] != self._code
+        self._run_id = manifest["run"]
+        self._turns = self._saved_turns = self._resumed_turns = resumption.record["turns"]
+        return self._ownership.adopt_again(resumption.record["adopted"])
 
     def _find_shared_streams(self) -> set[str]:
         states = self.loops[0].streams.capture().items()
         digests = {(name, hashlib.sha256(pickle.dumps(each)).digest()) for name, each in states}
         return {name for name, _ in set.intersection(*self._peers.agree("streams", digests))}
 
-    def _add_state(self, given: dict[str, Any], outer: Loop | None) -> list[str]:
-        """Take a loop's values, and return the names of those that last only for this turn of its outer loop."""
-        names = []
-        for keyword, value in given.items():
-            if is_generator(value) or any(value is each for each in self._state.values.values()):
-                continue
-            variable = next((name for name, get in self._older.items() if outer and get() is value), None)
-            name = self._state.add(keyword, value)
-            self._owners[name] = [] if variable else [each.ordinal for each in self.loops[1:]]
-            if variable and self._resumption:
-                raise Mismatch(self._resumption.label, f"only this code's loop has `{keyword}`")
-            if variable:
-                self._adopted[name] = variable
-                continue
-            names.append(name)
-            if any(get() is value for get in self._dropped):
-                uplink.notify_or_print(
-                    f"`{keyword}` outlives the inner loop that it is given to, so a finished run will not restore it. "
-                    "Give it to the outermost resumable."
-                )
-        if outer:
-            outer.inner_names += names
-        return names
+    def _begin_saving_if_possible(self, loop: Loop) -> None:
+        """A checkpoint must be able to fetch the outer loops' items again, and a resume must have reached its place."""
+        for outer in self.loops[:-1]:
+            outer.has_inner_loop = True
+        if self._resumption is None and all(each.is_noted for each in self.loops[:-1]):
+            self._begin_saving(loop)
+            self._turns += loop.done
 
-    def _check_lengths(self, loop: Loop) -> None:
-        if (site := tuple(each.ordinal for each in self.loops)) not in self._checked_lengths:
-            self._checked_lengths.add(site)
-            lengths = self._peers.agree("lengths", loop.length, while_waiting=warn_of_long_wait)
-            if (other := next((rank for rank, each in enumerate(lengths) if each != lengths[0]), None)) is not None:
-                raise ValueError(
-                    f"Ranks save together, so resumable needs the same number of turns on each, and rank 0 has "
-                    f"{lengths[0]} where rank {other} has {lengths[other]}. Even them out, as a shard's loader does."
-                )
-
-    def _set_pace(self, every: int | float | None) -> None:
+    def _begin_saving(self, loop: Loop) -> None:
         assert self._stops is not None
-        if every is not None or len(self.loops) == 1:
+        for each in self.loops:
+            each.saves, each.has_saving_inner_loop = True, each is not loop
+        if (every := loop.every) is not None or len(self.loops) == 1:
             self._turns_between_saves = every if type(every) is int else math.inf
             self._stops.interval = math.inf if type(every) is int else every or _DEFAULT_INTERVAL
+        if loop.site not in self._training_sites:
+            self._training_sites.add(loop.site)
+            self._require_equal("lengths", loop.length)
+
+    def _require_equal(self, topic: str, turns: int | None) -> None:
+        counts = self._peers.agree(topic, turns, while_waiting=warn_of_long_wait)
+        if (other := next((rank for rank, each in enumerate(counts) if each != counts[0]), None)) is not None:
+            raise ValueError(
+                f"Ranks save together, so resumable needs the same number of turns on each, and rank 0 has "
+                f"{counts[0]} where rank {other} has {counts[other]}. Even them out, as a shard's loader does."
+            )
 
     def end_turn(self, loop: Loop) -> None:
         del self.loops[self.loops.index(loop) + 1 :]  # Inner loops whose iterators are still held.
-        if self._resumption is not None:
+        if self._resumption is not None and loop.saves:
             self._resumption.refuse_missing_loop()
+        if not loop.saves and self._accumulation.has_stepped_since(loop.progress):
+            self._begin_saving_if_possible(loop)
         loop.done += 1
-        if not loop.inner_loops:
+        if loop.saves and not loop.has_saving_inner_loop:
             self._turns += 1
-            self._accumulation.end_turn()
+            self._accumulation.end_turn(loop.progress)
         if self._state.gradient_orders:
             self._state.stop_recording()
 
     def next_item(self, loop: Loop) -> Any:
         """Fetch a loop's next item, or END, and take a checkpoint if one is due."""
+        self._has_half_a_turn = self._has_half_a_turn and loop is not self.loops[0]
+        if loop.inner_names:
+            self._drop_inner_state(loop)
+        first_turns = _FIRST_TURNS_NOTED if loop is self.loops[0] else 1
+        is_noted = loop.has_inner_loop or loop.done < first_turns
+        item = self._pass_boundary(loop, is_noted) if loop.saves else loop.fetch(is_noted=is_noted)
+        loop.progress = self._accumulation.progress()
+        return item
+
+    def _pass_boundary(self, loop: Loop, is_noted: bool) -> Any:
         stops, scores = self._stops, self._scores
         assert stops is not None
         is_due = stops.requests.pass_boundary() or self._turns - self._saved_turns >= self._turns_between_saves
+        is_best = scores is not None and scores.pass_boundary(stops.requests.boundaries)
         # An outer loop leaves it to the next inner one, whose state and first item are then in the checkpoint.
-        can_save = not (self._accumulation.is_accumulating or loop.inner_loops)
-        if loop.inner_names:
-            self._drop_inner_state(loop)
-        if scores is not None:
-            is_due = scores.pass_boundary(stops.requests.boundaries) or is_due
-        item = loop.fetch(is_noted=(is_due and can_save) or loop.has_inner_loop or not loop.done)
-        if item is not END:
-            if can_save:
-                stops.note_chance_to_save()
-            if is_due and can_save:
-                self._save_between_turns(stops)
-            if scores is not None:
-                scores.begin_turn()
-            self._accumulation.begin_turn()
+        is_innermost, is_whole = not loop.has_saving_inner_loop, not self._accumulation.is_accumulating
+        is_saved = is_innermost and (is_best or (is_due and is_whole))
+        if (item := loop.fetch(is_noted=is_noted or is_saved)) is END:
+            if loop.length is None and len(self.loops) > 1:
+                self._require_equal("turns", loop.done)
+            return END
+        if is_innermost and is_whole:
+            stops.note_chance_to_save()
+        if is_saved:
+            self._save_between_turns(stops, is_whole=is_whole)
+        if scores is not None and is_innermost:
+            scores.begin_turn()
         return item
 
     def _drop_inner_state(self, loop: Loop) -> None:
-        values = (self._state.values[name] for name in loop.inner_names)
-        self._dropped = [_reference(each) for each in values if kinds.is_stateful(each)]
-        self._state.drop(loop.inner_names)
-        loop.inner_names = []
-        if self._scores is not None and any(kinds.is_model(get()) for get in self._dropped):
+        names, loop.inner_names = loop.inner_names, []
+        if self._ownership.drop(names) and self._scores is not None:
             self._scores.take()  # It was that model's.
 
-    def leave(self, loop: Loop) -> None:
+    def leave(self, loop: Loop, *, is_cut_short: bool) -> None:
         """End an inner loop. Its state stays until its outer loop's turn ends."""
+        self._has_half_a_turn = self._has_half_a_turn or (is_cut_short and loop.saves)
         if loop in self.loops[1:]:
             del self.loops[self.loops.index(loop) :]
             if loop.inner_names:
                 self._drop_inner_state(loop)
 
-    def _save_between_turns(self, stops: StopHandler) -> None:
+    def _save_between_turns(self, stops: StopHandler, *, is_whole: bool) -> None:
+        """Without `is_whole`, gradients are waiting for a step, so the checkpoint is kept only for its score."""
         assert self._saver is not None
-        saver, reasons = self._saver, stops.requests.take_reasons() - {"", "timer"}
+        saver, reasons = self._saver, stops.requests.take_reasons() - {"", "timer"} if is_whole else set()
         if reasons:
             stops.begin_last_save()
         places = [each.place() for each in self.loops]
-        self._save(places, loops.describe(places), ending=None)
+        self._save(places, loops.describe(places), None, is_for_resuming=is_whole)
+        if self._unsaved is not None and self._peers.rank == 0:
+            for notice in self._unsaved.notices(self._turns - self._resumed_turns):
+                uplink.notify_or_print(notice)
         if reasons:
             saver.wait()
             if saver.error is None and self._peers.rank == 0:
@@ -215,28 +239,18 @@ class Nest:
                 )
             stops.carry_out(reasons)
 
-    def _save(self, places: list[loops.Place], where: str, ending: str | None) -> None:
+    def _save(self, places: list[loops.Place], where: str, ending: str | None, *, is_for_resuming: bool = True) -> None:
         assert self._saver is not None
         self._saver.make_way()
-        self._saved_turns = self._turns
+        self._saved_turns = self._turns if is_for_resuming else self._saved_turns
         pickles, traits, tensors = self._state.capture(self._state.values)
-        record = {
-            "state": pickles,
-            "traits": traits,
-            "owners": {name: self._owners[name] for name in pickles},
-            "adopted": dict(self._adopted),
-            "places": places,
-            "turns": self._turns,
-            "ending": ending,
-        }
-        details = {
-            "kind": KIND,
-            "ranks": self._peers.size,
-            "place": where,
-            "run": self._run_id,
-            "follows": self._follows,
-        }
-        self._saver.start(Snapshot(tensors, record, where, self._scores.take() if self._scores else None, details))
+        record = {"state": pickles, "traits": traits, "places": places, "turns": self._turns, "ending": ending}
+        record["owners"] = {name: self._ownership.owners[name] for name in pickles}
+        record["adopted"] = dict(self._ownership.adopted)
+        details = {"kind": KIND, "ranks": self._peers.size, "place": where, "code": self._code}
+        details |= {"run": self._run_id, "follows": self._follows}
+        score = self._scores.take() if self._scores else None
+        self._saver.start(Snapshot(tensors, record, where, score, details), is_for_resuming=is_for_resuming)
 
     def finish(self, ending: str) -> None:
         """Save the checkpoint of an outermost loop that has ended, by "break" or at its "end"."""
@@ -244,14 +258,16 @@ class Nest:
         assert saver is not None
         assert stops is not None
         if ending == "break" and stops.was_terminated:  # For the user's SIGTERM handler, so there is more to do.
-            return
+            return None
+        if ending == "break" and self._has_half_a_turn:
+            return self.say_unfinished("after an exception")
         if not self._has_nothing_left:
             if ending == "break":
                 self.end_turn(loop)
             if loop.inner_names:
                 self._drop_inner_state(loop)
             stops.begin_last_save()
-            self._save([loop.final_place()], "finished", ending)
+            self._save([loop.final_place()], FINISHED, ending)
             saver.wait()
             if (error := saver.error) is not None:
                 failure = f"The loop has ended, but its last checkpoint was not saved: {str(error).rstrip('.')}."
@@ -259,6 +275,10 @@ class Nest:
                     raise (PeerGone if isinstance(error, PeerGone) else OSError)(f"{failure} {saver.last_good}")
                 uplink.notify_or_print(f"{failure} Keep what the job brings back.")
         current.task.last_finished_loop = f"{self._run_id} {self._turns}"
+        return None
+
+    def say_unfinished(self, how: str) -> None:
+        uplink.notify_or_print(f"A resumable loop was left {how}, so its end was not saved. A rerun goes on with it.")
 
     def stop(self, why: str) -> bool:
         """Ask for a last checkpoint, from another thread. Returns whether the kernel will hear of the outcome."""
@@ -283,15 +303,12 @@ class Nest:
                 saver.wait(lambda: time.monotonic() > deadline)
         finally:
             self._accumulation.close()
+            self._unsaved = None  # It holds the user's frame.
             self._state.drop(list(self._state.values))
             self._peers.leave()
             if self._saver is not None:
+                self._saver.abandon()
                 self._saver.folder.close()
             if self._stops is not None:
                 self._stops.requests.close()
                 self._stops.close()
-
-
-def _reference(value: Any) -> Callable[[], Any]:
-    """A weak reference if there can be one, so that a model which the user replaces is freed."""
-    return weakref.ref(value) if hasattr(type(value), "__weakref__") else lambda: value

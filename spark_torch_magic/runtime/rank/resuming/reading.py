@@ -54,6 +54,13 @@ class CheckpointReader:
             )
         return part
 
+    def whole_tensor(self, reference: dict[str, Any]) -> Any:
+        import torch
+
+        if "value" in reference:
+            return torch.tensor(reference["value"], dtype=getattr(torch, reference["dtype"]), device="cpu")
+        return self.tensor(reference["key"])
+
     def unpickle(self, pickled: bytes, load_tensor: Callable[[dict[str, Any]], Any]) -> Any:
         """Unpickle one keyword's state. `load_tensor` makes a tensor from what the pickle says of it."""
         import torch
@@ -65,9 +72,9 @@ class CheckpointReader:
 
             def persistent_load(self, reference: Any) -> Any:
                 if (key := reference["key"]) not in loaded:
-                    tensor, needs_grad = load_tensor(reference), reference["requires_grad"]
-                    is_parameter = reference["is_parameter"]
-                    loaded[key] = torch.nn.Parameter(tensor, needs_grad) if is_parameter else tensor
+                    tensor = load_tensor(reference)
+                    is_parameter = reference.get("is_parameter")
+                    loaded[key] = torch.nn.Parameter(tensor, reference["requires_grad"]) if is_parameter else tensor
                 return loaded[key]
 
         return Unpickler(io.BytesIO(pickled)).load()
@@ -75,7 +82,7 @@ class CheckpointReader:
     def whole_state(self) -> dict[str, Any]:
         """The state by keyword, with whole tensors on the CPU."""
         saved = self.record()["state"]
-        return {name: self.unpickle(pickled, lambda each: self.tensor(each["key"])) for name, pickled in saved.items()}
+        return {name: self.unpickle(pickled, self.whole_tensor) for name, pickled in saved.items()}
 
     def _entry(self, key: str) -> dict[str, Any]:
         return dict(self._index["own"][self._rank].get(key) or self._index["tensors"][key])

@@ -53,6 +53,14 @@ class Restorer:
         """Restore these values. None is changed unless all fit. With `is_last`, nothing is restored again."""
         found = {path: value for name in names for path, value in kinds.walk((name,), self._state.values[name])}
         for path, saved in self._traits.items():
+            value: Any = found.get(path)
+            if kinds.is_optimizer(value) and saved.get("groups", [])[len(value.param_groups) :]:
+                # Training has added groups. Until the last restore, the code that runs again may still add them.
+                if is_last:
+                    self._add_groups(value, saved["groups"])
+                else:
+                    names = [name for name in names if name != path[0]]
+        for path, saved in self._traits.items():
             if path[0] in names and (difference := self._difference(path, saved, found.get(path))):
                 raise Mismatch(self._reader.label, difference)
         templates = dict(self._templates(found))
@@ -61,6 +69,12 @@ class Restorer:
             saved = self._reader.unpickle(pickled, lambda each: self._load_tensor(each, templates, is_last))
             self._state.pinned = {path: each for path, each in self._state.pinned.items() if path[0] != name}
             self._merge((name,), self._state.values[name], saved)
+
+    def _add_groups(self, optimizer: Any, groups: list[list[Any]]) -> None:
+        parameters, taken = self._state.parameters(), set(map(id, kinds.parameters_of(optimizer)))
+        for places in groups[len(optimizer.param_groups) :]:
+            if all(each in parameters and id(parameters[each]) not in taken for each in places):
+                optimizer.add_param_group({"params": [parameters[each] for each in places]})
 
     def _difference(self, path: Path, saved: dict[str, Any], value: Any) -> str:
         title, is_given = _title(path), len(path) == 1
@@ -80,7 +94,7 @@ class Restorer:
             if None not in (shape, saved_shapes[key]) and shape != saved_shapes[key]:
                 return f"{f'`{key}` of ' * bool(key)}{title} had the shape {saved_shapes[key]}, and now has {shape}"
         for key, argument in now.get("arguments", {}).items():
-            if saved["arguments"].get(key, argument) != argument:
+            if saved.get("arguments", {}).get(key, argument) != argument:
                 uplink.notify_or_print(
                     f"{title} is made with {key}={argument}, but goes on from the checkpoint, where it was made with "
                     f"{saved['arguments'][key]}. To start afresh, use a new --checkpoint-dir."
@@ -102,11 +116,14 @@ class Restorer:
     def _load_tensor(self, reference: dict[str, Any], templates: dict[Path, Any], is_last: bool) -> Any:
         import torch
 
+        was_on_gpu = reference["device"] == "cuda" and torch.cuda.is_available()
+        if "value" in reference:
+            return self._reader.whole_tensor(reference).to("cuda" if was_on_gpu else "cpu")
         key, path = reference["key"], reference["path"]
         shape = self._reader.shape(key)
         owners = (self._traits.get(path[:length], {}) for length in range(len(path), 0, -1))
         owner: dict[str, Any] = next(filter(None, owners), {})
-        template = templates.get(path, templates.get(path[:-1]) if "arguments" in owner else None)
+        template = templates.get(path, templates.get(path[:-1]) if "groups" in owner else None)
         layout = None
         if template is None or (sharded.is_dtensor(template) and tuple(template.shape) != shape):
             layout = reference["sharding"] and resharding.layout_for(reference["sharding"], self._reader.label)
@@ -125,8 +142,7 @@ class Restorer:
             make = dtensor.import_api().DTensor.from_local
             return make(part, *layout, run_check=False, shape=torch.Size(shape), stride=stride)
         # Models and optimizers move what they load to their own devices.
-        is_on_gpu = reference["device"] == "cuda" and "shapes" not in owner and torch.cuda.is_available()
-        return part.cuda() if is_on_gpu else part
+        return part.cuda() if was_on_gpu and ("shapes" not in owner or "param_groups" in path) else part
 
     def _merge(self, path: Path, current: Any, saved: Any) -> Any:
         """Restore in place what was saved as such, and return the value that belongs at this path."""
@@ -158,8 +174,9 @@ class Restorer:
     def _load_state(self, path: Path, value: Any, saved: Any, traits: dict[str, Any]) -> None:
         if kinds.is_loader(value) and not self._has_same_ranks:
             return uplink.notify_or_print(f"{_title(path)} begins a new pass, since the number of ranks has changed.")
+        if kinds.is_optimizer(value):
+            return _load_optimizer(value, saved)
         (value := unwrap.unwrap(value)).load_state_dict(saved)
-        parameters = kinds.parameters_of(value) if kinds.is_optimizer(value) else []
         if kinds.is_model(value):
             for name, module in value.named_modules():
                 module.training = traits["modes"].get(name, module.training)
@@ -167,7 +184,28 @@ class Restorer:
                 parameter.requires_grad_(traits["trainable"].get(name, parameter.requires_grad))
             if path in self._state.gradient_orders:
                 self._state.gradient_orders[path].replay(traits.get("gradient_order", []))
-        for parameter in parameters:
-            if parameter.grad is not None:  # From half a turn of an earlier cell. A CUDA graph needs the same memory.
-                parameter.grad.detach().zero_()
         return None
+
+
+def _load_optimizer(optimizer: Any, saved: Any) -> None:
+    """Load into the tensors that the optimizer has already, since a CUDA graph may have their addresses."""
+    parameters = kinds.parameters_of(optimizer)
+
+    def tables() -> list[dict[str, Any]]:
+        return [*optimizer.param_groups, *(optimizer.state.get(each, {}) for each in parameters)]
+
+    before = [dict(each) for each in tables()]
+    optimizer.load_state_dict(saved)
+    for earlier, table in zip(before, tables(), strict=True):
+        for key, old in earlier.items():
+            if (
+                kinds.is_tensor(old)
+                and key in table
+                and type(table[key]) is type(old)
+                and table[key].shape == old.shape
+            ):
+                old.detach().copy_(table[key])
+                table[key] = old
+    for parameter in parameters:
+        if parameter.grad is not None:  # From half a turn of an earlier cell.
+            parameter.grad.detach().zero_()

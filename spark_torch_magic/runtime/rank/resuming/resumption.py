@@ -33,7 +33,7 @@ class Resumption:
         self._restorer = Restorer(self._reader, state, has_same_ranks=self._has_same_ranks)
         self._state = state
         self.label, self.record = self._reader.label, self._restorer.record
-        self.is_over = self.has_nothing_left = False
+        self.is_over = self.has_nothing_left = self.is_from_other_code = False
         self.places: list[Place] = self.record["places"]
         if not self._has_same_ranks and peers.rank < self._saved_ranks:
             self.places = self._reader.record(peers.rank)["places"]
@@ -45,6 +45,10 @@ class Resumption:
     def refuse_missing_loop(self) -> None:
         raise Mismatch(self.label, f"it is {loops.describe(self.places)}, and this code did not start that inner loop")
 
+    def leads_through(self, nest: list[Loop]) -> bool:
+        """Whether the checkpoint is in this loop. An earlier loop of the same turn runs again, like any code there."""
+        return [each.ordinal for each in nest] == [each["ordinal"] for each in self.places[: len(nest)]]
+
     def enter(self, nest: list[Loop], names: Collection[str]) -> Any:
         """Take the nest's innermost loop to its place, and return its item there, or END if it is done.
 
@@ -55,9 +59,6 @@ class Resumption:
         if difference := name_difference(saved, names, "loop"):
             raise Mismatch(self.label, difference)
         others = [name for name in names if not is_loader(self._state.values[name])]
-        if loop.ordinal < place["ordinal"]:
-            self._restorer.restore(others, is_last=False)
-            return END
         if len(nest) < len(self.places):
             item = self._go_to(loop, place, is_outermost=len(nest) == 1, must_match=True)
             self._restorer.restore(others, is_last=False)
@@ -77,6 +78,8 @@ class Resumption:
             item = self._go_to(loop, place, is_outermost=is_outermost, must_match=is_outermost and not is_data)
         streams = loop.streams.capture() if item is not END else place["before_item"]
         values = self._state.values
+        if difference := name_difference(self.record["state"], values, "loop"):
+            raise Mismatch(self.label, difference)
         in_use = [
             name
             for name, value in values.items()
@@ -119,6 +122,11 @@ class Resumption:
             )
         else:
             uplink.notify_or_print(f"Resuming from {self.label}, {loops.describe([each.place() for each in nest])}.")
+        if self.record["ending"] and self.is_from_other_code and not self.has_nothing_left:
+            uplink.notify_or_print(
+                "That run had finished, and its code was different. If this is a new training, stop it, and give it a "
+                "new --checkpoint-dir. The finished checkpoint is kept."
+            )
         if not self._has_same_ranks:
             again = " The data is divided in another way, so this pass over it begins again." * begins_again
             unequal = self._reader.unequal_tensors

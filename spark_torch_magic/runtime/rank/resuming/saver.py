@@ -15,11 +15,18 @@ from ...system.storage import Result, retrying
 from ...torch_internals import dcp
 from ..groups.peers import PeerGone, Peers
 from ..uplink import folder_access, uplink
-from .timing import warn_of_long_wait
 from .writing import CheckpointWrite, Snapshot
 
 OUTAGE_PATIENCE = 600.0
 _WAIT_PAUSE = 0.002
+_LONG_WAIT = 60.0
+
+
+def warn_of_long_wait(rank: int, seconds: float) -> None:
+    if seconds > _LONG_WAIT:
+        uplink.notify_once(
+            f"resumable has waited a minute for rank {rank}. Every rank must run the loop, and take the same turns."
+        )
 
 
 class Saver:
@@ -29,27 +36,31 @@ class Saver:
         self.is_busy = False
         self.error: Exception | None = None  # Why the last save failed.
         self.newest = ""  # The label of the last complete checkpoint.
+        self.best_score: float | None = None  # Of those that are complete. Only rank 0 knows it.
         self.began_at = time.monotonic()
         self.outage_patience = OUTAGE_PATIENCE
         self._series, self._peers = series, peers
+        self._scored_series = f"{series}, in the middle of an accumulation"
+        self._is_abandoned = False
         self._writer = self._newest_of_others = ""
         try:
             self.folder = folder_access.open_folder(policy)
         except OSError as error:
             raise OSError(f"resumable cannot keep checkpoints in {policy.given}: {error}") from None
 
-    def find_start(self) -> tuple[Checkpoint | None, float | None]:
-        """Agree with the other ranks on the checkpoint to resume from. Also returns the best score so far."""
+    def find_start(self) -> Checkpoint | None:
+        """Agree with the other ranks on the checkpoint to resume from."""
         if self._peers.rank == 0:  # Here, since an import on the writing thread could deadlock with a fork.
             importlib.import_module(dcp.MODULE)
         found = self._peers.agree(
             "start", None, lambda ranks: [self._retry(self._look)] * len(ranks), warn_of_long_wait
         )
-        checkpoint, best, self._writer = found
+        checkpoint: Checkpoint | None = found[0]
+        self._writer = found[1]
         self.newest = self.folder.label(checkpoint.name) if checkpoint else ""
-        return checkpoint, best
+        return checkpoint
 
-    def _look(self) -> tuple[Checkpoint | None, float | None, str]:
+    def _look(self) -> tuple[Checkpoint | None, str]:
         try:
             folder_access.lock(self.folder)
         except FolderInUse as problem:
@@ -61,7 +72,9 @@ class Saver:
         checkpoint, skipped = self.folder.choose(self._series)
         if skipped:
             uplink.notify_or_print(skipped)
-        return checkpoint, best_score(stored, self.folder.policy), os.urandom(4).hex()
+        if self.folder.policy.metric:
+            self.best_score = best_score(stored + self.folder.checkpoints(self._scored_series), self.folder.policy)
+        return checkpoint, os.urandom(4).hex()
 
     def wait(self, gives_up: Callable[[], bool] = lambda: False) -> None:
         """Wait for the save that is under way. It polls, so that signal handlers can run."""
@@ -69,9 +82,10 @@ class Saver:
             time.sleep(_WAIT_PAUSE)
 
     def abandon(self) -> None:
-        """Stop waiting for the save that is under way, which cannot be completed."""
+        """Stop waiting for the save that is under way, and keep it from being completed after a later run has begun."""
+        self._is_abandoned = True
         if self.is_busy:
-            self.error, self.is_busy = PeerGone("another rank has failed"), False
+            self.error, self.is_busy = PeerGone("the loop was ended"), False
 
     def make_way(self) -> None:
         """Wait for the save that is under way, but not for a store that is down: a newer save is ready."""
@@ -81,20 +95,24 @@ class Saver:
         finally:
             self.outage_patience = patience if self.outage_patience == 0 else self.outage_patience
 
-    def start(self, snapshot: Snapshot) -> None:
+    def start(self, snapshot: Snapshot, *, is_for_resuming: bool) -> None:
         self.is_busy, self.began_at = True, time.monotonic()
         snapshot.details["writer"] = self._writer
         # In a list that the thread empties, so that the copy is freed before the next is made.
         write = [CheckpointWrite(snapshot, self.folder, self._peers, self._retry)]
-        threading.Thread(target=self._write, args=(write,), name="checkpoint", daemon=True).start()
+        arguments = write, self._series if is_for_resuming else self._scored_series, snapshot.score
+        threading.Thread(target=self._write, args=arguments, name="checkpoint", daemon=True).start()
 
-    def _write(self, write: list[CheckpointWrite]) -> None:
+    def _write(self, write: list[CheckpointWrite], series: str, score: float | None) -> None:
         try:
             if uplink.current is not None:  # A resumed run does not report these turns again.
                 uplink.current.flush()
-            self.newest = self.folder.label(write.pop().run(self._series, self._writer, self._choose_name))
+            label = self.folder.label(write.pop().run(series, self._writer, self._choose_name))
+            self.newest = label if series == self._series else self.newest
+            scores = [each for each in (score, self.best_score) if each is not None]
+            self.best_score = (max if self.folder.policy.maximize else min)(scores, default=None)
             if self.error is not None:
-                self._tell(f"Checkpoints are being saved again, from {self.newest} on.")
+                self._tell(f"Checkpoints are being saved again, from {label} on.")
             self.error = None
         except Exception as error:
             log.debug(f"a checkpoint failed: {log.describe(error)}")
@@ -116,6 +134,8 @@ class Saver:
         return self.folder.next_subfolder()
 
     def _retry(self, action: Callable[[], Result]) -> Result:
+        if self._is_abandoned:
+            raise PeerGone("the loop was ended")
         return retrying(action, uplink.notify_or_print, lambda seconds: seconds >= self.outage_patience)
 
     def _tell(self, text: str) -> None:

@@ -16,6 +16,7 @@ from .buckets import GradientOrder
 
 Path = tuple[Any, ...]  # A keyword, and then keys and indices.
 _DEEPEST_PATH = 16
+_SCHEDULER_ARGUMENTS = {"T_max", "T_0", "total_steps", "total_iters", "step_size", "gamma", "eta_min"}
 
 
 def is_stateful(value: Any) -> bool:
@@ -36,6 +37,10 @@ def is_optimizer(value: Any) -> bool:
 
 def is_tensor(value: Any) -> bool:
     return is_a(value, "torch", "Tensor")
+
+
+def is_lazy(value: Any) -> bool:
+    return is_a(value, "torch.nn.parameter", "UninitializedTensorMixin")
 
 
 def can_restore_in_place(value: Any) -> bool:
@@ -79,7 +84,10 @@ def describe(value: Any) -> dict[str, Any]:
             for number, each in enumerate(group["params"])
         }
         arguments = {key: each for key, each in value.defaults.items() if isinstance(each, float | tuple)}
-        return {"kind": type(value).__name__, "shapes": shapes, "arguments": repr_by_key(arguments)}
+        return {"kind": type(value).__name__, "shapes": shapes, "arguments": repr_by_key(arguments), "groups": None}
+    if is_a(value, "torch.optim.lr_scheduler", "LRScheduler"):
+        arguments = {key: each for key, each in vars(value).items() if key in _SCHEDULER_ARGUMENTS}
+        return {"kind": type(value).__name__, "arguments": repr_by_key(arguments)}
     if is_stateful(value):
         return {"kind": type(value).__name__}
     return {"kind": "dict" if isinstance(value, dict) else "list"}
@@ -90,9 +98,8 @@ def repr_by_key(values: dict[str, Any]) -> dict[str, str]:
 
 
 def _shape(value: Any) -> tuple[int, ...] | None:
-    """None for a lazy module's tensor that has no shape yet, and for what is no tensor."""
-    is_lazy = is_a(value, "torch.nn.parameter", "UninitializedTensorMixin")
-    return tuple(value.shape) if is_tensor(value) and not is_lazy else None
+    """None for a lazy or empty tensor, which has no shape yet, and for what is no tensor."""
+    return tuple(value.shape) if is_tensor(value) and not is_lazy(value) and value.numel() else None
 
 
 class State:
@@ -107,6 +114,11 @@ class State:
     @property
     def optimizers(self) -> list[Any]:
         return list(filter(is_optimizer, self.pinned.values()))
+
+    def parameters(self) -> dict[tuple[Path, str], Any]:
+        """The models' parameters, by the model's path and their own name."""
+        models = {path: unwrap.unwrap(each) for path, each in self.pinned.items() if is_model(each)}
+        return {(path, name): each for path, model in models.items() for name, each in model.named_parameters()}
 
     def add(self, keyword: str, value: Any) -> str:
         """Take a value under a name that no other has, and return that name. Raises if it could not be saved."""
@@ -159,9 +171,12 @@ class State:
         return pickles, traits, tensors
 
     def _extract(self, path: Path, value: Any, traits: dict[Path, Any]) -> Any:
-        if value is None or self.pinned.get(path) is not value:
+        if path not in self.pinned or id(self.pinned[path]) != id(value):
             return value
         traits[path] = describe(value)
+        if "groups" in traits[path]:
+            places = {id(each): place for place, each in self.parameters().items()}
+            traits[path]["groups"] = [[places.get(id(each)) for each in one["params"]] for one in value.param_groups]
         if path in self.gradient_orders:
             traits[path]["gradient_order"] = list(self.gradient_orders[path].names)
         if is_stateful(value):
@@ -176,7 +191,7 @@ class State:
 
 
 def _has_no_plain_hooks(parameter: Any) -> bool:
-    return sharded.is_dtensor(parameter) or _shape(parameter) is None
+    return sharded.is_dtensor(parameter) or is_lazy(parameter)
 
 
 def _refuse_if_split(keyword: str, value: Any) -> None:
@@ -200,11 +215,14 @@ def _pickle(name: str, tree: Any, tensors: dict[str, pieces.Pieces], copy: Any) 
 
     def refer_to(tensor: Any) -> dict[str, Any]:
         path = paths.get(id(tensor)) or (f"{name}: tensor {len(references)}",)
-        parent, names = tree, [path[0]]
+        holder, parent, names = None, tree, [path[0]]
         for step in path[1:]:  # To torch, a number means a list.
             names.append(str(step) if isinstance(parent, dict) else step)
-            parent = parent[step]
+            holder, parent = parent, parent[step]
         key = ".".join(map(str, names))
+        if type(holder) is list and type(tensor) is torch.Tensor and not tensor.ndim:  # A list of losses may be long.
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            return {"key": key, "value": tensor.item(), "dtype": dtype, "device": tensor.device.type}
         while key in tensors:
             key += "'"
         tensors[key] = copy(tuple(names) if key == ".".join(map(str, names)) else (key,), tensor)

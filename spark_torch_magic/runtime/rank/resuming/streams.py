@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 from ...system.imports import is_a
 from ...torch_internals import core
+from ..results.unwrap import unwrap
 
+_GENERATOR_CLASSES = ("Generator", "RandomState", "Random")
 Captured = dict[str, Any]
 
 
@@ -68,7 +70,8 @@ def _workers_stream(loader: Any) -> _Stream:
 
 def _streams_of_loader(name: str, loader: Any) -> dict[str, _Stream | None]:
     """What a DataLoader carries from one pass to the next."""
-    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    batch_sampler = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)  # Accelerate wraps it.
+    sampler = getattr(batch_sampler, "sampler", loader.sampler)
     return {
         f"{name}.workers": _workers_stream(loader) if loader.persistent_workers else None,
         f"{name}.generator": _stream_of(loader.generator),
@@ -77,6 +80,11 @@ def _streams_of_loader(name: str, loader: Any) -> dict[str, _Stream | None]:
         if "epoch" in getattr(sampler, "__dict__", ())
         else None,
     }
+
+
+def _streams_in(name: str, owner: Any) -> dict[str, _Stream | None]:
+    attributes = getattr(owner, "__dict__", {}).items()
+    return {f"{name}.{key}": _stream_of(each) for key, each in attributes if type(each).__name__ in _GENERATOR_CLASSES}
 
 
 def _global_stream(name: str) -> _Stream:
@@ -98,8 +106,14 @@ class Streams:
     def __init__(self, variables: Mapping[str, Any], outer: Streams | None = None) -> None:
         found: dict[str, _Stream | None] = {**outer._streams} if outer else {}
         for name, value in variables.items():
+            if is_a(value, "accelerate.data_loader", "DataLoaderAdapter"):
+                found[f"{name}.iteration"] = _attribute_stream(value, "iteration")
+                value = value.base_dataloader
             if is_a(value, "torch.utils.data", "DataLoader"):
-                found |= _streams_of_loader(name, value)
+                found |= _streams_of_loader(name, value) | _streams_in(f"{name}.dataset", value.dataset)
+            elif outer is None and is_a(value, "torch.nn", "Module"):
+                for path, module in unwrap(value).named_modules(prefix=name):
+                    found |= _streams_in(path, module)
             else:
                 found[name] = _stream_of(value)
         self._streams: dict[str, _Stream] = {name: stream for name, stream in found.items() if stream}

@@ -6,28 +6,21 @@ import contextlib
 import queue
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...torch_internals import core
 from ..groups.peers import PeerGone, Peers
 from ..patches import torch_optimizers
-from ..uplink import current, uplink
-from .state import parameters_of
+from ..uplink import current
+from .saver import Saver, warn_of_long_wait
+from .state import is_lazy, parameters_of
 
 _LOOK_INTERVAL = 0.1
 _HOLD_PAUSE = 0.0005
 _MOST_TURNS_ACCUMULATED = 1024
 _IMPROVEMENTS_POSTED = 64
-_LONG_WAIT = 60.0
-
-
-def warn_of_long_wait(rank: int, seconds: float) -> None:
-    if seconds > _LONG_WAIT:
-        uplink.notify_once(
-            f"resumable has waited a minute for rank {rank}. Every rank must run the loop, and take the same turns."
-        )
 
 
 class SaveRequests:
@@ -94,47 +87,75 @@ class SaveRequests:
         self._orders.append((max(reached) + 1, set(reasons)))
 
 
+class Progress(NamedTuple):
+    """Counts that grow as training goes on."""
+
+    nodes: int  # Of autograd, which a forward pass makes.
+    steps: dict[int, int]  # By optimizer. A compiled step calls no hook, so writes to a parameter count too.
+
+
 class AccumulationWatch:
     """Tells whether gradients are waiting for an optimizer step. A checkpoint would lose them, so it waits too."""
 
     def __init__(self) -> None:
-        self._turns_without_step = self._nodes = self._writes = 0
-        self._has_stepped = False
-        self._parameters: list[Any] = []
+        self._waiting_turns = 0
+        self._steps = Counter[int]()
+        self._parameters: dict[int, Any] = {}  # One that each optimizer trains.
+        self._applied: dict[int, object] = {}  # Its gradient's mark after that optimizer's last turn with a step.
         torch_optimizers.install()
         torch_optimizers.listeners.append(self)
 
     @property
     def is_accumulating(self) -> bool:
-        return 0 < self._turns_without_step < _MOST_TURNS_ACCUMULATED
+        return 0 < self._waiting_turns < _MOST_TURNS_ACCUMULATED
 
     def watch(self, optimizers: list[Any]) -> None:
-        trainable = ([each for each in parameters_of(optimizer) if each.requires_grad] for optimizer in optimizers)
-        self._parameters = [each[-1] for each in trainable if each]
+        self._parameters = {
+            _key(optimizer): ([each for each in parameters if each.requires_grad] or parameters)[-1]
+            for optimizer in optimizers
+            if (parameters := parameters_of(optimizer))
+        }
 
     def before_step(self, _: object) -> None:
         pass
 
-    def after_step(self, _: object) -> None:
-        self._has_stepped, self._turns_without_step = True, 0
+    def after_step(self, optimizer: Any) -> None:
+        self._steps[_key(optimizer)] += 1
+        if len(self._parameters) == 1:  # Also for a step after the inner loop, which applies what is left.
+            self._waiting_turns = 0
 
-    def begin_turn(self) -> None:
-        self._has_stepped, self._nodes, self._writes = False, core.autograd_node_count(), self._count_writes()
+    def progress(self) -> Progress:
+        steps = {key: self._steps[key] + _count_writes(each) for key, each in self._parameters.items()}
+        return Progress(core.autograd_node_count(), steps)
 
-    def end_turn(self) -> None:
-        if self._has_stepped or not self._parameters:
+    def has_stepped_since(self, before: Progress) -> bool:
+        return any(before.steps.get(key, 0) != count for key, count in self.progress().steps.items())
+
+    def end_turn(self, before: Progress) -> None:
+        now = self.progress()
+        idle = [key for key, count in now.steps.items() if before.steps.get(key) == count]
+        if len(idle) == len(now.steps):
+            self._waiting_turns += bool(idle) and now.nodes != before.nodes
             return
-        if self._count_writes() != self._writes:  # A compiled step calls no hook.
-            self._turns_without_step = 0
-        elif core.autograd_node_count() != self._nodes:
-            self._turns_without_step += 1
+        is_waiting = False
+        for key, parameter in self._parameters.items() if len(now.steps) > 1 else ():
+            mark = None if (grad := parameter.grad) is None else (id(grad), _count_writes(grad))
+            is_waiting = is_waiting or (key in idle and mark not in (None, self._applied.get(key)))
+            self._applied[key] = self._applied.get(key) if key in idle else mark
+        self._waiting_turns = self._waiting_turns + 1 if is_waiting else 0
 
     def close(self) -> None:
         with contextlib.suppress(ValueError):
             torch_optimizers.listeners.remove(self)
 
-    def _count_writes(self) -> int:
-        return sum(map(core.write_count, self._parameters))
+
+def _key(optimizer: Any) -> int:
+    """Identifies an optimizer, and any wrapper around it."""
+    return next((id(group["params"][0]) for group in optimizer.param_groups if group["params"]), 0)
+
+
+def _count_writes(tensor: Any) -> int:
+    return 0 if is_lazy(tensor) else core.write_count(tensor)
 
 
 class ScoreWatch:
@@ -143,8 +164,9 @@ class ScoreWatch:
     Rank 0 posts how far it is at each boundary, and the other ranks do not pass it.
     """
 
-    def __init__(self, peers: Peers, best: float | None, *, maximize: bool) -> None:
-        self._peers, self._sign, self._best = peers, -1 if maximize else 1, best
+    def __init__(self, peers: Peers, saver: Saver, *, maximize: bool) -> None:
+        self._peers, self._saver, self._sign = peers, saver, -1 if maximize else 1
+        self._best: float | None = None
         self._score: float | None = None
         self._has_improved = False
         self._posted: tuple[int, tuple[int, ...]] = (0, ())  # Rank 0's boundary, and those with a new best value.
@@ -154,6 +176,8 @@ class ScoreWatch:
         if self._peers.rank == 0:
             score, improvements = current.take_score(), self._posted[1]
             self._score = self._score if score is None else score
+            if not (self._saver.is_busy or self._has_improved):  # The best one's save may have failed.
+                self._best = self._saver.best_score
             if score is not None and (self._best is None or self._sign * score < self._sign * self._best):
                 self._best, improvements = score, (*improvements[-_IMPROVEMENTS_POSTED:], boundary)
             self._posted = boundary, improvements

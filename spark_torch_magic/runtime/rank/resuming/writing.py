@@ -185,7 +185,7 @@ class CheckpointWrite:
             storage.write(f"{name}/{dcp.METADATA_FILE}", lambda file: file.write(metadata))
         storage.write(f"{name}/{INDEX}", lambda file: file.write(index_bytes))
         files = {INDEX: len(index_bytes)} | {part.file: part.size for part in parts}
-        self._folder.commit(name, series, files, self._snapshot.score, **self._snapshot.details)
+        self._retry(lambda: self._folder.commit(name, series, files, self._snapshot.score, **self._snapshot.details))
 
 
 def _merge(held_by_rank: list[dict[str, _Held]]) -> tuple[dict[str, _Held], list[dict[str, _Held]]]:
@@ -228,8 +228,8 @@ def _other_values(state: Mapping[str, bytes]) -> Iterator[tuple[tuple[Any, ...],
     class Unpickler(pickle.Unpickler):
         """Gives each tensor's key in its place."""
 
-        def persistent_load(self, reference: Any) -> _TensorKey:
-            return _TensorKey(reference["key"])
+        def persistent_load(self, reference: Any) -> Any:
+            return reference["value"] if "value" in reference else _TensorKey(reference["key"])
 
     for name, pickled in state.items():
         # The user's classes may expect real tensors as they are unpickled. Our own loading does not use this copy.

@@ -32,6 +32,7 @@ class RunningTask:
     score: Any = None  # The last value of the checkpoints' metric, until a checkpoint takes it.
     returns_values: bool = False  # An error would lose results: the ranks end with the task, which has `--out`.
     loop: Any = None  # The `Nest` of `resumable` loops that is running.
+    last_loop: tuple[object, int, list[Any]] | None = None  # The last such nest's line, number and models.
     last_finished_loop: str | None = None  # Identifies how far the last one has trained.
     loop_error: BaseException | None = None  # From a `break`, where it could not be raised.
     stop_between_turns: Callable[[Why], object] = lambda _: None  # Raises as a halt does.
@@ -41,6 +42,7 @@ class RunningTask:
     def end_loops(self) -> None:
         """Close a `resumable` loop whose iterator is still held, and raise an error that one could not."""
         if self.loop is not None:
+            self.loop.say_unfinished("while a variable still held its iterator")
             self.loop.close()
         if (error := self.loop_error) is not None:
             self.loop_error = None
