@@ -7,6 +7,7 @@ import re
 import urllib.parse
 
 from .errors import LaunchError
+from .runtime.system.urls import checked_url
 
 # One slash is enough, as in dbfs:/x, and as pathlib leaves s3://x. fsspec chains schemes with "::".
 _URL = re.compile(r"\s*((?:\w+::)*[A-Za-z][\w+.-]+):/")
@@ -38,9 +39,13 @@ def local_path(given: str, option: str) -> str:
 
 
 def path_or_url(given: str, option: str) -> str:
-    """Like `local_path`, but return a URL that fsspec may open as it is."""
-    is_remote = re.match(r"(?!file:)[A-Za-z][\w+.-]+://", given, re.IGNORECASE) and not os.path.exists(given)
-    return given if is_remote else local_path(given, option)
+    """Like `local_path`, but also take the URL of a store, and return it in its one spelling."""
+    if not (match := _URL.match(given)) or match[1].lower() == "file" or os.path.exists(given):
+        return local_path(given, option)
+    try:
+        return checked_url(given)
+    except OSError as problem:
+        raise LaunchError(f"{option} {problem}") from None
 
 
 def working_folder() -> str:

@@ -9,7 +9,7 @@ from helpers.faults import COUNTS
 from helpers.kernels import Kernel
 from helpers.notebook_campaign import Stage, summary
 from helpers.places import MASTERS, open_place
-from helpers.s3 import S3Server
+from helpers.s3 import Proxy, S3Server
 from helpers.sparks import ConnectServer
 from helpers.tiers import assign_tiers
 
@@ -77,6 +77,7 @@ def pytest_configure(config):
     os.environ["SPARK_TORCH_MAGIC_HOME"] = home = tempfile.mkdtemp(prefix="stm-test-home-")
     config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
     os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false")
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 
 def _place_of(item):
@@ -154,3 +155,14 @@ def fresh_kernel(tmp_path):
 def s3():
     with S3Server() as server:
         yield server
+
+
+@pytest.fixture
+def s3_proxy(s3, monkeypatch):
+    """A proxy in front of the S3 server, to which this process's environment leads."""
+    with Proxy(s3) as proxy:
+        for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+            monkeypatch.delenv(name)
+        for name, value in proxy.env.items():
+            monkeypatch.setenv(name, value)
+        yield proxy

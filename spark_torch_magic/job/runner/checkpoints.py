@@ -20,7 +20,7 @@ from ...runtime.system.checkpoint_folder import (
     prepare_folder,
     prune_resume_files,
 )
-from ...runtime.system.storage import Result, retrying
+from ...runtime.system.storage import Result, at_launch, explain_refusal, retrying
 from ..record.job_record import JobRecord
 from ..record.ranges import name_ranks
 from ..storage import history
@@ -35,10 +35,10 @@ _ON_EVERY_RANK = "Call save_checkpoint on every rank, with the same keys, and no
 
 def make_folder(policy: CheckpointPolicy) -> CheckpointFolder:
     try:
-        return prepare_folder(policy)
+        with at_launch():
+            return prepare_folder(policy)
     except OSError as error:
-        cause = f"{error.strerror}. Choose another folder." if error.strerror else str(error)
-        raise LaunchError(f"Cannot keep checkpoints in {policy.location}: {cause}") from None
+        raise LaunchError(f"Cannot keep checkpoints in {policy.location}: {explain_refusal(error)}") from None
 
 
 def check_metric(folder: CheckpointFolder, record: JobRecord) -> None:

@@ -8,16 +8,20 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import IO, TypeVar
 
 from . import log
+from .urls import tidy_url
 
 Result = TypeVar("Result")
 Fill = Callable[[IO[bytes]], object]
 _PARTIAL = re.compile(r"\.checkpoint-(\d{1,9})-\w+\.stm-v1\.partial")
 _FIRST_PAUSE, _LONGEST_PAUSE, _LOOK_INTERVAL = 0.25, 5.0, 0.05
+_LAUNCH_PATIENCE = 10.0
+_hurry: ContextVar[Callable[[float], bool]] = ContextVar("hurry", default=lambda _: False)
 
 
 class StoreUnavailable(OSError):
@@ -134,18 +138,18 @@ def _sync(path: Path) -> None:
 
 
 def is_url(location: str) -> bool:
-    return re.match(r"[A-Za-z][\w+.-]+://", location) is not None
+    return re.match(r"\s*[A-Za-z][\w+.-]+://", location) is not None
 
 
 def locate(given: str) -> str:
-    """A URL as it is, and a path as an absolute one."""
-    return given.rstrip("/") if is_url(given) else str(Path(given).expanduser().absolute())
+    """A URL in its one spelling, and a path as an absolute one."""
+    return tidy_url(given) if is_url(given) else str(Path(given).expanduser().absolute())
 
 
 def open_storage(location: str) -> Storage:
     """Open a URL, or a path on this machine."""
     if is_url(location):
-        from .url_storage import UrlStorage  # fsspec is slow to import.
+        from .url_storage import UrlStorage  # It imports this module.
 
         return UrlStorage(location)
     return LocalStorage(locate(location))
@@ -161,12 +165,40 @@ def prove_writable(storage: Storage, look: Callable[[str], object] | None = None
         storage.remove(name)
 
 
+def explain_refusal(error: OSError) -> str:
+    """Why a folder failed its first use, with the remedy."""
+    if isinstance(error, StoreUnavailable):
+        return f"{error} Check the endpoint and the network, and run this again."
+    return f"{error.strerror}. Choose another folder." if error.strerror else str(error)
+
+
+@contextlib.contextmanager
+def hurrying(when: Callable[[float], bool]) -> Iterator[None]:
+    """Have this thread wait only a few seconds for a silent store, once `when` is true of the silence's length."""
+    token = _hurry.set(when)
+    try:
+        yield
+    finally:
+        _hurry.reset(token)
+
+
+def at_launch() -> contextlib.AbstractContextManager[None]:
+    """Hurry soon, since the user is waiting, and some drivers try a dead endpoint for minutes."""
+    deadline = time.monotonic() + _LAUNCH_PATIENCE
+    return hurrying(lambda _: time.monotonic() > deadline)
+
+
+def is_hurried(silence: float) -> bool:
+    return _hurry.get()(silence)
+
+
 def retrying(action: Callable[[], Result], notify: Callable[[str], None], gives_up: Callable[[float], bool]) -> Result:
     """Call `action` again while the store is unavailable, until `gives_up`, which gets the seconds so far, is true."""
     began, pause = time.monotonic(), _FIRST_PAUSE
     while True:
         try:
-            return action()
+            with hurrying(gives_up):
+                return action()
         except StoreUnavailable as error:
             if pause == _FIRST_PAUSE:
                 notify(f"{str(error).rstrip('.')}. Trying again. Earlier checkpoints are untouched.")
