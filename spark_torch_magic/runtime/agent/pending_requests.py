@@ -5,7 +5,8 @@ Once the kernel is gone, the agent stores checkpoints itself if it can, and refu
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 
 from ..protocol.checkpoint_requests import SaveCheckpoint
 from ..protocol.messages import Event, Reply, Request
@@ -16,8 +17,9 @@ from .rank_process import RankProcess
 class PendingRequests:
     """The requests that await a reply. Each gets exactly one. `folder` is the gang's, which holds their files."""
 
-    def __init__(self, folder: str, emit: Callable[[Event], None]) -> None:
+    def __init__(self, folder: str, env: Mapping[str, str], emit: Callable[[Event], None]) -> None:
         self._folder = folder
+        self._env = env
         self._emit = emit
         self._is_kernel_gone = False
         self._unanswered: dict[tuple[int, int], tuple[Request, RankProcess]] = {}
@@ -43,6 +45,8 @@ class PendingRequests:
         """
         if not self._is_kernel_gone:
             self._is_kernel_gone = True
+            os.environ.clear()  # A store needs the job's credentials, and these are the warm process's.
+            os.environ.update(self._env)
             for asked in [*self._unanswered.values(), *filter(None, [self._last_save])]:
                 self._answer(*asked)
 

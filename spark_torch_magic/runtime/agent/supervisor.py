@@ -65,7 +65,7 @@ class Agent:
         self._listener = listener  # The listening socket of the rendezvous store, on node 0. Otherwise empty.
         self._children: list[RankProcess] = []
         self._events = Outbox(owner)
-        self._requests = PendingRequests(launch.folder, self._events.put)
+        self._requests = PendingRequests(launch.folder, launch.env, self._events.put)
         self._timers: list[tuple[float, Callable[[], object]]] = []
         self._output_pauses: dict[int, float] = {}  # By rank.
         self._torchrun: Torchrun | None = None
