@@ -22,7 +22,7 @@ from ..placement.spark import session as sessions
 from ..placement.spark.cluster import SparkPlacement
 from ..placement.spark.routes import ROUTE_NAMES
 from ..runtime.rank import doctor_trial
-from ..runtime.system import devices
+from ..runtime.system import devices, storage
 from ..settings import Settings
 from . import machine
 from .findings import Finding, failed, fine, noted
@@ -36,6 +36,7 @@ _REMEDIES = {
     r"NCCL|nccl": "Run a job with --env NCCL_DEBUG=INFO for NCCL's own account, or use --backend gloo.",
     r"[Gg]loo|connect": "Ranks must reach each other on any TCP port. --env GLOO_SOCKET_IFNAME=NAME picks the network.",
 }
+_LAST_REMEDY = "Try --cold, then --launcher torchrun. If those fail too, please report this."
 _OWN_REMEDY = re.compile(r"(?s)(?<=[.:] )(Check|Choose|Connect|Install|Pass|Raise|Set|Start|Try|Update|Use|pip|run) .*")
 
 
@@ -47,12 +48,17 @@ class Trial:
 
     def __init__(self, settings: Settings, session: sessions.Session | None, deadline: float) -> None:
         self._settings = dataclasses.replace(settings, timeout=None, grace=0, restarts=0, log_dir=None, profile=False)
+        folders = (settings.checkpoint_dir, settings.log_dir)
+        self._urls = dict.fromkeys(each for each in folders if each and storage.is_url(each))
+        if settings.checkpoint_dir in self._urls:  # A store's fault must not keep the test jobs from running.
+            self._settings = dataclasses.replace(self._settings, checkpoint_dir=None)
         self._session = session
         self._deadline = deadline
         self._job: Runner | None = None
         self._is_abandoned = False
 
     def check(self) -> Iterator[Finding]:
+        yield from map(_check_store, self._urls)
         try:
             placement = self._place(self._settings)
             yield fine("place", describe(placement.plan))
@@ -149,6 +155,15 @@ class Trial:
         return noted("routes", f"--link {name} could not be tried in the time left. Give that option to try it first.")
 
 
+def _check_store(url: str) -> Finding:
+    try:
+        with storage.hurrying(lambda _: True):
+            storage.prove_writable(storage.open_storage(url))
+    except OSError as error:
+        return _explain("storage", LaunchError(storage.explain_refusal(error)), "Check the URL and the store.")
+    return fine("storage", f"{url} can be written from this machine")
+
+
 def _count_slots(placement: SparkPlacement) -> Finding:
     session = placement.session
     slots = session.slots() if session else None
@@ -156,7 +171,7 @@ def _count_slots(placement: SparkPlacement) -> Finding:
     return fine("slots", f"{placement.name} ({placement.master}) {known}, and the job needs {placement.plan.nodes}")
 
 
-def _explain(topic: str, error: DistributeError) -> Finding:
+def _explain(topic: str, error: DistributeError, otherwise: str = _LAST_REMEDY) -> Finding:
     """Split an error into its cause and its remedy, with which most of our messages end."""
     text = str(error).removesuffix(DOCTOR_HINT).partition("\n\n")[0]
     if own := _OWN_REMEDY.search(text):
@@ -164,4 +179,4 @@ def _explain(topic: str, error: DistributeError) -> Finding:
     for pattern, remedy in _REMEDIES.items():
         if match := re.search(pattern, text):
             return failed(topic, text, remedy.format(*match.groups()))
-    return failed(topic, text, "Try --cold, then --launcher torchrun. If those fail too, please report this.")
+    return failed(topic, text, otherwise)
