@@ -19,7 +19,7 @@ from .kept_ranks import Ending, KeptRanks
 from .runner.runner import OnSuccess, Runner
 from .scheduler import scheduler
 from .storage import home
-from .storage.log_dir import LogDir
+from .storage.log_dir import LogDir, UrlLogDir
 
 _EXIT_PATIENCE = 1.0
 # By id. An ended job's runner holds its results, which may be a large model, so only its handle keeps it alive.
@@ -92,6 +92,7 @@ def _cancel_running(_: object = None) -> None:
             job.cancel_for_exit(reason)
             with contextlib.suppress(OSError, ValueError):  # Past the notebook, which nobody is recording any more.
                 print(reason, "To let a job finish, call its wait() or result().", file=sys.__stderr__, flush=True)
+    UrlLogDir.poller.flush(_EXIT_PATIENCE)  # Now, since drivers cannot look up a host once exit handlers run.
 
 
 @atexit.register
@@ -102,7 +103,7 @@ def _cancel_at_exit() -> None:
         job.wait(_EXIT_PATIENCE)
         if job.placement.plan.on_spark and (attempt := job.attempt):  # No keeper has the kernel's side of it.
             shutil.rmtree(attempt.gang.folder, ignore_errors=True)
-    for poller in (LogDir.poller, home.poller):
+    for poller in (LogDir.poller, home.poller, UrlLogDir.poller):
         poller.flush(_EXIT_PATIENCE)
 
 

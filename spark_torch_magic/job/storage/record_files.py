@@ -8,6 +8,7 @@ import socket
 import threading
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import ClassVar
@@ -68,16 +69,24 @@ class RecordFiles(ABC):
         status = self._describe()  # Taken first, so that a status that says "succeeded" has all the output beside it.
         for rank in self._record.ranks:
             self._write_log(rank)
-        for _ in range(self._cursor.point, self._record.metrics.point_count, _POINTS_AT_ONCE):
-            lines, after = self._format_metrics(self._cursor, _POINTS_AT_ONCE)
-            self._append(self.metrics_file, "".join(f"{json.dumps(line)}\n" for line in lines).encode())
+        for lines, after in self._metrics_from(self._cursor):
+            self._append(self.metrics_file, lines)
             self._cursor = after
         if status != self._status or time.monotonic() > self._status_due:
             draft = self.path / ".status.json"
-            times = {"updated_at": _now(), "seconds": round(self._record.elapsed, 3)}
-            draft.write_text(json.dumps(status | times, indent=1) + "\n")
+            draft.write_text(self._format_status(status))
             draft.replace(self.path / "status.json")
             self._status, self._status_due = status, time.monotonic() + _HEARTBEAT
+
+    def _metrics_from(self, cursor: Cursor) -> Iterator[tuple[bytes, Cursor]]:
+        """Yield the lines of the points that there are by now, some at a time, with where the next begin."""
+        for _ in range(cursor.point, self._record.metrics.point_count, _POINTS_AT_ONCE):
+            lines, cursor = self._format_metrics(cursor, _POINTS_AT_ONCE)
+            yield "".join(f"{json.dumps(line)}\n" for line in lines).encode(), cursor
+
+    def _format_status(self, status: dict[str, object]) -> str:
+        times = {"updated_at": _now(), "seconds": round(self._record.elapsed, 3)}
+        return json.dumps(status | times, indent=1) + "\n"
 
     def _write_log(self, rank: RankState, up_to: int | None = None) -> None:
         up_to = rank.log.size if up_to is None else up_to
