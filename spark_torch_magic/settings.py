@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 from .paths import local_path, path_or_url
+from .rank_range import RankRange, parse_range
 from .runtime.protocol.messages import CheckpointPolicy
 from .runtime.system.storage import locate
 
@@ -28,7 +29,7 @@ _LONGEST_POLL = 24 * 24 * 3600.0  # The system's calls take their timeout as a 3
 class Option:
     """How one setting is given and checked."""
 
-    kind: Literal["switch", "count", "bytes", "duration", "text", "choice", "folder", "paths", "env"]
+    kind: Literal["switch", "count", "ranks", "bytes", "duration", "text", "choice", "folder", "paths", "env"]
     text: str  # In Markdown, with links into the manual.
     # Its spellings on the magic's line, then its value's name. A switch may have a second flag, which means False.
     usage: str = ""
@@ -62,10 +63,11 @@ def describe_count(least: int) -> str:
 class Settings:
     """A job's options and limits. Times are in seconds, bad values raise ValueError, and URLs LaunchError."""
 
-    num_processes: int | None = _setting(
+    num_processes: int | RankRange | None = _setting(  # noqa: RUF009
         None,
-        "count",
-        "Ranks in total. Default: one for each visible GPU, else 2. More ranks [share GPUs](gpus.md#sharing-a-gpu).",
+        "ranks",
+        "Ranks in total. Default: one for each visible GPU, else 2. More ranks [share GPUs](gpus.md#sharing-a-gpu). "
+        "With `MIN:MAX`, each attempt takes [as many as there is room for](spark.md#a-range-of-ranks).",
         "-n --num-processes --num_processes N",
         least=1,
         is_fixed=True,
@@ -264,7 +266,11 @@ OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fie
 def _checked(name: str, option: Option, value: Any) -> Any:
     """Check one setting's value, and return it as it is used: a file:// URL as a path, and a huge wait cut short."""
     match option.kind:
-        case "count" | "bytes" if not (hasattr(value, "__index__") and value >= option.least):
+        case "ranks" if isinstance(value, RankRange):
+            pass
+        case "ranks" if isinstance(value, str) and ":" in value:
+            return parse_range(value)
+        case "count" | "ranks" | "bytes" if not (hasattr(value, "__index__") and value >= option.least):
             raise ValueError(f"{name} must be {describe_count(option.least)}, not {value!r}.")
         case "duration" if option.least and value <= 0:
             raise ValueError(f"{name} must be longer than 0 s.")

@@ -13,6 +13,7 @@ from ..placement.gang import Placement
 from ..placement.planning import plan_spark
 from ..placement.spark import session as sessions
 from ..placement.spark.cluster import SparkPlacement, describe_cluster
+from ..rank_range import RankRange
 from ..runtime.protocol.messages import Task
 from ..settings import Settings
 from . import common
@@ -22,16 +23,23 @@ from .kept import KeptDistributor
 class TorchDistributor:
     """Runs a function or a Python file on `num_processes` ranks, which make their own process group.
 
-    `options` are those of the magic, as keywords: `timeout`, `grace`, `env`, `display` and so on.
+    `num_processes` may be a range, such as "2:4". `options` are those of the magic, as keywords: `timeout`,
+    `grace`, `env`, `display` and so on.
     """
 
     _ssl_override: str | None = None  # The framework's own.
 
     def __init__(
-        self, num_processes: int = 1, local_mode: bool = True, use_gpu: bool = True, spark: Any = None, **options: Any
+        self,
+        num_processes: int | str = 1,
+        local_mode: bool = True,
+        use_gpu: bool = True,
+        spark: Any = None,
+        **options: Any,
     ) -> None:
         chosen = common.read_options(type(self).__name__, options)
-        self._settings = Settings(num_processes, on_spark=not local_mode, use_gpu=bool(use_gpu), **chosen)
+        ranks: Any = num_processes  # `Settings` reads a range.
+        self._settings = Settings(ranks, on_spark=not local_mode, use_gpu=bool(use_gpu), **chosen)
         self._is_grace_given = "grace" in chosen
         self.local_mode = local_mode
         self.use_gpu = use_gpu
@@ -42,7 +50,7 @@ class TorchDistributor:
             self._fit_to_local_gpus()
         elif use_gpu and (session := self._session()) is not None:
             plan_spark(self._settings, describe_cluster(session, self._settings, "gpu"))
-        self.num_processes = self._settings.num_processes
+        self.num_processes = num_processes if isinstance(num_processes, str) else self._settings.num_processes
 
     def run(self, train_object: common.Trainable, *args: Any, **kwargs: Any) -> Any:
         """Show the ranks' output, and return rank 0's value, which is None for a file."""
@@ -83,10 +91,11 @@ class TorchDistributor:
 
     def _fit_to_local_gpus(self) -> None:
         self._gpus = common.local_gpus(self._session(), self._settings, "gpu")
-        if 0 < len(self._gpus) < (self._settings.num_processes or 0):
+        wanted = self._settings.num_processes
+        if 0 < len(self._gpus) < (wanted.least if isinstance(wanted, RankRange) else wanted or 0):
             logging.getLogger(type(self).__name__).warning(
-                "num_processes is %d, but there are only %d GPUs here, so it was lowered to that.",
-                self._settings.num_processes,
+                "num_processes is %s, but there are only %d GPUs here, so it was lowered to that.",
+                wanted,
                 len(self._gpus),
             )
             self._settings = dataclasses.replace(self._settings, num_processes=len(self._gpus))

@@ -104,7 +104,7 @@ class Trial:
         plan = placement.plan
         runner = self._run(placement, self._settings, doctor_trial.examine, plan.framework, plan.backend)
         runner.wait()
-        job = handle_of(runner)
+        job, plan = handle_of(runner), placement.plan  # A range of ranks has its size only now.
         if isinstance(placement, SparkPlacement):
             yield _count_slots(placement)
             found = re.findall(rf"^\[rank \d+\] {doctor_trial.MARK}(.*)", job.logs(), re.MULTILINE)

@@ -103,7 +103,7 @@ class Job:
 
     def logs(self, rank: int | None = None) -> str:
         """Return all that one rank printed, or all that every rank did with `[rank N]` before each line."""
-        ranks = self._record.ranks
+        ranks = self._record.all_ranks
         if rank is None:
             return prefixed_output(ranks)
         if rank not in range(len(ranks)):

@@ -11,7 +11,7 @@ import queue
 import shutil
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..cell.mirror import Mirror
@@ -60,7 +60,7 @@ class KeptRanks:
         self.holds_frames_of: int | None = None  # The failed or stopped job whose frames %debug can open on them.
         self.gone = threading.Event()
         self.idle_since: float | None = None
-        self.ranks = [RankState(rank, RankLog(settings.max_log_bytes)) for rank in range(self.plan.world_size)]
+        self.ranks = self._new_states(self.plan.smallest.world_size)
         self._gang: Gang | None = None
         self._last_job: JobRecord | None = None
         self._notices: list[str] = []
@@ -107,13 +107,16 @@ class KeptRanks:
     def slots(self) -> int | None:
         return self._placement.slots()
 
+    def _new_states(self, count: int) -> list[RankState]:
+        return [RankState(rank, RankLog(self.settings.max_log_bytes)) for rank in range(count)]
+
     def register(self) -> None:
         """Put the ranks in the kernel's list, when they get their first job."""
         if by_label.get(self.label) is not self:
             by_label[self.label] = self
             self.mirror.watch_cells()
 
-    def open(self, attempt: int) -> Gang:
+    def open(self, attempt: int, taken: Callable[[], int] = int) -> Gang:
         """Lend the gang to a job, which must call `take_back`."""
         with self._lock:
             idle_thread, self._idle_thread, self._is_wanted = self._idle_thread, None, True
@@ -125,12 +128,14 @@ class KeptRanks:
                 raise LaunchError(f"{self.end_message} Run this cell again to start new ones.")
             self.idle_since = None
             if self._gang is None:
-                self._gang = self._placement.open(attempt)
+                self._gang = self._placement.open(attempt, taken)
                 scheduler.add_kept(self.label, self)
             return self._gang
 
     def hand_over(self, record: JobRecord) -> None:
         """Tell a job what is known of the ranks, and give it what they have printed since the last."""
+        if self._last_job is not None:
+            record.resize(len(self.ranks), self.plan.nodes, self.settings.max_log_bytes)
         for own, rank in zip(self.ranks, record.ranks, strict=True):
             rank.host, rank.device, rank.rows, rank.memory_bytes = own.host, own.device, own.rows, own.memory_bytes
         if self._last_job is not None:
@@ -140,6 +145,8 @@ class KeptRanks:
 
     def take_back(self, record: JobRecord, loss: str) -> None:
         """Take the gang back from a job. If the ranks have ended, `loss` says why."""
+        if len(self.ranks) != len(record.ranks):  # Their first job has sized them.
+            self.ranks = self._new_states(len(record.ranks))
         for own, rank in zip(self.ranks, record.ranks, strict=True):
             own.host, own.device, own.rows = rank.host, rank.device, rank.rows
             own.memory_bytes, own.gpu_memory_bytes = rank.memory_bytes, rank.gpu_memory_bytes or own.gpu_memory_bytes

@@ -41,7 +41,7 @@ def start(
     try:
         if not (isinstance(placement, KeptRanks) and placement.has_started):
             if placement.plan.on_spark:
-                scheduler.require_slots(placement.cluster, "This job", placement.plan.nodes)
+                scheduler.require_slots(placement.cluster, "This job", placement.plan.smallest.nodes)
             elif settings.data:
                 cluster = session.cluster_of(session.of_frames(settings.data))
                 submission.notices.extend(scheduler.require_slots(cluster, "The --data query"))

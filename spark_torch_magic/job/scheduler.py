@@ -115,21 +115,30 @@ class Scheduler:
 
     def choose_gpus(self, placement: Placement) -> None:
         """Give a placement the GPUs that the fewest jobs and kept ranks use. Ties go to the GPUs listed first."""
-        choices = placement.gpu_choices
-        if not 0 < len(placement.plan.gpus) < len(choices):
+        choices, plan = placement.gpu_choices, placement.plan
+        if not 0 < len(plan.smallest.gpus) < len(choices):
             return
         with self._lock:
             in_use = {each.placement for each in self._granted if not each.is_shutting_down} | {*self._kept.values()}
             users = Counter(gpu for other in in_use for gpu in _gpus_of(other))
             ending = {gpu for each in self._granted if each.is_shutting_down for gpu in _gpus_of(each.placement)}
         ranked = sorted(choices, key=lambda gpu: (users[_uuid_of(gpu)], _uuid_of(gpu) in ending))
-        placement.use_gpus(sorted(ranked[: len(placement.plan.gpus)], key=choices.index))
+        chosen = ranked[: len(plan.gpus)]
+        # A plan that is cut down to Spark's free slots keeps its first GPUs.
+        placement.use_gpus(chosen if plan.least_nodes else sorted(chosen, key=choices.index))
 
     def slot_holders(self, lease: Lease) -> tuple[int, ...]:
         """Return the other jobs on a lease's cluster that will give back slots as they end."""
         with self._lock:
             rivals = (other for other in self._granted if _share_cluster(lease, other) and not other.kept_as)
             return tuple(other.job for other in rivals if other.holds_slots)
+
+    def slots_taken(self, lease: Lease) -> int:
+        """Count the slots that other jobs and kept ranks hold on a lease's cluster."""
+        with self._lock:
+            jobs = {other.placement for other in self._granted if _share_cluster(lease, other) and other.holds_slots}
+            holders = jobs | {*self._kept_on(lease.placement.cluster).values()}
+        return sum(each.plan.nodes for each in holders if each is not lease.placement)
 
     def describe_kept_slots(self, lease: Lease) -> str:
         """Name the kept ranks that hold slots which a job may be waiting for, and say how to stop them."""
@@ -189,7 +198,7 @@ class Scheduler:
         return None
 
     def _sharing_notices(self, lease: Lease) -> list[str]:
-        gpus = _gpus_of(lease.placement)
+        gpus = set(map(_uuid_of, lease.placement.plan.smallest.gpus))
         kept = [label for label, each in self._kept.items() if _gpus_of(each) & gpus]
         notices = [_describe_kept(kept, "memory on this job's GPUs")] if kept else []
         # Spark makes a job wait for the slots of its rivals, so those may be gone by the time it runs.

@@ -12,6 +12,7 @@ import unicodedata
 from typing import Any, NoReturn
 
 from ..errors import LaunchError
+from ..rank_range import RankRange, parse_range
 from ..runtime.system.durations import parse_duration
 from ..settings import OPTIONS, Option, plain_text
 
@@ -90,6 +91,13 @@ def _count(text: str, least: int) -> int:
     raise argparse.ArgumentTypeError(f"{text[:60]!r} will not do. Give a whole number, {least} or more.")
 
 
+def _ranks(text: str) -> int | RankRange:
+    try:
+        return parse_range(text) if ":" in text else _count(text, 1)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def _duration(text: str) -> float:
     try:
         return parse_duration(text)
@@ -128,6 +136,7 @@ def _reading_of(option: Option) -> dict[str, Any]:
     by_kind: dict[str, dict[str, Any]] = {
         "switch": {"has_opposite": len(option.flags) == 2},
         "count": {"type": functools.partial(_count, least=option.least)},
+        "ranks": {"type": _ranks},
         "duration": {"type": _timeout if option.least else _duration},
         "choice": {"choices": option.choices},
         "folder": {"type": os.path.expanduser},

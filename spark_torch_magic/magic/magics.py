@@ -16,6 +16,7 @@ from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class
 from ..errors import JobCancelled, LaunchError
 from ..job.interrupts import Interrupts
 from ..paths import working_folder
+from ..rank_range import parse_range
 from ..runtime.system import log
 from ..runtime.system.durations import parse_duration
 from ..settings import OPTIONS, Option, Settings, plain_text
@@ -43,6 +44,27 @@ class _Duration(AnyTrait):
             self.error(owner, value)
 
 
+class _Ranks(AnyTrait):
+    """A number of ranks, or a range of them as text."""
+
+    info_text = "a positive whole number, or a range in quotes such as '2:4'"
+
+    def validate(self, owner: Any, value: Any) -> Any:
+        if isinstance(value, str) and ":" in value:
+            try:
+                parse_range(value)
+            except ValueError as error:
+                raise traitlets.TraitError(str(error)) from None
+            return value
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        return value if isinstance(value, int) and value > 0 else self.error(owner, value)
+
+    def from_string(self, s: str) -> Any:
+        """Read a value from IPython's command line."""
+        return int(s) if s.isdigit() else super().from_string(s)
+
+
 def _trait_of(name: str, option: Option) -> Any:
     """Make the `%config` trait of a setting."""
     default = getattr(_DEFAULTS, name)
@@ -51,6 +73,8 @@ def _trait_of(name: str, option: Option) -> Any:
     match option.kind:
         case "count" | "bytes":
             trait = traitlets.Int(default, min=option.least, **common)
+        case "ranks":
+            trait = _Ranks(default, **common)
         case "choice":
             trait = traitlets.Enum(option.choices, default, **common)
         case "env" | "paths":

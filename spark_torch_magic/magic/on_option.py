@@ -10,6 +10,7 @@ from ..errors import LaunchError
 from ..job import kept_ranks
 from ..job.kept_ranks import KeptRanks
 from ..placement.choice import place
+from ..rank_range import RankRange
 from ..settings import OPTIONS, Settings
 from ..view import formatting
 from .options import Options
@@ -58,9 +59,10 @@ def ranks_for(options: Options, settings: Settings, notebook: Notebook) -> tuple
 
 def _refuse_conflicts(options: Options, settings: Settings, ranks: KeptRanks) -> None:
     plan, own, given = ranks.plan, ranks.settings, options.settings
+    count, wanted = sum(plan.gpus_per_node) or plan.world_size, given.get("num_processes")
     actual = {
         **{name: getattr(own, name) for name in _FIXED},
-        "num_processes": sum(plan.gpus_per_node) or plan.world_size,
+        "num_processes": wanted if isinstance(wanted, RankRange) and wanted.fit(count) == count else count,
         "use_gpu": bool(plan.gpus_per_node),
         "backend": own.backend or plan.backend,
         "env": {name: own.env.get(name) for name in given.get("env", ())},

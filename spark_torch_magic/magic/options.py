@@ -159,7 +159,7 @@ class _OptionReader:
             remedy = "Put a name that holds spaces in quotes."
         elif "=" in self._word.typed and shown.isupper():
             remedy = f"To set a variable, write --env {shown}=VALUE."
-        elif shown.isdigit():
+        elif shown.replace(":", "", 1).isdigit():
             remedy = f"For that many ranks, write -n {shown}."
         elif shown.endswith(".py"):
             remedy = "To run a script, write %torch_distribute with one % and nothing below it."
@@ -181,7 +181,7 @@ class _OptionReader:
 
     def _read_option(self, text: str) -> None:
         flag, attached, value = text.partition("=")
-        if re.fullmatch(r"-n\d+", text):
+        if re.fullmatch(r"-n[\d:]+", text):
             flag, attached, value = "-n", "=", text[2:]
         action = parser().flags.get(flag)
         if flag in HELP_FLAGS:

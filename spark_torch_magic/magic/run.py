@@ -26,6 +26,7 @@ from ..placement.choice import place
 from ..placement.gang import Placement
 from ..placement.planning import describe
 from ..placement.spark import session
+from ..rank_range import RankRange
 from ..runtime.rank.script.notebook_objects import find_stale_holders
 from ..runtime.system import disk
 from ..runtime.system.sizes import format_size
@@ -188,6 +189,8 @@ def _stale_holder_notices(namespace: dict[str, Any], bound: dict[str, Any], on_r
 def _dry_run_report(submission: Submission, placement: Placement, settings: Settings) -> str:
     task, width = submission.task, max(map(len, submission.sizes), default=0)
     lines = [f"Plan: {describe(placement.plan)}", *placement.notices, *submission.notices]
+    if isinstance(wanted_ranks := settings.num_processes, RankRange) and not submission.diff:
+        lines.append(f"Each attempt takes as many ranks as there is room for then, within {wanted_ranks}.")
     if settings.env:
         lines.append(f"Environment: {', '.join(settings.env)}")
     if task.kind == "cell":

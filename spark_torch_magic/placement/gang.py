@@ -11,7 +11,7 @@ import shutil
 import tempfile
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -140,5 +140,5 @@ class Placement(Protocol):
     def slots(self) -> int | None:
         """How many tasks that cluster can run at once, if that can be known."""
 
-    def open(self, attempt: int) -> Gang:
-        """Make a gang. `attempt` counts the job's restarts."""
+    def open(self, attempt: int, taken: Callable[[], int] = int) -> Gang:
+        """Make a gang. `attempt` counts the job's restarts, and `taken` the slots that our other gangs hold."""

@@ -10,7 +10,7 @@ import secrets
 import socket
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ..errors import LaunchError
@@ -24,7 +24,7 @@ from ..settings import Settings
 from . import dataframes
 from .cache.outgoing import OutgoingFile
 from .gang import Gang
-from .planning import ignored_option_notices, plan_local, sharing_notices
+from .planning import ignored_option_notices, plan_local, sharing_notices, size_notices
 from .spark import session, stage_errors
 from .spark.tagged_job import TaggedJob
 
@@ -66,8 +66,9 @@ class LocalPlacement:
         self.cwd = working_folder()
         self.sys_path = search_path()
         self.gpu_choices = visible_gpus(settings) if gpus is None else gpus
-        self.plan = plan_local(settings, self.gpu_choices)
+        self.plan = plan_local(settings, self.gpu_choices, devices.usable_cores())
         self.notices = sharing_notices(self.plan) + ignored_option_notices(self.plan, settings)
+        self.notices += size_notices(self.plan, settings)
         may_miss_gpus = settings.use_gpu is None and settings.framework == "torch" and not self.plan.gpus
         if may_miss_gpus and _torch_is_a_cpu_build() and devices.machine_gpus():
             self.notices.append("This machine has GPUs, but torch is a CPU build. Install a GPU build, or pass --cpu.")
@@ -91,7 +92,7 @@ class LocalPlacement:
     def slots(self) -> None:
         return None
 
-    def open(self, attempt: int) -> Gang:
+    def open(self, attempt: int, taken: Callable[[], int] = int) -> Gang:
         return _LocalGang(self, attempt)
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..errors import LaunchError
+from ..rank_range import RankRange
 from ..runtime.protocol.plan import GPU_BACKEND, Plan
 from ..runtime.system.devices import SELECTION_VARIABLES
 from ..runtime.system.environment import RANK_VARIABLES
@@ -25,7 +27,9 @@ def _backend(settings: Settings, on_gpu: bool, gpus: Sequence[str]) -> str:
     return backend
 
 
-def _ranks_on_one_machine(settings: Settings, gpus: Sequence[str], machine: str) -> tuple[int, tuple[str, ...]]:
+def _ranks_on_one_machine(
+    settings: Settings, gpus: Sequence[str], machine: str, cores: int | None, per_task: int = 1
+) -> tuple[int, tuple[str, ...]]:
     on_gpu = bool(gpus) if settings.use_gpu is None else settings.use_gpu
     if on_gpu and not gpus:
         raise LaunchError(
@@ -37,6 +41,9 @@ def _ranks_on_one_machine(settings: Settings, gpus: Sequence[str], machine: str)
             "torch is a CUDA or ROCm build, or pass --cpu (use_gpu=False)."
         )
     ranks = settings.num_processes or (len(gpus) if on_gpu else DEFAULT_CPU_RANKS)
+    if isinstance(ranks, RankRange):
+        room = min(len(gpus) if on_gpu else cores or ranks.most, settings.max_local_ranks)
+        ranks = _whole_tasks(ranks, per_task if on_gpu else 1).fit(room - room % per_task if on_gpu else room)
     if on_gpu and ranks > len(gpus):
         shortage = f"{ranks} ranks need {ranks} GPUs, but {machine} shows {len(gpus)} ({', '.join(gpus)})"
         if settings.framework != "torch":
@@ -54,8 +61,14 @@ def _ranks_on_one_machine(settings: Settings, gpus: Sequence[str], machine: str)
     return ranks, tuple(gpus[rank % len(gpus)] for rank in range(ranks)) if on_gpu else ()
 
 
-def plan_local(settings: Settings, visible_gpus: Sequence[str]) -> Plan:
-    ranks, gpus = _ranks_on_one_machine(settings, visible_gpus, "this machine")
+def _whole_tasks(wanted: RankRange, per_task: int) -> RankRange:
+    """Narrow a range to the multiples of a task's ranks. With none in it, its most is left, to be refused."""
+    least, most = math.ceil(wanted.least / per_task) * per_task, wanted.most // per_task * per_task
+    return RankRange(least, most) if least <= most else RankRange(wanted.most, wanted.most)
+
+
+def plan_local(settings: Settings, visible_gpus: Sequence[str], cores: int | None = None) -> Plan:
+    ranks, gpus = _ranks_on_one_machine(settings, visible_gpus, "this machine", cores)
     return Plan(
         on_spark=False,
         shares_files=True,
@@ -84,17 +97,20 @@ class Cluster:
 
 
 def plan_spark(settings: Settings, cluster: Cluster, gpu_resource: str = "gpu") -> Plan:
-    key = f"spark.task.resource.{gpu_resource}.amount"
+    """Plan a job on Spark. For a range of ranks, this is the largest plan, which `Plan.within` cuts down."""
+    key, wanted = f"spark.task.resource.{gpu_resource}.amount", settings.num_processes
     try:
         amount = float(cluster.task_gpu_amount or 0)
     except ValueError:
         raise LaunchError(f"{key} must be a number, not {cluster.task_gpu_amount!r}.") from None
     per_task, gpus = max(1, int(amount)), tuple[str, ...]()
+    step = per_task if settings.framework == "torch" else 1
+    most = wanted.most if isinstance(wanted, RankRange) else wanted
     if cluster.on_one_machine:
         known = cluster.driver_gpus
         if known is None:  # If the user insists, each task counts along the GPUs that it finds.
-            known = tuple(map(str, range(settings.num_processes or 1))) if settings.use_gpu else ()
-        count, gpus = _ranks_on_one_machine(settings, known, "the Spark driver")
+            known = tuple(map(str, range(most or 1))) if settings.use_gpu else ()
+        count, gpus = _ranks_on_one_machine(settings, known, "the Spark driver", cluster.slots, step)
         on_gpu = bool(gpus)
     else:
         on_gpu = amount > 0 if settings.use_gpu is None else settings.use_gpu
@@ -102,7 +118,11 @@ def plan_spark(settings: Settings, cluster: Cluster, gpu_resource: str = "gpu") 
             raise LaunchError(
                 f"GPUs were asked for, but {key} is unset. Set it, or pass --gpus-per-task 1, or --cpu (use_gpu=False)."
             )
-        count = settings.num_processes or (_count_gpus(cluster, amount) if on_gpu else DEFAULT_CPU_RANKS)
+        count = most or (_count_gpus(cluster, amount) if on_gpu else DEFAULT_CPU_RANKS)
+        if isinstance(wanted, RankRange) and on_gpu:
+            # With a fraction there are more slots than GPUs, and NCCL ranks cannot share one.
+            known_gpus = (cluster.executors or 0) * cluster.gpus_per_executor if amount < 1 else 0
+            count = _whole_tasks(wanted, step).fit(known_gpus or count)
     per_task = per_task if on_gpu else 1
     if count % per_task and settings.framework == "torch":
         raise LaunchError(
@@ -112,8 +132,12 @@ def plan_spark(settings: Settings, cluster: Cluster, gpu_resource: str = "gpu") 
     # A TensorFlow worker is one process for all its task's GPUs, so those need not divide evenly.
     nodes = math.ceil(count / per_task)
     shares = tuple(count // nodes + (node < count % nodes) for node in range(nodes))
+    least_nodes = 0
+    if isinstance(wanted, RankRange):
+        least_nodes = 1 + sum(total < wanted.least for total in itertools.accumulate(shares))
     return Plan(
         on_spark=True,
+        least_nodes=least_nodes,
         nodes=nodes,
         ranks_per_node=per_task if settings.framework == "torch" else 1,
         gpus_per_node=shares if on_gpu else (),
@@ -133,6 +157,15 @@ def _count_gpus(cluster: Cluster, task_amount: float) -> int:
         count = (cluster.executors or 1) * cluster.gpus_per_executor
         return min(count, cluster.slots or count)
     return max(1, int((cluster.slots or DEFAULT_CPU_RANKS) * task_amount))
+
+
+def size_notices(plan: Plan, settings: Settings, attempt: int = 0) -> list[str]:
+    """Return a notice with the size that was chosen from a range, unless a first attempt got all that it wanted."""
+    wanted, count = settings.num_processes, sum(plan.gpus_per_node) or plan.world_size
+    if not isinstance(wanted, RankRange) or (count == wanted.most and not attempt):
+        return []
+    who = f"Restart {attempt}" if attempt else "This job"
+    return [f"{who} has {count} rank{'s' * (count != 1)}, which is what there is room for within -n {wanted}."]
 
 
 def sharing_notices(plan: Plan) -> list[str]:

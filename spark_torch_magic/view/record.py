@@ -63,9 +63,9 @@ class Record:
         self._state, self._afterword = state, afterword
         self._as_left = _as_left.get(id(state), _AsLeft())
         self._chosen = markup.with_failed_rank(state, self._as_left.chosen or markup.default_ranks(state))
-        others = [number for number in range(len(state.ranks)) if number not in self._chosen]
+        others = [number for number in range(len(state.all_ranks)) if number not in self._chosen]
         self._feeds = {
-            number: _up_to_date(feeds.of(state.ranks[number]), len(numbers), final=state.done)
+            number: _up_to_date(feeds.of(state.all_ranks[number]), len(numbers), final=state.done)
             for numbers in (self._chosen, others)
             for number in numbers
         }
@@ -149,7 +149,7 @@ class Record:
         lines = [f"[job] {line}" for line in state.sent_lines]
         lines += [f"[job] {notice[: markup.MAX_NOTE_CHARACTERS]}" for notice in state.notices[-markup.MAX_NOTICES :]]
         for number, feed in sorted(self._feeds.items()):
-            tail = _tail(feed, feed.unsettled(), TAIL_BYTES // max(8, len(state.ranks)))
+            tail = _tail(feed, feed.unsettled(), TAIL_BYTES // max(8, len(state.all_ranks)))
             figures = [Line(line.text[:80]) for shown in feed.rank.displays.current[-3:] for line in text_of(shown)[:1]]
             lines += [f"[rank {number}] {line.plain()}" for line in tail.lines[-PLAIN_TAIL_LINES:] + figures]
             is_whole = is_whole and tail.is_whole and len(tail.lines) <= PLAIN_TAIL_LINES

@@ -125,7 +125,7 @@ class TextView:
         self._collect(final=True)
         for key, shown in self._postponed.items():
             self._frontend.update(shown.data, self._display_id(*key))
-        if any(self._feeds.of(rank).has_skipped for rank in self._state.ranks):
+        if any(self._feeds.of(rank).has_skipped for rank in self._state.all_ranks):
             self._queued.append(f"[job] {record.logs_hint(self._state)}")
         if self._frontend.in_kernel and (bundle := chart.bundle(self._state)):
             self._flush([])
@@ -154,12 +154,12 @@ class TextView:
         sent = self._state.sent_lines[self._sent_lines_printed :]
         self._sent_lines_printed += len(sent)
         self._queued += [f"[job] {line}" for line in (*sent, *notices)]
-        for rank in self._state.ranks:
+        for rank in self._state.all_ranks:
             self._collect_rank(self._feeds.of(rank), final)
 
     def _collect_rank(self, feed: Feed, final: bool) -> None:
         number = feed.rank.rank
-        share = min(1.0, FULL_SHARES / len(self._state.ranks))
+        share = min(1.0, FULL_SHARES / len(self._state.all_ranks))
         if number not in self._budgets:
             self._budgets[number] = _TokenBucket(BURST_BYTES * share, BYTES_PER_SECOND * share)
             self._previews[number] = _PreviewTimer()
@@ -215,7 +215,7 @@ class TextView:
     def _unsettled(self) -> list[str]:
         lines = [
             f"[rank {rank.rank}] {line.plain().expandtabs()}"
-            for rank in self._state.ranks
+            for rank in self._state.all_ranks
             for line in self._feeds.of(rank).unsettled()
             if line.plain()
         ]

@@ -254,3 +254,18 @@ def test_the_record_is_bounded(ranks):
     assert len(saved["text/html"].replace(figure["image/png"], "")) < 700_000
     assert saved["text/html"].count("&lt;2999&gt;") == ranks
     assert len(saved["text/plain"]) < 200_000
+
+
+def test_the_panel_follows_a_job_that_grows_and_keeps_the_cards_of_one_that_shrinks(show):
+    screen = show(job := FakeJob())
+    job.state.resize(12, 12, 1 << 20)
+    job.say(11, "from the last\n")
+    screen.tick()
+    assert "12 ranks" in screen.html()
+    assert screen.view._panel._chooser.chips.options == tuple(map(str, range(12)))
+    job.state.resize(1, 1, 1 << 20)
+    for _ in range(10):  # New cards come as the budget of messages allows.
+        screen.tick()
+    for html in (screen.html(), Record(job.state, Feeds()).bundle()["text/html"]):
+        assert "1 rank<" in html
+        assert "from the last" in html

@@ -96,7 +96,7 @@ class JobRecord:
 
     id: int
     title: str  # "Cell In[5]", "train.py", "train(lr=0.1)" or the user's name for it.
-    ranks: list[RankState]
+    ranks: list[RankState]  # Those of the current attempt. See `all_ranks`.
     place: str = "local"
     nodes: int = 1
     status: Status = Status.STARTING
@@ -127,6 +127,10 @@ class JobRecord:
     started_at: float = field(default_factory=time.monotonic)
     ended_at: float | None = None
 
+    def __post_init__(self) -> None:
+        # `ranks`, and then those that only a larger attempt had. It never shrinks, so any thread may index it.
+        self.all_ranks = self.ranks
+
     @property
     def done(self) -> bool:
         return self.status not in (Status.STARTING, Status.RUNNING)
@@ -152,7 +156,7 @@ class JobRecord:
         """Return a value that compares unequal whenever there is news to show."""
         ranks = [
             (rank.log.size, rank.phase, rank.paused_at, rank.bars, rank.cleared_at, rank.displays.history.count)
-            for rank in self.ranks
+            for rank in self.all_ranks
         ]
         return self.status, self.phase, self.stall, self.interrupted, len(self.notices), self.metrics.point_count, ranks
 
@@ -164,6 +168,19 @@ class JobRecord:
     def notify(self, text: str) -> None:
         if text not in self.notices:
             self.notices.append(text)
+
+    def resize(self, count: int, nodes: int, log_limit: int) -> None:
+        """Give the attempt that is starting this many ranks. Those beyond keep their logs."""
+        new = [RankState(rank, RankLog(log_limit)) for rank in range(len(self.all_ranks), count)]
+        self.all_ranks = self.all_ranks + new
+        self.ranks, self.nodes = self.all_ranks[:count], nodes
+        for rank in self.ranks:
+            rank.phase = "starting"
+        for rank in self.all_ranks[count:]:
+            if rank.phase != "stopped":
+                rank.log.append(b"This rank has no part in this attempt.\n")  # Alike, so that cards merge.
+            rank.phase, rank.rows, rank.memory_bytes, rank.gpu_memory_bytes = "stopped", {}, None, None
+        self.metrics.leave_out_of_latest(count)
 
     def note_transfer(self, sent: int, reused: int) -> None:
         self.transfer = f"Variables and files: {format_size(sent)} sent, {format_size(reused)} reused"
@@ -177,7 +194,7 @@ class JobRecord:
         status = Status.SUCCEEDED if error is None else Status.FAILED
         if isinstance(error, JobCancelled | JobTimeout):
             status, self.failed_rank = Status.CANCELLED, None
-        for rank in self.ranks:
+        for rank in self.all_ranks:
             if rank.phase in ("starting", "running") or (rank.phase == "failed" and status is Status.CANCELLED):
                 rank.phase = "stopped"
             rank.end_bars()

@@ -139,6 +139,13 @@ class Metrics:
         """Where the next point will be."""
         return Cursor(self.point_count, self.number_count)
 
+    def leave_out_of_latest(self, first_rank: int) -> None:
+        """Stop counting the last values of ranks that are gone, from this one up, as the job's newest."""
+        with self._lock:
+            for summary in self._summaries.values():
+                staying = {rank: point for rank, point in summary.latest.items() if rank < first_rank}
+                summary.latest = staying or summary.latest
+
     @property
     def name_count(self) -> int:
         return len(self._summaries)

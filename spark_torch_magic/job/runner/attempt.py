@@ -229,6 +229,12 @@ class Attempt:
             case m.Usage(rank, cpu, memory, gpu_memory) if memory:  # None is left of a rank that has just ended.
                 ranks[rank].cpu_percent, ranks[rank].memory_bytes = cpu, memory
                 ranks[rank].gpu_memory_bytes = gpu_memory
+            case m.Sized(count, nodes):
+                record.resize(count, nodes, self._settings.max_log_bytes)
+                self.halting.resize(count)
+                self._checker = Checker(record)
+                for profile in self.profiles.copy().values():
+                    profile.rank_count = count
             case m.Placed(rank, host, device, master):
                 ranks[rank].host, ranks[rank].device, self._master = host, device, master
                 self._waiting_since = time.monotonic()

@@ -49,6 +49,9 @@ class Halting:
     def running(self) -> frozenset[int]:
         return self._ranks - self.ended
 
+    def resize(self, ranks: int) -> None:
+        self._ranks = frozenset(range(ranks))
+
     def begin(self, why: Why) -> None:
         """Start stopping the ranks. A cancel or a failure takes the place of a Stop & keep that is under way."""
         if self.why is None:

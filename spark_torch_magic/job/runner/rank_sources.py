@@ -32,7 +32,8 @@ class FreshRanks:
         self._placement = placement
 
     def open(self, job: JobContext, number: int) -> Attempt:
-        return Attempt(self._placement.open(number), job)
+        job.record.nodes = self._placement.plan.smallest.nodes  # What it waits for, until it has been sized.
+        return Attempt(self._placement.open(number, lambda: scheduler.slots_taken(job.lease)), job)
 
     def close(self, attempt: Attempt, *, was_stopped: bool) -> None:
         attempt.gang.dispose()
@@ -64,7 +65,7 @@ class BorrowedRanks:
                 f"This cell was queued behind one that was to give the ranks `{'`, `'.join(missing)}`, and did not. "
                 "Run it again."
             )
-        gang = ranks.open(number)
+        gang = ranks.open(number, lambda: scheduler.slots_taken(job.lease))
         ranks.hand_over(self._record)
         self._has_borrowed = True
         scheduler.update(job.lease, holds_slots=ranks.has_run)

@@ -27,7 +27,7 @@ class Restarts:
         after = " the same failure." if cause == self._last_cause else f": {cause}"
         record.notify(f"Restart {self._count} of {self._most}, after{after}")
         self._last_cause = cause
-        for rank in record.ranks:
+        for rank in record.all_ranks:
             rank.end_bars()
             text = "\n" * (rank.log.size > rank.attempt_start)  # Its last line may be unfinished.
             if rank.rank == (record.failed_rank or 0):

@@ -337,7 +337,7 @@ class Runner:
 
 
 def _new_record(submission: Submission, placement: Placement, settings: Settings) -> JobRecord:
-    task, plan, payload = submission.task, placement.plan, submission.payload
+    task, plan, payload = submission.task, placement.plan.smallest, submission.payload
     ranks = [RankState(rank, RankLog(settings.max_log_bytes)) for rank in range(plan.world_size)]
     title = " ".join((settings.name or "").split()) or submission.label or task.title
     record = JobRecord(next(_ids), title, ranks, placement.name, plan.nodes, script=task.script)

@@ -121,7 +121,7 @@ def _fit_disk(place: home.Home, droppable: list[_Entry], most_bytes: int) -> Non
 def _drop_folder(entry: _Entry) -> None:
     """Have a job's folder deleted. A record whose logs are all in memory stays, and any other goes with it."""
     folder, entry.folder, record = entry.folder, None, entry.weak_record()
-    if folder and record and any(rank.log.disk_bytes for rank in record.ranks):
+    if folder and record and any(rank.log.disk_bytes for rank in record.all_ranks):
         entry.record = None
         weakref.finalize(record, _to_delete.append, folder)  # The user may be holding the job.
     elif folder:
@@ -148,7 +148,7 @@ def free_disk_of(path: str | Path) -> bool:
         folders = [folder for folder, size in place.inherited if size > _LARGE_FOLDER_BYTES]
         place.inherited = [each for each in place.inherited if each[0] not in folders]
         for entry in _entries.values():
-            running_logs = sum(rank.log.disk_bytes for rank in entry.record.ranks) if entry.record else 0
+            running_logs = sum(rank.log.disk_bytes for rank in entry.record.all_ranks) if entry.record else 0
             if entry.folder and (entry.disk_bytes or running_logs) > _LARGE_FOLDER_BYTES:
                 folders.append(entry.folder)
                 entry.folder = None
@@ -165,8 +165,8 @@ def _summarise(record: JobRecord) -> Summary:
 
 
 def _memory_bytes(record: JobRecord) -> int:
-    shown = sum(len(text) for rank in record.ranks for each in rank.displays.current for text in each.data.values())
-    logs = sum(_OPEN_LOG_BYTES if rank.log.size > TAIL_BYTES else rank.log.size for rank in record.ranks)
+    shown = sum(len(text) for rank in record.all_ranks for each in rank.displays.current for text in each.data.values())
+    logs = sum(_OPEN_LOG_BYTES if rank.log.size > TAIL_BYTES else rank.log.size for rank in record.all_ranks)
     return shown + logs + record.metrics.memory_bytes + (record.profile.memory_bytes if record.profile else 0)
 
 

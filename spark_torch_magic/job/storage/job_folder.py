@@ -38,7 +38,7 @@ class JobFolder(RecordFiles):
     def expected_bytes(self) -> int:
         """About how large the folder is once it is up to date."""
         record = self._record
-        text = sum(rank.log.kept_bytes for rank in record.ranks) + len(record.script) + len(record.failure_in_full)
+        text = sum(rank.log.kept_bytes for rank in record.all_ranks) + len(record.script) + len(record.failure_in_full)
         return _STATUS_BYTES + text + _BYTES_PER_NUMBER * record.metrics.number_count
 
     def _write(self) -> None:
@@ -50,7 +50,7 @@ class JobFolder(RecordFiles):
             (self.path / _SCRIPT_FILE).write_text(self._record.script, "utf-8", "replace")
             self._is_created = True
         super()._write()
-        for rank in self._record.ranks if is_last else ():
+        for rank in self._record.all_ranks if is_last else ():
             if self._copied[rank.rank] == rank.log.size:
                 rank.log.move_to(self.path / log_name(rank.rank))
 
@@ -71,7 +71,7 @@ class JobFolder(RecordFiles):
             **status,
             **{name: getattr(record, name) for name in _PLAIN_FIELDS},
             "error_class": type(record.error).__name__ if record.error else "JobCancelled" if is_cancelled else None,
-            "devices": [[rank.host, rank.device] for rank in record.ranks],
+            "devices": [[rank.host, rank.device] for rank in record.all_ranks],
         }
 
     def _format_metrics(self, start: Cursor, most: int) -> tuple[list[object], Cursor]:
@@ -91,7 +91,7 @@ def read(path: Path) -> JobRecord:
         raise errors.DistributeError(f"{path} was written by a newer spark_torch_magic. Upgrade this one to open it.")
     ranks = [
         RankState(rank, RankLog.from_file(path / log_name(rank)), host, device, phase=phase)
-        for rank, (phase, (host, device)) in enumerate(zip(status["ranks"], status["devices"], strict=True))
+        for rank, (phase, (host, device)) in enumerate(zip(status["ranks"], status["devices"], strict=False))
     ]
     record = JobRecord(
         title=status["name"], ranks=ranks, place=status["place"], **{name: status[name] for name in _PLAIN_FIELDS}
@@ -102,6 +102,8 @@ def read(path: Path) -> JobRecord:
         for line in batches:
             if line.endswith("\n"):  # Otherwise it is still being written.
                 record.metrics.load(json.loads(line))
+    record.ranks = ranks[: status.get("world_size")]
+    record.metrics.leave_out_of_latest(len(record.ranks))
     if status["status"] not in (Status.STARTING, Status.RUNNING):
         record.close(status["error_class"] and getattr(errors, status["error_class"])(status["error"]))
     elif has_died:

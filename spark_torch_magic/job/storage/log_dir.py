@@ -41,7 +41,7 @@ class LogDir(RecordFiles):
             self._has_error = True
 
     def _describe(self) -> dict[str, object]:
-        bars = [rank.bars for rank in self._record.ranks]
+        bars = [rank.bars for rank in self._record.all_ranks]
         return {"format": FORMAT, "run": self._run, **super()._describe(), "bars": bars}
 
     def _format_metrics(self, start: Cursor, most: int) -> tuple[list[object], Cursor]:

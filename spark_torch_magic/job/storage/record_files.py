@@ -33,7 +33,7 @@ class RecordFiles(ABC):
         self.path = path
         self._record = record
         self._started_at = _now()
-        self._copied = [0] * len(record.ranks)  # How far each rank's log has been copied.
+        self._copied = dict[int, int]()  # How far each rank's log has been copied.
         self._cursor = Cursor()
         self._status: dict[str, object] = {}
         self._status_due = 0.0
@@ -66,7 +66,10 @@ class RecordFiles(ABC):
 
     def _write(self) -> None:
         status = self._describe()  # Taken first, so that a status that says "succeeded" has all the output beside it.
-        for rank in self._record.ranks:
+        for rank in self._record.all_ranks:
+            if rank.rank not in self._copied:  # A later attempt may have more ranks.
+                (self.path / log_name(rank.rank)).touch()
+                self._copied[rank.rank] = 0
             self._write_log(rank)
         for _ in range(self._cursor.point, self._record.metrics.point_count, _POINTS_AT_ONCE):
             lines, after = self._format_metrics(self._cursor, _POINTS_AT_ONCE)
@@ -97,8 +100,7 @@ class RecordFiles(ABC):
             raise
 
     def _create_files(self) -> None:
-        for name in (self.metrics_file, *(log_name(rank.rank) for rank in self._record.ranks)):
-            (self.path / name).touch()
+        (self.path / self.metrics_file).touch()
 
     def _describe(self) -> dict[str, object]:
         """Return the contents of `status.json`, without the times that change on each write."""
@@ -106,7 +108,8 @@ class RecordFiles(ABC):
         status: dict[str, object] = {
             "name": record.title,
             "status": str(record.status),
-            "ranks": [rank.phase for rank in record.ranks],
+            "ranks": [rank.phase for rank in record.all_ranks],
+            "world_size": len(record.ranks),
             "place": record.place,
             "host": socket.gethostname(),
             "notices": list(record.notices),
@@ -114,7 +117,7 @@ class RecordFiles(ABC):
             "started_at": self._started_at,
         }
         if self._exit_reason and status["status"] in (Status.STARTING, Status.RUNNING):
-            phases = ["stopped" if rank.phase in ("starting", "running") else rank.phase for rank in record.ranks]
+            phases = ["stopped" if rank.phase in ("starting", "running") else rank.phase for rank in record.all_ranks]
             status |= {"status": str(Status.CANCELLED), "ranks": phases, "error": self._exit_reason}
         return status
 

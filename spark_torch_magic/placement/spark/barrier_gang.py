@@ -27,9 +27,11 @@ from ...settings import Settings
 from .. import dataframes
 from ..cache.outgoing import OutgoingFile
 from ..gang import Gang
+from ..planning import size_notices
 from . import bootstrap, inputs, routes
 from .extra_demand import ExtraDemand
 from .session import Session, is_local_master
+from .sizing import Sizing
 from .stage import QueuedCommand, Stage
 from .tagged_job import TaggedJob
 
@@ -44,10 +46,16 @@ _WAITING = (
     "Spark has not started the tasks yet. A barrier stage needs all its slots at once: other jobs may hold "
     "them, executors may be starting, or the cluster may have fewer slots or GPUs than this job needs."
 )
-NEEDS_A_LINK = (
+_NEEDS_A_LINK = (
     "Under dynamic allocation the tasks meet through the notebook, which needs a live link, and this job has none. "
     "Run %torch_doctor, or start Spark with spark.dynamicAllocation.enabled=false."
 )
+_RANGE_NEEDS_A_LINK = (
+    "This session cannot count its slots, so -n MIN:MAX counts the tasks that reach the notebook. That needs a live "
+    "link, and this job has none. Run %torch_doctor, or give -n one number."
+)
+_TOO_FEW = "Spark has room for {} of the {} tasks that -n {} needs at least. Add executors, or lower the first number."
+_MOST_REPLACEMENTS = 2  # Of stages that met a dead executor. More would hide workers that always crash.
 _SOME_HAVE_SLOTS = (
     "{} of {} tasks have a slot. The rest wait for executors: other jobs may hold them, or the cluster or "
     "spark.dynamicAllocation.maxExecutors may allow too few."
@@ -62,11 +70,16 @@ _found_routes: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 _session_tokens: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
+def why_a_link_is_needed(session: Session) -> str:
+    return _NEEDS_A_LINK if session.is_elastic() else _RANGE_NEEDS_A_LINK
+
+
 class SparkPlacementLike(Protocol):
     """What a `SparkGang` needs of the `SparkPlacement` that opens it."""
 
     settings: Settings
-    plan: Plan
+    plan: Plan  # For a range of ranks, the gang sets it.
+    largest: Plan
     session: Session | None
     master: str
     driver_host: str
@@ -88,11 +101,14 @@ class SparkGang(Gang):
     The link is the connection between a Spark task and the kernel. A route is one way to make it: direct, or relayed.
     """
 
-    def __init__(self, placement: SparkPlacementLike, attempt: int) -> None:
+    def __init__(self, placement: SparkPlacementLike, attempt: int, taken: Callable[[], int]) -> None:
         super().__init__()
         self._placement = placement
         self._settings = placement.settings
         self._attempt = attempt
+        self._taken = taken
+        self._sizing: Sizing | None = None
+        self._replacements = 0
         self._lock = threading.Lock()
         self._stage: Stage | None = None
         self._stop_request = StopRequest()
@@ -150,17 +166,42 @@ class SparkGang(Gang):
             self.emit(m.Progress(m.Phase.STARTING_SPARK))
         session = self._placement.connect()
         self.emit(m.Progress(spark_ui=session.ui_url()))
-        # Spark itself would look for slots again only every 15 s.
-        while self._placement.awaits_slots(session, has_fitted=self._attempt > 0):
-            self.emit(m.Progress(m.Phase.WAITING_FOR_SLOTS))
-            if self._stop_request.wait(0.2):
-                break
+        if (largest := self._placement.largest).least_nodes:
+            self._sizing = Sizing(largest, session, self._placement.profile, self._settings, self._taken)
+        self._await_room(session, has_fitted=self._attempt > 0)
         first = self._queue_task(first, payload, self._placement.files)
         names = self._routes_to_offer(session)
         # A stage whose tasks could not reach us ran nothing, so it is safe to submit another.
         while not self._run_stage(session, names, first):
-            has_tried_all = "spark" in names or self._settings.link != "auto"
-            names = [] if has_tried_all else ["spark"]
+            if not (self._stage and self._stage.is_withdrawn):
+                has_tried_all = "spark" in names or self._settings.link != "auto"
+                names = [] if has_tried_all else ["spark"]
+            elif largest.is_barrier:
+                self._await_room(session, has_fitted=True)
+            self._stage = None
+
+    def _await_room(self, session: Session, *, has_fitted: bool) -> None:
+        """Wait until the cluster can hold the gang, and size it. Spark would look for slots again only every 15 s."""
+        sizing, least = self._sizing, self._placement.plan.smallest.nodes
+        while True:
+            is_short, stall = self._placement.awaits_slots(session, has_fitted=has_fitted), None
+            if sizing and (free := sizing.free_slots()) is not None:
+                stall = _TOO_FEW.format(free, least, self._settings.num_processes) if free < least else None
+                is_short = free < least or (not has_fitted and sizing.may_grow())
+            if not is_short:
+                break
+            self.emit(m.Progress(m.Phase.WAITING_FOR_SLOTS, stall=stall))
+            if self._stop_request.wait(0.2):
+                break
+        if sizing:
+            self._placement.plan = sizing.first_plan()
+
+    def _announce_size(self) -> None:
+        if self._sizing:
+            plan = self._placement.plan
+            self.emit(m.Sized(plan.world_size, plan.nodes))
+            for text in size_notices(plan, self._settings, self._attempt):
+                self.emit(m.Notice(text))
 
     def _routes_to_offer(self, session: Session) -> list[str]:
         link = self._settings.link
@@ -174,16 +215,18 @@ class SparkGang(Gang):
         return [] if link == "none" else [link]
 
     def _run_stage(self, session: Session, names: Sequence[str], first: m.Run) -> bool:
-        """Submit a stage and follow it. Returns False if its tasks gave up before launching, as they had no link."""
+        """Submit a stage and follow it. Returns False if nothing ran: its tasks had no link, or it was withdrawn."""
         from .certificate import make_keys  # Local jobs need not wait for this import.
 
         keys, plan = make_keys(), self._placement.plan
-        stage = Stage(plan, self.folder, self._queued, self._settings.grace, self._stop_request, self.emit)
+        # A barrier stage's size is known beforehand, and its tasks may have no link by which to come.
+        on_filled = (lambda: None) if plan.is_barrier else self._announce_size
+        stage = Stage(plan, self.folder, self._queued, self._settings.grace, self._stop_request, self.emit, on_filled)
         with contextlib.ExitStack() as stack:
             opened = self._open_routes(session, names, keys, stage, stack)
             if not opened and not plan.is_barrier:
                 if "spark" in names or not names:
-                    raise LaunchError(NEEDS_A_LINK)
+                    raise LaunchError(why_a_link_is_needed(session))
                 return False
             if not opened and not first.then_close:
                 raise LaunchError(
@@ -197,6 +240,8 @@ class SparkGang(Gang):
                 if self._stop_request.is_set():
                     return True
                 self._stage = stage
+            if plan.is_barrier:
+                self._announce_size()
             if not opened:
                 self.emit(m.Notice(_NO_LINK + _FIND_A_LINK * (self._settings.link == "auto")))
                 self.emit(m.Progress(route=routes.ROUTE_NAMES["none"]))
@@ -212,8 +257,16 @@ class SparkGang(Gang):
                 report()
                 if demand:
                     demand.update(0 if self._stop_request.is_set() else len(stage.routes))
+                # With no link, a stage that is running cannot be told from one that waits.
+                sizing = self._sizing if opened and len(stage.routes) < plan.nodes else None
+                if sizing and (smaller := sizing.smaller_plan(plan, len(stage.routes))) and stage.withdraw():
+                    self._placement.plan = smaller
 
-            stage.follow(job, on_tick)
+            may_replace = bool(self._sizing and opened) and self._replacements < _MOST_REPLACEMENTS
+            stage.follow(job, on_tick, may_replace=may_replace)
+        if stage.is_withdrawn:
+            self._replacements += self._placement.plan is plan
+            return self._stop_request.is_set()
         taken = set(stage.routes.values())
         if self._settings.link == "auto" and taken:
             _found_routes[session.spark] = next(name for name in ("none", "spark", "direct") if name in taken)
@@ -304,7 +357,11 @@ class SparkGang(Gang):
             plan, has_data = self._placement.plan, bool(self._placement.data_specs)
             if not plan.is_barrier:
                 reason = _SOME_HAVE_SLOTS.format(len(stage.routes), plan.nodes)
-                if flags := self._settings.resource_flags:
+                if len(stage.routes) < plan.least_nodes:
+                    reason = _TOO_FEW.format(len(stage.routes), plan.least_nodes, self._settings.num_processes)
+                elif self._sizing:
+                    reason = f"{len(stage.routes)} of {plan.nodes} tasks have a slot. If no more get one, that will do."
+                if (flags := self._settings.resource_flags) and job.session.is_elastic():
                     reason += _OWN_EXECUTORS.format(flags)
                 is_in_query = has_data and not stage.routes and job.has_running_tasks()
                 waiting = m.Progress(m.Phase.WAITING_FOR_SLOTS, stall=reason)

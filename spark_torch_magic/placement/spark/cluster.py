@@ -6,7 +6,7 @@ import dataclasses
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...errors import LaunchError
@@ -19,7 +19,7 @@ from ..gang import Gang
 from ..planning import Cluster, ignored_option_notices, plan_spark, sharing_notices, unused_gpu_notices
 from . import inputs, resources
 from . import session as sessions
-from .barrier_gang import NEEDS_A_LINK, SparkGang
+from .barrier_gang import SparkGang, why_a_link_is_needed
 
 _SSL_OVERRIDES = {
     "torch": "pytorch.spark.distributor.ignoreSsl",
@@ -54,8 +54,9 @@ class SparkPlacement:
             sessions.check_can_start()
             resources.refuse_on_local_master(settings, "local")
             self.gpu_choices = tuple(local.visible_gpus(settings))
-            self.plan = plan_spark(settings, Cluster(True, driver_gpus=self.gpu_choices), gpu_resource)
-            self.plan = dataclasses.replace(self.plan, shares_files=True)
+            cluster = Cluster(True, driver_gpus=self.gpu_choices, slots=devices.usable_cores())
+            self.plan = dataclasses.replace(plan_spark(settings, cluster, gpu_resource), shares_files=True)
+            self.largest = self.plan
             self._threads = max(self.plan.nodes, devices.usable_cores())
             self.master, self.driver_host = f"local[{self._threads}]", "127.0.0.1"
             self.notices.append(
@@ -71,14 +72,20 @@ class SparkPlacement:
         shares_files = cluster.on_one_machine and not session.is_remote
         self.gpu_choices = (shares_files and cluster.driver_gpus) or ()
         limit = session.conf(address_space.SETTING)
-        self.plan = dataclasses.replace(
-            plan_spark(settings, cluster, gpu_resource),
+        plan = plan_spark(settings, cluster, gpu_resource)
+        slots = session.slots(self.profile) if plan.least_nodes else None
+        is_uncounted = slots is None and plan.smallest.nodes < plan.nodes  # Only ordinary tasks can then find the room.
+        self.largest = dataclasses.replace(
+            plan,
             shares_files=shares_files,
-            is_barrier=not session.is_elastic(),
+            is_barrier=not (session.is_elastic() or is_uncounted),
             memory_limit=limit if re.search("[1-9]", limit) else "",  # 0 means none.
         )
+        if cluster.on_one_machine:  # It never grows, and the scheduler chooses GPUs only once.
+            self.largest = self.largest.within(slots)
+        self.plan = self.largest.within(slots)
         if settings.link == "none" and not self.plan.is_barrier:
-            raise LaunchError(NEEDS_A_LINK)
+            raise LaunchError(why_a_link_is_needed(session))
         self.notices += sharing_notices(self.plan) + unused_gpu_notices(self.plan, settings, cluster)
         self.notices += ignored_option_notices(self.plan, settings)
         self.awaits_slots(session)
@@ -88,7 +95,7 @@ class SparkPlacement:
         return sessions.cluster_of(self.session)
 
     def use_gpus(self, gpus: Sequence[str]) -> None:
-        self.plan = dataclasses.replace(self.plan, gpus=tuple(gpus))
+        self.plan = self.largest = dataclasses.replace(self.plan, gpus=tuple(gpus))
 
     def slots(self) -> int | None:
         return self.session.slots() if self.session else None
@@ -107,7 +114,7 @@ class SparkPlacement:
 
         A job that `has_fitted` before is restarting, and waits for a lost executor to be replaced.
         """
-        needed, deadline = self.plan.nodes, time.monotonic() + _EXECUTOR_PATIENCE
+        needed, deadline = self.plan.smallest.nodes, time.monotonic() + _EXECUTOR_PATIENCE
         while (slots := session.slots(self.profile)) is not None and slots < needed:
             if has_fitted or session.awaits_executors():
                 return True
@@ -127,8 +134,8 @@ class SparkPlacement:
             self.session = sessions.get_or_start(self._threads)
         return self.session
 
-    def open(self, attempt: int) -> Gang:
-        return SparkGang(self, attempt)
+    def open(self, attempt: int, taken: Callable[[], int] = int) -> Gang:
+        return SparkGang(self, attempt, taken)
 
 
 def describe_cluster(session: sessions.Session, settings: Settings, gpu_resource: str, profile: Any = None) -> Cluster:

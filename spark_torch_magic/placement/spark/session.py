@@ -91,6 +91,10 @@ class Session:
         """Whether the session started so recently that its executors may still be registering."""
         return False
 
+    def may_be_registering(self) -> bool:
+        """Whether the session has just started, and is not known to have all its executors."""
+        return False
+
     def ui_url(self) -> str:
         return ""
 
@@ -163,6 +167,11 @@ class Classic(Session):
 
     def is_just_started(self) -> bool:
         return bool(time.time() - self.spark.sparkContext.startTime / 1000 < _JUST_STARTED_SECONDS)
+
+    def may_be_registering(self) -> bool:
+        if is_local_master(self.conf("spark.master")) or not self.is_just_started():
+            return False
+        return self.awaits_executors() or not self._requested_executors()
 
     def ui_url(self) -> str:
         url = self.spark.sparkContext.uiWebUrl

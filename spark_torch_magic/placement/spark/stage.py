@@ -29,6 +29,7 @@ _LOST_SILENCE = 6.0
 _STOP_MARGIN = 1.5
 _CANCEL_TIMEOUT = 10.0
 _EXIT_TIMEOUT = 30.0
+_WITHDRAW_TIMEOUT = 2.0
 # When a task vanishes, Spark usually says why a moment later.
 _EXPLANATION_WAIT = 0.8
 _LINK_LOST = (
@@ -58,11 +59,14 @@ class Stage:
         grace: float,
         stop_request: StopRequest,
         emit: Callable[[m.Event], None],
+        on_filled: Callable[[], None] = lambda: None,
     ):
         self.channels = [Channel(folder, functools.partial(self._on_message, node)) for node in range(plan.nodes)]
         self._is_barrier = plan.is_barrier
         self.routes: dict[int, str] = {}
+        self.is_withdrawn = False
         self._emit = emit
+        self._on_filled = on_filled  # Called when the last task has come, before any can launch.
         self._transfers: dict[int, list[m.Transferred]] = {}  # By task, until every node has reported.
         self._grace = grace
         self._lock = threading.Lock()
@@ -87,6 +91,12 @@ class Stage:
             if not self.has_slots:
                 self._emit(progress)
 
+    def withdraw(self) -> bool:
+        """Give up the stage so that another can be submitted. Returns False if its ranks may have launched."""
+        with self._lock:
+            self.is_withdrawn = self.is_withdrawn or len(self.routes) < len(self.channels)
+            return self.is_withdrawn
+
     def send(self, command: m.Command, node: int | None = None) -> None:
         for channel in self.channels if node is None else [self.channels[node]]:
             channel.post(command, urgent=not isinstance(command, m.Reply | m.Control))
@@ -102,32 +112,48 @@ class Stage:
                         self.channels[node].post(command)
                         self._launched[node] = position
 
-    def follow(self, job: TaggedJob, on_tick: Callable[[], None]) -> None:
-        """Wait until Spark has ended the stage, and every message of its tasks has been passed on."""
+    def follow(self, job: TaggedJob, on_tick: Callable[[], None], *, may_replace: bool = False) -> None:
+        """Wait until Spark has ended the stage, and every message of its tasks has been passed on.
+
+        With `may_replace`, a stage that loses an executor before all its tasks have come is withdrawn instead.
+        """
         cancelled_at = None
         while not job.finished.wait(_TICK_WHILE_STOPPING if self._stop_request.is_set() else _TICK):
             on_tick()
+            if self.is_withdrawn:
+                return self._dismiss_tasks(job)
             self._watch_links()
             if self._must_cancel_in_spark():
                 job.cancel()
                 cancelled_at = cancelled_at or time.monotonic()
                 if time.monotonic() - cancelled_at > _CANCEL_TIMEOUT:
-                    self._emit(m.Notice(_CANCEL_UNCONFIRMED))
-                    return
+                    return self._emit(m.Notice(_CANCEL_UNCONFIRMED))
         if job.error is None:
             for row in job.value:
                 self.channels[row["node"]].receive_frame(row["number"], row["frame"])
             job.value = None
             if self._vanished:
                 self._emit(self._vanished[1])
-            return
+            return None
         if not job.is_cancelled and len(self._ended) < len(self.channels):
-            self._vanished = None
-            self._emit(stage_errors.explain(job.error))
+            self._vanished, lost = None, stage_errors.explain(job.error)
+            if may_replace and lost.kind == "killed" and self.withdraw():
+                return self._dismiss_tasks(job)
+            self._emit(lost)
         # Spark kills its Python workers only seconds later. Stopping over the link is quicker, and brings the logs.
         self._stop_request.request(self._grace)
         self.send(m.Stop(self._grace))
         while self._live_nodes() and not self._is_stop_overdue():
+            time.sleep(_TICK_WHILE_STOPPING)
+        return None
+
+    def _dismiss_tasks(self, job: TaggedJob) -> None:
+        """Free a withdrawn stage's slots. The cancel comes first, or its waiting tasks would take them."""
+        job.cancel()
+        job.finished.wait(_WITHDRAW_TIMEOUT)  # Spark cannot cancel a barrier stage between two checks of its slots.
+        self.send(m.Stop(0))
+        deadline = time.monotonic() + _WITHDRAW_TIMEOUT
+        while self._live_nodes() and time.monotonic() < deadline:
             time.sleep(_TICK_WHILE_STOPPING)
 
     def _send_files(self, channel: Channel, request: WantFiles) -> None:
@@ -201,7 +227,11 @@ class Stage:
         match message:
             case Hello(route=route):
                 with self._lock:
+                    if self.is_withdrawn:
+                        return
                     self.routes[node] = route
+                    if len(self.routes) == len(self.channels):
+                        self._on_filled()
                     self._emit(m.Progress(m.Phase.STARTING if self.has_slots else None, route=ROUTE_NAMES[route]))
                 self._hellos[node] = message
                 self._first_hello_at = self._first_hello_at or time.monotonic()
@@ -216,6 +246,8 @@ class Stage:
             case m.Ended():
                 self._ended_at = time.monotonic()
                 self._ended.add(node)
+            case _ if self.is_withdrawn:
+                pass
             case m.Returned(rank, file) if reason := channel.failures.get(file):
                 problem = f"its values could not be stored: {reason}"
                 self._emit(m.Returned(rank, "", {"": problem}, task=message.task))

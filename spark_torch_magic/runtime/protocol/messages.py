@@ -204,6 +204,14 @@ class Event:
 
 
 @dataclass(frozen=True)
+class Sized(Event):
+    """A gang with a range of sizes has chosen one. It comes before any event of a rank."""
+
+    ranks: int
+    nodes: int
+
+
+@dataclass(frozen=True)
 class Placed(Event):
     """A rank has its host and device, and is being started."""
 

@@ -40,7 +40,7 @@ def standalone(body: str) -> str:
 
 def default_ranks(state: JobRecord) -> list[int]:
     """List the ranks that get a card until the user chooses others."""
-    count = len(state.ranks)
+    count = len(state.all_ranks)
     return list(range(count if count <= ALL_CARDS_UP_TO else CARDS_AT_FIRST))
 
 
@@ -48,7 +48,7 @@ def with_failed_rank(state: JobRecord, chosen: list[int]) -> list[int]:
     """List the ranks that get a card: those chosen, and the one that failed."""
     culprit = state.failed_rank
     numbers = chosen if culprit is None or culprit in chosen else [*chosen, culprit]
-    return [number for number in numbers if 0 <= number < len(state.ranks)]
+    return [number for number in numbers if 0 <= number < len(state.all_ranks)]
 
 
 def title(state: JobRecord, hint: str = "", *, is_live: bool = False) -> str:
@@ -118,10 +118,10 @@ def stacks(by_rank: Mapping[int, str], elapsed: float) -> str:
 
 def grid(state: JobRecord, chosen: Collection[int]) -> str:
     """Render a chip with each rank's state, if the job has too many ranks for a card each."""
-    if len(state.ranks) <= ALL_CARDS_UP_TO:
+    if len(state.all_ranks) <= ALL_CARDS_UP_TO:
         return ""
     cells = []
-    for rank in state.ranks:
+    for rank in state.all_ranks:
         classes = ' class="stm-chosen"' if rank.rank in chosen else ""
         cells.append(
             f'<span{classes} title="{escape(chip_tip(rank))}" style="background-color:{chip_tint(rank.phase)}">'

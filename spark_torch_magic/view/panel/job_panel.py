@@ -66,7 +66,7 @@ class Panel:
         self._token = token
         self._groups: list[Group] = []
         self._merges = True
-        self._compares_all = markup.ALL_CARDS_UP_TO < len(state.ranks) <= MOST_RANKS_COMPARED
+        self._compares_all = False
         self._cards: dict[int, Card] = {}  # By the first rank of each.
         self._next_card = 0
         self._points_drawn = 0
@@ -78,9 +78,9 @@ class Panel:
         self._top, self._card_box = kit.make("Box", "stm-top"), kit.make("Box", "stm-cards")
         self._chips = kit.make("Box", "stm-choice")
         self._drawer = Drawer(kit)
-        self._chooser = (
-            RankChooser(kit, state, token) if len(state.ranks) > markup.ALL_CARDS_UP_TO and not hint else None
-        )
+        self._chooser: RankChooser | None = None
+        self._rank_count = 0
+        self._fit_to_ranks()
         if not hint:
             self._stacks_button = kit.button(self._ask_stacks, "Stacks", tooltip="Show where each rank is")
             self._profile_button = kit.button(self._ask_profile, "Profile", tooltip="Show where the time goes")
@@ -110,10 +110,21 @@ class Panel:
     @property
     def open_page(self) -> Page | None:
         pagers = [card.pager for card in self._cards.values() if card.pager and card.pager.page]
-        pages = ((rank.rank, pager.span) for pager in pagers for rank in self._state.ranks if rank.log is pager.log)
+        pages = ((rank.rank, pager.span) for pager in pagers for rank in self._state.all_ranks if rank.log is pager.log)
         return next(pages, None)
 
+    def _fit_to_ranks(self) -> None:
+        """Set up for the job's number of ranks, which can grow if it was given a range."""
+        if (count := len(self._state.all_ranks)) == self._rank_count:
+            return
+        self._rank_count, self._compares_all = count, markup.ALL_CARDS_UP_TO < count <= MOST_RANKS_COMPARED
+        if self._chooser:
+            self._chooser.renew_chips()
+        elif count > markup.ALL_CARDS_UP_TO and not self._hint:
+            self._chooser = RankChooser(self._kit, self._state, self._token)
+
     def draw(self) -> None:
+        self._fit_to_ranks()
         kit, state, chooser = self._kit, self._state, self._chooser
         kit.begin_tick()
         self._groups = self._group_ranks()
@@ -169,13 +180,13 @@ class Panel:
         """Group all of a large job's ranks while a few cards can show them, and from then on only the chosen ones."""
         state = self._state
         if self._compares_all and not self.has_chosen:
-            feeds = [self._feeds.of(rank) for rank in state.ranks]
+            feeds = [self._feeds.of(rank) for rank in state.all_ranks]
             is_flooded = sum(feed.backlog for feed in feeds) > markup.ALL_CARDS_UP_TO * READ_BYTES
             if not is_flooded and len(groups := self._read_and_group(feeds)) <= markup.CARDS_AT_FIRST:
                 return groups
             self._compares_all = False
         numbers = markup.with_failed_rank(state, self.chosen)
-        return self._read_and_group([self._feeds.of(state.ranks[number]) for number in numbers])
+        return self._read_and_group([self._feeds.of(state.all_ranks[number]) for number in numbers])
 
     def _read_and_group(self, feeds: list[Feed]) -> list[Group]:
         for feed in feeds:

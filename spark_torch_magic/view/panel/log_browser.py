@@ -32,7 +32,7 @@ class LogBrowser:
         self._kit = kit = WidgetKit(lambda: _poller.add(self._draw, now=True))
         self._lock = threading.Lock()
         self._is_closed = False
-        self._id, self._weak_state, self._rank_count = state.id, weakref.ref(state), len(state.ranks)
+        self._id, self._weak_state, self._rank_count = state.id, weakref.ref(state), len(state.all_ranks)
         self._rank = page[0] if page else state.failed_rank or 0
         self._sheets = kit.make("HTML", value=STYLE_SHEET + PANEL_SHEET)
         self._drawer = Drawer(kit)
@@ -42,7 +42,7 @@ class LogBrowser:
         self._tools, self._top = kit.make("Box", "stm-tools"), kit.make("Box", "stm-top")
         self.widget = kit.make("Box", *markup.ROOT_CLASSES, "stm-browser", "stm-tall")
         if page:
-            self._pager.show(state.ranks[self._rank].log, page[1])
+            self._pager.show(state.all_ranks[self._rank].log, page[1])
         self._draw()
         _open.append(self)
         if len(_open) > MOST_OPEN:
@@ -59,7 +59,7 @@ class LogBrowser:
         return state
 
     def _end_of_log(self) -> tuple[RankLog, int]:
-        log = self._state().ranks[self._rank].log
+        log = self._state().all_ranks[self._rank].log
         return log, log.size
 
     def _make_chooser(self) -> object:

@@ -29,11 +29,11 @@ class RankChooser:
     def draw(self, with_cards: list[int]) -> None:
         rules = []
         for phase, (_, mark) in STATES.items():
-            if chips := self._selector([rank.rank for rank in self._state.ranks if rank.phase == phase]):
+            if chips := self._selector([rank.rank for rank in self._state.all_ranks if rank.phase == phase]):
                 rules.append(f"{chips} {{background:{markup.chip_tint(phase)}}} {chips}::before {{content:'{mark} '}}")
         rules.append(f"{self._selector(with_cards)} {{box-shadow:inset 0 0 0 1.5px currentColor; font-weight:bold}}")
         self._kit.set(self.colours, value=sheet(" ".join(rules)))
-        self._kit.set(self.chips, tooltips=tuple(map(markup.chip_tip, self._state.ranks)))
+        self._kit.set(self.chips, tooltips=tuple(map(markup.chip_tip, self._state.all_ranks)))
 
     def _selector(self, numbers: list[int]) -> str:
         """Return a CSS selector for these ranks' chips, or "" if there are none."""
@@ -55,14 +55,14 @@ class RankChooser:
         )
 
     def _make_chips(self) -> Any:
-        labels = [str(rank.rank) for rank in self._state.ranks]
-        tips = tuple(map(markup.chip_tip, self._state.ranks))
+        labels = [str(rank.rank) for rank in self._state.all_ranks]
+        tips = tuple(map(markup.chip_tip, self._state.all_ranks))
         return self._kit.single_use(
             self._on_chip, "index", "ToggleButtons", "stm-chips", options=labels, value=None, tooltips=tips
         )
 
     def _on_entry(self, text: object) -> None:
-        last = len(self._state.ranks) - 1
+        last = len(self._state.all_ranks) - 1
         try:
             numbers = sorted(formatting.parse_ranges(str(text), markup.ALL_CARDS_UP_TO))
             if numbers[-1] > last:
@@ -76,9 +76,12 @@ class RankChooser:
 
     def _on_chip(self, number: int) -> None:
         """Show the clicked rank's card first, nearest to the chips."""
-        if number in range(len(self._state.ranks)):
+        if number in range(len(self._state.all_ranks)):
             self.has_chosen = True
             self._choose(list(dict.fromkeys([number, *self.chosen]))[: markup.ALL_CARDS_UP_TO])
+        self.renew_chips()
+
+    def renew_chips(self) -> None:
         self._kit.discard([self.chips])
         self.chips = self._make_chips()
 

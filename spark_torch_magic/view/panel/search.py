@@ -78,7 +78,7 @@ def results(state: JobRecord, text: str, is_wanted: Callable[[], bool]) -> str:
         return markup.note(f"Search for at most {MOST_CHARACTERS} characters.", AMBER)
     found_by_rank, total = dict[int, list[str]](), 0
     when = "" if state.done else f". This was searched {formatting.duration(state.elapsed)} into the job"
-    for rank in state.ranks:
+    for rank in state.all_ranks:
         for number, found in matches(rank.log, text, is_wanted):
             total += 1
             if len(own := found_by_rank.setdefault(rank.rank, [])) < MOST_SHOWN:
@@ -91,6 +91,6 @@ def results(state: JobRecord, text: str, is_wanted: Callable[[], bool]) -> str:
         heading += f" of {formatting.rank_names(found_by_rank)}"
     if len(rows) < total:
         heading += f". These are the first {len(rows)}"
-    if any(rank.log.truncated for rank in state.ranks):
+    if any(rank.log.truncated for rank in state.all_ranks):
         heading += ". Some output was not kept, so lines after it are numbered too low"
     return markup.excerpt(markup.pre(rows) if rows else "No rank has printed it.", f"{heading}{when}.", "stm-found")

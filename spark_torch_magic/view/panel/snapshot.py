@@ -42,7 +42,7 @@ def bundle(state: JobRecord, feeds: Feeds, numbers: list[int], token: str) -> di
     """Render the snapshot as a MIME bundle. `numbers` are the ranks that have cards, whose feeds are up to date."""
     lines = [
         f"[rank {number}] {line.plain()[:MOST_COLUMNS]}"
-        for number, feed in ((number, feeds.of(state.ranks[number])) for number in numbers)
+        for number, feed in ((number, feeds.of(state.all_ranks[number])) for number in numbers)
         for line in [*feed.recent, *feed.unsettled()][-max(2, LINES // len(numbers)) :]
     ]
     lines += [f"[job] {line[:MOST_COLUMNS]}" for line in chart.summary(state.metrics)]
