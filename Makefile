@@ -63,6 +63,7 @@ bench: .venv/peers.stamp
 	python benchmarks/reruns.py
 	python benchmarks/waiting.py
 	python benchmarks/resuming.py
+	python benchmarks/restarts.py
 
 faults: .venv/peers.stamp
 	$(PYTEST) --quiet tests/campaigns/faults.py

@@ -10,6 +10,7 @@ from helpers.support import assert_gone, wait_until, warm_processes
 pytestmark = pytest.mark.slow
 LIBRARIES = {
     "plain": "",
+    "restarted": "",
     "threaded": "import threading, time; threading.Thread(target=time.sleep, args=(600,), daemon=True).start()",
     "chatty": "print('hello from import')",
     "ranked": "RANK = os.environ.get('RANK')",
@@ -160,3 +161,21 @@ def test_large_tensors_are_mapped_not_copied(kernel):
 def test_warm_and_cold_ranks_all_order_a_set_of_strings_alike(kernel):
     orders = [each for how in ("", "--cold") for each in gathered(kernel, "list(set('abcdefghijklmnop'))", how)]
     assert orders == [orders[0]] * 4
+
+
+def test_a_restart_finds_what_the_killed_attempt_had_imported(kernel):
+    learn(kernel, "plain")  # The first import makes __pycache__, which retires the warm process.
+    kernel.run("""
+        %%torch_distribute --restarts 1 --gather got --background --job job
+        import restarted, time
+        got = restarted.IMPORTED_BY != os.getpid()
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            print(os.getpid(), flush=True); time.sleep(600)
+    """)
+    try:
+        # Another job shows what the warm process has, without teaching it.
+        wait_until(lambda: gathered(kernel, "'restarted' in sys.modules") == [True, True], 30)
+    finally:
+        os.kill(int(wait_until(lambda: kernel.value("job.logs(0)"))), signal.SIGKILL)
+        kernel.run("job.result()")
+    assert kernel.value("got") == [True, True]

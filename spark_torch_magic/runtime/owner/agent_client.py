@@ -113,6 +113,11 @@ class WarmProcess(abc.ABC):
         was_read_alike = all(env.get(name) in values for name, values in self.ready.env_read.items())
         return self.ready.fingerprint == fingerprint and was_read_alike
 
+    def learn(self, imported: Sequence[str]) -> None:
+        """Tell it to preload these modules, while their job still runs."""
+        with log.ignoring(OSError, doing="teaching the warm process"):
+            self.connection.send(imported)
+
     @abc.abstractmethod
     def reject(self, *, has_died: bool) -> None:
         """Stop using this warm process, because it has died or does not fit the job."""
@@ -170,6 +175,8 @@ class AgentConnection:
             self.watchdog.pause()  # The agent stays while its owner reads the results.
         if isinstance(event, Imported):
             self._imported = event.modules
+            if event.is_early and event.modules and isinstance(self._parent, WarmProcess):
+                self._parent.learn(event.modules)
             return None
         return event
 

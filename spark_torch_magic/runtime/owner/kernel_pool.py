@@ -33,6 +33,10 @@ class _KernelWarmProcess(agent_client.Interpreter, agent_client.WarmProcess):
             connection, self.spare = self.spare or super().fork_agent(), None
             return connection
 
+    def learn(self, imported: Sequence[str]) -> None:
+        with _lock:
+            super().learn(imported)
+
     def reject(self, *, has_died: bool) -> None:
         if has_died:
             with contextlib.suppress(subprocess.TimeoutExpired):

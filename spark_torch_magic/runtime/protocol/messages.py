@@ -332,6 +332,7 @@ class Imported(Event):
     """Installed modules that a rank had to import itself, which the warm process should preload."""
 
     modules: tuple[str, ...]
+    is_early: bool = False  # The rank still runs, and a restart would need them.
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import os
 import pickle
 import signal
 import sys
+import threading
 import types
 import warnings
 from multiprocessing.connection import Connection
@@ -92,6 +93,10 @@ class _Rank:
 
     def serve(self) -> NoReturn:
         loaded_before = len(sys.modules)
+        if self._spec is self._launch.ranks[0] and self._spec.env["TORCHELASTIC_MAX_RESTARTS"] != "0":
+            # A killed rank cannot say what it has imported, and by then it would be too late for the restart.
+            watched = loaded_before, lambda modules: self._uplink.post(Imported(modules, is_early=True))
+            threading.Thread(target=imports.watch_new_modules, args=watched, name="imports", daemon=True).start()
         while (assignment := self._uplink.next_task()) is not None:
             if isinstance(assignment, Recover):
                 self._uplink.send(recovery.recover(assignment, self._spec.rank, self._namespace or {}, self._leftovers))

@@ -7,7 +7,8 @@ import importlib.util
 import itertools
 import os
 import sys
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from importlib import machinery
 from pathlib import Path
 from types import ModuleType
@@ -15,6 +16,7 @@ from typing import Any
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _STANDARD_ZIP = os.path.join(os.path.dirname(_STANDARD_LIBRARY), "python{}{}.zip".format(*sys.version_info))
+_WATCH_INTERVAL = 0.5
 _loaded_sources: dict[str, tuple[str, object, bytes]] = {}  # By module: its path, that file's stamp, and its source.
 _known_files: dict[str, str] = {}  # By module.
 
@@ -45,6 +47,17 @@ def installed_modules_after(count: int) -> tuple[str, ...]:
     except RuntimeError:  # A thread is importing.
         return ()
     return tuple(name for name, module in reversed(new) if name != "__mp_main__" and is_installed(file_of(module)))
+
+
+def watch_new_modules(count: int, tell: Callable[[tuple[str, ...]], None]) -> None:
+    """Call `tell` with the installed modules after the first `count`, whenever a run of imports ends. Never returns."""
+    told = seen = count
+    while True:
+        time.sleep(_WATCH_INTERVAL)
+        before, seen = seen, len(sys.modules)
+        if before == seen != told:
+            told = seen
+            tell(installed_modules_after(count))
 
 
 def shadows_loaded_module(path: Sequence[str]) -> bool:
