@@ -59,7 +59,7 @@ class LogDir(RecordFiles):
         return f"\n{record.failure_in_full}\n".encode(errors="replace") if has_failed else b""
 
     def _describe(self) -> dict[str, object]:
-        bars = [rank.bars for rank in self._record.ranks]
+        bars = [rank.bars for rank in self._record.all_ranks]
         return {"format": FORMAT, "run": self._run, **super()._describe(), "bars": bars}
 
     def _format_metrics(self, start: Cursor, most: int) -> tuple[list[object], Cursor]:

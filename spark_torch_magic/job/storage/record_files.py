@@ -34,7 +34,7 @@ class RecordFiles(ABC):
         self.path = path
         self._record = record
         self._started_at = _now()
-        self._copied = [0] * len(record.ranks)  # How far each rank's log has been copied.
+        self._copied = dict[int, int]()  # How far each rank's log has been copied.
         self._cursor = Cursor()
         self._status: dict[str, object] = {}
         self._status_due = 0.0
@@ -67,7 +67,10 @@ class RecordFiles(ABC):
 
     def _write(self) -> None:
         status = self._describe()  # Taken first, so that a status that says "succeeded" has all the output beside it.
-        for rank in self._record.ranks:
+        for rank in self._record.all_ranks:
+            if rank.rank not in self._copied:  # A later attempt may have more ranks.
+                (self.path / log_name(rank.rank)).touch()
+                self._copied[rank.rank] = 0
             self._write_log(rank)
         for lines, after in self._metrics_from(self._cursor):
             self._append(self.metrics_file, lines)
@@ -106,8 +109,7 @@ class RecordFiles(ABC):
             raise
 
     def _create_files(self) -> None:
-        for name in (self.metrics_file, *(log_name(rank.rank) for rank in self._record.ranks)):
-            (self.path / name).touch()
+        (self.path / self.metrics_file).touch()
 
     def _describe(self) -> dict[str, object]:
         """Return the contents of `status.json`, without the times that change on each write."""
@@ -115,7 +117,8 @@ class RecordFiles(ABC):
         status: dict[str, object] = {
             "name": record.title,
             "status": str(record.status),
-            "ranks": [rank.phase for rank in record.ranks],
+            "ranks": [rank.phase for rank in record.all_ranks],
+            "world_size": len(record.ranks),
             "place": record.place,
             "host": socket.gethostname(),
             "notices": list(record.notices),
@@ -123,7 +126,7 @@ class RecordFiles(ABC):
             "started_at": self._started_at,
         }
         if self._exit_reason and status["status"] in (Status.STARTING, Status.RUNNING):
-            phases = ["stopped" if rank.phase in ("starting", "running") else rank.phase for rank in record.ranks]
+            phases = ["stopped" if rank.phase in ("starting", "running") else rank.phase for rank in record.all_ranks]
             status |= {"status": str(Status.CANCELLED), "ranks": phases, "error": self._exit_reason}
         return status
 
