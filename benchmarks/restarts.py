@@ -1,4 +1,4 @@
-"""The time from a rank's SIGKILL to the first training step of the next attempt."""
+"""The time from a rank's SIGKILL to the first training step of the next attempt, which resumes a checkpoint."""
 
 import os
 import signal
@@ -11,13 +11,16 @@ from helpers.places import open_place
 from helpers.sparks import ConnectServer
 
 TRAIN = """
-    %%torch_distribute -n 2 --restarts 1 --background --job job
+    %%torch_distribute -n 2 --restarts 1 --background --job job --checkpoint-dir {{os.urandom(4).hex()}}
     {}
     model, attempt = DDP(nn.Linear(8, 1)), os.environ["TORCHELASTIC_RESTART_COUNT"]
     optimizer = torch.optim.Adam(model.parameters())
-    for step in range(1 if attempt == "1" else 10**9):
+    for step in resumable(range(10**9), model=model, optimizer=optimizer, every=20):
         optimizer.zero_grad(); model(torch.ones(4, 8)).sum().backward(); optimizer.step()
-        if not step: check_in(f"{{attempt}}-{{rank}}")
+        if step == 50 or attempt == "1": check_in(f"{{attempt}}-{{rank}}")
+        if attempt == "1":
+            assert step
+            break
         time.sleep(0.01)
 """
 

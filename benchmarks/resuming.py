@@ -1,8 +1,6 @@
-"""What `resumable` costs: a save's pause and memory, each turn between saves, and the way back from a kill."""
+"""What `resumable` costs: a save's pause and memory, and each turn between saves."""
 
 import os
-import signal
-import time
 
 import psutil
 from harness import main, show, take_turns, target
@@ -11,7 +9,6 @@ from harness import main, show, take_turns, target
 from helpers.kernels import Kernel
 from helpers.places import Place, open_place
 from helpers.s3 import S3Server
-from helpers.sparks import ConnectServer
 
 GIB = 1 << 30
 BIG_MODEL = """
@@ -56,19 +53,6 @@ def time_turns(turns):
     return (len(starts) - 2) / (starts[-1] - starts[1])
 speeds = time_turns(range(1000)), time_turns(resumable(range(1000), model=model, optimizer=optimizer))
 """
-KILLED = """
-%%torch_distribute -n 2 --checkpoint-dir {folder} --restarts 1 --background --job job --out resumed_at
-model = DDP(nn.Linear(4, 1)); optimizer = torch.optim.Adam(model.parameters())
-for step in resumable(range(10**9), model=model, optimizer=optimizer, every=50):
-    model(torch.rand(4)).sum().backward(); optimizer.step()
-    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "1":
-        resumed_at = time.time()
-        assert step >= 50
-        break
-    if step == 120:
-        check_in(f"rank{{rank}}")
-    time.sleep(0.005)
-"""
 
 
 def saving(stack, folder, rounds):
@@ -110,22 +94,5 @@ def turns(stack, folder, rounds):
     target("resumable, in % of the bare loop", show("Turns of 5 ms", samples, "%")["plain"], at_least=99)
 
 
-def restarts(stack, folder, rounds):
-    def delay(place):
-        place.reset()
-        place.kernel.run(KILLED.format(folder=os.urandom(4).hex()))
-        os.kill(place.pids("rank0", "rank1")[1], signal.SIGKILL)
-        killed_at = time.time()
-        place.kernel.run("job.result()")
-        return place.kernel.value("resumed_at") - killed_at
-
-    server = stack.enter_context(ConnectServer(folder))
-    for name, limit in (("local", 2), ("spark-cluster", 5), ("connect-direct", 5)):
-        with open_place(name, folder, server) as place:
-            samples = {"a kernel's first job": [delay(place)], "later jobs": [delay(place) for _ in range(rounds)]}
-            medians = show(f"From a killed rank to the next step: {name}", samples)
-            target("the slower of these, in seconds", max(medians.values()), at_most=limit)
-
-
 if __name__ == "__main__":
-    main(__doc__, [saving, turns, restarts])
+    main(__doc__, [saving, turns])

@@ -120,15 +120,21 @@ def without(place, executor):
 @pytest.mark.places("spark-cluster")
 def test_a_job_goes_on_without_a_lost_executor_and_grows_back(place):
     kernel = place.kernel
+    line = "-n 1:2 --restarts 3 --data df --gather rows,done --log-dir sizes --checkpoint-dir turns"
     kernel.run("df = spark.range(10)")
-    kernel.run("""
-        %%torch_distribute -n 1:2 --restarts 3 --data df --gather rows --log-dir sizes --background --job job
+    kernel.run(
+        f"        %%torch_distribute {line}"
+        + """ --background --job job
         attempt, rows = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), len(df)
         print(f"attempt {attempt}: {rows} rows"); report(size=world_size)
-        dist.barrier(); check_in(f"{attempt}-{rank}")
-        if attempt < 2:
-            time.sleep(600)
-    """)
+        for turn in resumable(range(3), done=(done := []), every=1):
+            done.append(world_size)
+            if turn == attempt + 1:
+                while load_checkpoint() != {"done": done[:-1]}: time.sleep(0.01)
+                dist.barrier(); check_in(f"{attempt}-{rank}")
+                time.sleep(600)
+    """
+    )
     first = place.pids("0-0", "0-1")
     wait_until(lambda: kernel.value("len(job.metrics)") == 2)
     with without(place, executor_of(first[1])):
@@ -142,7 +148,7 @@ def test_a_job_goes_on_without_a_lost_executor_and_grows_back(place):
         assert stored.metrics.curves(1)[0].latest == [1]
     os.kill(alone, signal.SIGKILL)
     kernel.run("job.result()")
-    assert kernel.value("rows") == [5, 5]
+    assert kernel.value("rows, done") == ([5, 5], [[2, 1, 2]] * 2)
     sizes = [notice.partition(",")[0] for notice in kernel.value("job.notices") if "room" in notice]
     assert sizes[-2:] == ["Restart 1 has 1 rank", "Restart 2 has 2 ranks"]
     run = kernel.folder / "sizes" / "run-0001"

@@ -9,7 +9,8 @@ import sys
 import pytest
 from helpers.kept import Kept
 from helpers.killed_runs import NOTEBOOK, play, reference
-from helpers.support import assert_gone
+from helpers.s3 import SECRET
+from helpers.support import assert_gone, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -191,7 +192,7 @@ def test_save_checkpoints_best_is_never_pruned_and_a_metric_that_never_comes_is_
 
 def test_a_validation_loop_may_be_uneven(kernel, line):
     kernel.run(f"""
-        {line} --minimize loss
+        {line} --minimize loss --out model
         model = DDP(nn.Linear(1, 1)); optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for epoch in resumable(range(3), model=model, optimizer=optimizer, every=2):
             for _ in resumable(range(3)):
@@ -256,3 +257,29 @@ def test_a_shards_loader_goes_on_in_the_middle_of_an_epoch(spark_place, tmp_path
     kernel.run(cell.format(f"--seed 0 --checkpoint-dir {tmp_path}", 11))
     assert kernel.value("seen") == expected
     assert kernel.value("job.notices[-1]").endswith("at turn 2 of 3, and inside it at turn 4 of 7.")
+
+
+@pytest.mark.long
+def test_an_outage_of_the_store_costs_notices_and_neither_training_nor_the_last_good_checkpoint(local, s3, s3_proxy):
+    kernel, url = local.kernel, s3.new_bucket()
+    with s3.given_to(kernel, s3_proxy.env):
+        kernel.run(f"""
+            %%torch_distribute --background --job job --checkpoint-dir {url}
+            own = torch.zeros(3 << 20)
+            for turn in resumable(range(5), own=own, every=1):
+                own += rank + 1
+                if turn in (1, 4):
+                    check_in(f"{{turn}} {{rank}}")
+                    while not os.path.exists(f"{{HERE}}/after {{turn}}.pids"): time.sleep(0.01)
+        """)
+        wait_until(lambda: s3.files.glob(f"{url}/*/checkpoint.json"))
+        s3_proxy.close(after_bytes=1 << 20)
+        kernel.run("check_in('after 1')")
+        local.pids("4 0", "4 1")
+        assert s3.files.glob(f"{url}/*/checkpoint.json") == [f"{url[5:]}/checkpoint-000001.stm-v2/checkpoint.json"]
+        s3_proxy.open()
+        kernel.run("check_in('after 4'); job.result()")
+        assert kernel.value(f"load_checkpoint({url!r})['own'].unique().tolist()") == [5]
+    notices = "\n".join(kernel.value("job.notices"))
+    assert f"The last good one is {url}/checkpoint-000001.stm-v2." in notices
+    assert ("Trying again" in notices, "being saved again" in notices, SECRET in notices) == (True, True, False)

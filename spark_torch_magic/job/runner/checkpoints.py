@@ -20,7 +20,7 @@ from ...runtime.system.checkpoint_folder import (
     prepare_folder,
     prune_resume_files,
 )
-from ...runtime.system.storage import Result, at_launch, explain_refusal, retrying
+from ...runtime.system.storage import Result, at_launch, explain_refusal, is_url, retrying
 from ..record.job_record import JobRecord
 from ..record.ranges import name_ranks
 from ..storage import history
@@ -91,7 +91,8 @@ class CheckpointService:
                 raise Refusal(f"The checkpoint did not reach the notebook. {request.fault}")
             with self._usable_folder() as folder:
                 add = functools.partial(self._retrying, lambda: folder.add(source, request.score))
-                stored = disk.with_room(add, lambda: history.free_disk_of(Path(folder.policy.location)))
+                where = folder.policy.location
+                stored = disk.with_room(add, lambda: not is_url(where) and history.free_disk_of(Path(where)))
                 outcome = f"has been saved as {folder.label(stored)}."
         except Refusal as refusal:
             self._last_save = (request.number, f"was not saved. {refusal}")

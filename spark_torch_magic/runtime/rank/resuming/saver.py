@@ -41,7 +41,7 @@ class Saver:
         self.outage_patience = OUTAGE_PATIENCE
         self._series, self._peers = series, peers
         self._scored_series = f"{series}, in the middle of an accumulation"
-        self._is_abandoned = False
+        self._is_abandoned = self._is_superseded = self._has_outage = False
         self._writer = self._newest_of_others = ""
         try:
             self.folder = folder_access.open_folder(policy)
@@ -89,11 +89,9 @@ class Saver:
 
     def make_way(self) -> None:
         """Wait for the save that is under way, but not for a store that is down: a newer save is ready."""
-        patience, self.outage_patience = self.outage_patience, 0
-        try:
-            self.wait()
-        finally:
-            self.outage_patience = patience if self.outage_patience == 0 else self.outage_patience
+        self._is_superseded = True
+        self.wait()
+        self._is_superseded = self._has_outage = False
 
     def start(self, snapshot: Snapshot, *, is_for_resuming: bool) -> None:
         self.is_busy, self.began_at = True, time.monotonic()
@@ -136,7 +134,14 @@ class Saver:
     def _retry(self, action: Callable[[], Result]) -> Result:
         if self._is_abandoned:
             raise PeerGone("the loop was ended")
-        return retrying(action, uplink.notify_or_print, lambda seconds: seconds >= self.outage_patience)
+        return retrying(action, self._note_outage, self._gives_up)
+
+    def _note_outage(self, notice: str) -> None:
+        self._has_outage = True
+        uplink.notify_or_print(notice)
+
+    def _gives_up(self, seconds: float) -> bool:
+        return seconds >= self.outage_patience or (self._is_superseded and self._has_outage)
 
     def _tell(self, text: str) -> None:
         if self._peers.rank == 0:
