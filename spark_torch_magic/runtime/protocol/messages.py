@@ -7,6 +7,7 @@ folder, which reaches the other side before the message does.
 from __future__ import annotations
 
 import enum
+import secrets
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -41,6 +42,7 @@ class CheckpointPolicy:
     metric: str = ""  # From --minimize or --maximize.
     maximize: bool = False
     inode: int = 0  # Of a local folder on the kernel's machine.
+    job: str = field(default_factory=lambda: secrets.token_hex(8), compare=False)  # The same in all its attempts.
 
 
 @dataclass(frozen=True)
