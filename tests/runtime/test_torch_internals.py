@@ -27,6 +27,7 @@ NOT_TORCHS = {
     "_urandom _warnings_showwarning",
     "numpy, pandas, scikit-learn": "_rand _global_config _registered_options",
     "Accelerate, Transformers": "_drop_last _is_accelerate_prepared _original_forward _prepare_backend _setup_devices",
+    "Transformers' Trainer": "_finalize_training _init_training_state _save_checkpoint",
     "cloudpickle": "_DYNAMIC_CLASS_TRACKER_BY_ID",
     "datasets": "_fingerprint",
     "DeepSpeed": "_external_params _original_parameters",

@@ -14,6 +14,7 @@ from . import (
     accelerate,
     ipython_display,
     lightning,
+    lightning_checkpoints,
     pandas,
     python_environ,
     python_prompts,
@@ -25,6 +26,7 @@ from . import (
     torch_meshes,
     tqdm,
     transformers,
+    transformers_checkpoints,
 )
 from .patching import report_missed
 
@@ -43,7 +45,9 @@ def install(*, on_gpu: bool, shares_gpu: bool, folder: str | None) -> None:
     torch_meshes.install()
     accelerate.install(on_gpu)
     lightning.install(on_gpu, shares_gpu)
+    lightning_checkpoints.install()
     transformers.install()
+    transformers_checkpoints.install()
     if folder is not None:
         torch_extensions.install(folder)
         python_prompts.install(folder)
