@@ -339,6 +339,16 @@ def check_a_failed_copy(trainers):
     assert (trainers.steps("transformers 0"), len(list(trainers.folder.iterdir()))) == ([3, 9], 2)
 
 
+def check_a_resumable_loop(trainers):
+    cell = """
+        got = []
+        for turn in resumable(range(2), every=1, done={}):
+            got += [transformers(max_steps=6, die=1 if turn and not attempt() else None)]
+    """
+    assert [each["steps"] for each in trainers.run(cell, "--restarts 1")[0]] == [6]
+    assert not trainers.manifests("transformers 0")
+
+
 def check_kept_ranks(trainers):
     kept, option = Kept(trainers), f"--checkpoint-dir {trainers.folder}"
     trainers.run("got = [transformers(max_steps=6)]")

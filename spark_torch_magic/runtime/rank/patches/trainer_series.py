@@ -56,6 +56,10 @@ def following(training: Training) -> Iterator[Series | None]:
         uplink.notify(f"A trainer that does not use all ranks keeps no checkpoints in {policy.given}, {_NO_RESUMING}.")
         yield None
         return
+    if current.task.loop is not None:  # A restart skips its turns, so the count of calls would name another series.
+        uplink.notify(f"In a `resumable` loop, a trainer's own checkpoints are not copied to {policy.given}.")
+        yield None
+        return
     name = f"{training.kind} {next(current.task.counters[training.kind])}"
     peers = Peers(name)
     if _loads_its_own(peers, policy):
