@@ -12,6 +12,7 @@ from helpers.places import Place
 from helpers.sparks import connect_kernel
 from helpers.support import assert_gone, runtime_processes, wait_until
 
+from spark_torch_magic import LaunchError
 from spark_torch_magic.job.runner.checkpoints import make_folder
 from spark_torch_magic.settings import Settings
 
@@ -71,6 +72,27 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path):
     with mock.patch("os.fsync", side_effect=OSError(errno.ENOSPC, "No space")), pytest.raises(OSError, match="space"):
         add(folder, tmp_path, "torn")
     assert [file.read_bytes()[-4:] for file in folder.storage.path.iterdir()] == [b"good"]
+
+
+def test_a_folder_that_cannot_be_written_is_refused_unless_it_has_something_to_load(tmp_path):
+    add(folder_of(tmp_path / "kept", keep=1), tmp_path, "good")
+    with mock.patch("os.fsync", side_effect=OSError(errno.EROFS, "Read-only")):
+        assert "(Read-only), so this job can only load" in folder_of(tmp_path / "kept", keep=1).write_problem
+        with pytest.raises(LaunchError, match="Read-only"):
+            folder_of(tmp_path / "empty", keep=1)
+
+
+def test_a_trainers_checkpoint_does_not_stand_in_for_the_users_own(tmp_path):
+    def add_trainers():
+        folder.storage.write(f"{(name := folder.next_subfolder())}/last.ckpt", lambda file: file.write(b"."))
+        folder.commit(name, "lightning 0", {"last.ckpt": 1}, None, kind="lightning")
+
+    folder = folder_of(tmp_path / "kept", keep=2)
+    add_trainers()
+    assert (folder.choose()[0].series, folder.choose(trainers=False)[0]) == ("lightning 0", None)
+    add(folder, tmp_path, "own")
+    add_trainers()
+    assert folder.choose()[0].is_file
 
 
 def test_a_truncated_checkpoint_is_named_and_the_last_whole_one_is_used(kernel, tmp_path):

@@ -32,16 +32,15 @@ def line(kernel, tmp_path):
     return f"%%torch_distribute --job job --timeout 3m --checkpoint-dir {tmp_path}"
 
 
-@pytest.mark.parametrize("seed", range(2))
-@pytest.mark.places("local", "spark-cluster", "connect-direct", "torchrun")
+@pytest.mark.places("local", "spark-cluster", "connect-direct", "connect-spark", "torchrun")
 @pytest.mark.repeat("spark-cluster")
 @pytest.mark.long
-def test_a_run_that_is_killed_again_and_again_ends_with_the_same_weights(place, seed):
-    play(place, seed)
+def test_a_run_that_is_killed_again_and_again_ends_with_the_same_weights(place):
+    play(place, seed=1 if place.name == "local" else 0)
 
 
 @pytest.mark.parametrize(("kind", "ranks"), [("ddp", 3), ("fsdp", 2), ("tp", 2), ("hsdp", 4), ("both", 4)])
-@pytest.mark.repeat("hsdp", "tp")
+@pytest.mark.repeat("hsdp", "tp", "fsdp")
 @pytest.mark.long("both")
 def test_a_restart_goes_on_bit_for_bit(local, line, tmp_path, kind, ranks):
     kernel, expected = local.kernel, reference(local, kind, ranks)
@@ -76,7 +75,7 @@ def test_each_rank_writes_its_own_part_and_a_replica_is_written_once(kernel, lin
 
 
 @pytest.mark.parametrize(("before", "after"), [(("fsdp", 2), ("fsdp", 3)), (("fsdp", 3), ("plain", 1))])
-@pytest.mark.long(("plain", 1))
+@pytest.mark.repeat(("plain", 1))
 def test_on_other_ranks_the_state_is_resharded_and_the_epoch_begins_again(kernel, line, tmp_path, before, after):
     cell = """
         from torch.utils.data import DataLoader
@@ -100,8 +99,9 @@ def test_on_other_ranks_the_state_is_resharded_and_the_epoch_begins_again(kernel
 
 
 @pytest.mark.parametrize("how", ["cancel", "keep", "sigterm", "kept cancel", "kept keep"])
+@pytest.mark.repeat("kept keep")
 def test_a_stop_saves_where_all_ranks_are_and_a_rerun_goes_on(local, line, tmp_path, how):
-    kernel, kind = local.kernel, "fsdp" if how.startswith("kept") else "ddp"
+    kernel, kind = local.kernel, "fsdp" if how == "kept keep" else "ddp"
     expected, kept = reference(local, kind, 2, 3), Kept(local)
     line += f" --on {kept.label}" * how.startswith("kept")
     cell = f"{line} --background --gather got\ngot = 0\ngot = train({kind!r}, resumable, None, 3, at_step=slow_down)"

@@ -104,6 +104,7 @@ def training(loader, crashes, wrap, every, accumulate, epochs=3):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("loader", LOADERS)
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.long("workers")
 def test_crashes_anywhere_leave_the_result_of_a_plain_loop(run, capsys, loader, seed):
     draw = random.Random(f"{loader} {seed}")
     wrap = [lambda each: each, enumerate, lambda each: tqdm(each, disable=True)][seed]

@@ -159,7 +159,7 @@ class CheckpointService:
         return answer
 
     def _offer(self, folder: CheckpointFolder, request: LoadCheckpoint) -> Answer:
-        newest, skipped = folder.choose(best=request.best)
+        newest, skipped = folder.choose(best=request.best, trainers=False)
         if newest is None:
             return Answer()
         if skipped:

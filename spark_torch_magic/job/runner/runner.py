@@ -55,6 +55,7 @@ class Runner:
         submission = _with_task(submission, checkpoints=folder.policy) if folder else submission
         path = policy.location if policy else None
         self.record = record = _new_record(submission, placement, settings)
+        record.notices += [folder.write_problem] if folder and folder.write_problem else []
         self.placement = placement
         self.submission = submission
         self.pauses = Pauses(record)

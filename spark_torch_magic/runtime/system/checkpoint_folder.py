@@ -23,6 +23,7 @@ from .storage import Storage, is_url, open_storage, prove_writable
 
 MANIFEST = "checkpoint.json"
 SINGLE_FILES = "save_checkpoint"  # The series of all checkpoints of format 1.
+RESUMABLE = "resumable"  # The `kind` in a manifest. Any other is the library of a trainer.
 FINISHED = "finished"  # The `place` in the manifest of a loop that has ended.
 _FORMAT = 2
 # Only entries whose names match are ever read or deleted. The number after `v` is the format's version.
@@ -60,6 +61,7 @@ class CheckpointFolder:
     def __init__(self, policy: CheckpointPolicy, storage: Storage | None = None) -> None:
         self.policy = policy
         self.storage = storage or open_storage(policy.location)
+        self.write_problem = ""
         self._lock_descriptor: int | None = None
         wire.close_in_forks(self)
 
@@ -83,9 +85,14 @@ class CheckpointFolder:
                 found.append(Checkpoint(name, manifest.get("series"), manifest))
         return [each for each in found if series is None or each.series in (series, None)]
 
-    def choose(self, series: str | None = None, *, best: bool = False) -> tuple[Checkpoint | None, str]:
+    def choose(
+        self, series: str | None = None, *, best: bool = False, trainers: bool = True
+    ) -> tuple[Checkpoint | None, str]:
         """Return the newest, or the best, checkpoint that is whole, and a notice about any that were passed over."""
         candidates, damaged = self.checkpoints(series)[::-1], list[str]()
+        if series is None:  # A trainer's count only if there is no other, since they are not what the user has saved.
+            own = [each for each in candidates if each.manifest.get("kind", RESUMABLE) == RESUMABLE]
+            candidates = own if own or not trainers else candidates
         if best and candidates and not (candidates := _by_score(candidates)):
             raise UnusableCheckpoints(
                 f"No checkpoint in {self.policy.given} has a score. Run the job with --minimize NAME or --maximize "
@@ -235,12 +242,19 @@ def best_score(checkpoints: list[Checkpoint], policy: CheckpointPolicy) -> float
 
 
 def prepare_folder(policy: CheckpointPolicy) -> CheckpointFolder:
-    """Make the folder if it is a local one, and prove that it can be written. Raises OSError."""
+    """Make the folder if it is a local one, and raise OSError if it can neither be written nor loaded from."""
     if not is_url(policy.location):
         os.makedirs(policy.location, exist_ok=True)
         policy = dataclasses.replace(policy, inode=os.stat(policy.location).st_ino)
     folder = CheckpointFolder(policy)
-    prove_writable(folder.storage)
+    try:
+        prove_writable(folder.storage)
+    except OSError as error:
+        if is_url(policy.location) or not folder.checkpoints():
+            raise
+        folder.write_problem = (
+            f"{policy.given} cannot be written ({error.strerror}), so this job can only load from it."
+        )
     return folder
 
 

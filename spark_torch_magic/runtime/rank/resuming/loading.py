@@ -10,11 +10,10 @@ from typing import Any
 
 from ...protocol.checkpoint_requests import LoadCheckpoint
 from ...protocol.messages import CheckpointPolicy
-from ...system.checkpoint_folder import Checkpoint, CheckpointFolder, prune_resume_files
+from ...system.checkpoint_folder import RESUMABLE, Checkpoint, CheckpointFolder, prune_resume_files
 from ...system.storage import LocalStorage, is_url, locate
 from ..checkpointing import resharding
 from ..uplink import current, folder_access, uplink
-from .nest import KIND
 from .reading import CheckpointReader
 
 
@@ -52,7 +51,7 @@ def load_through_kernel(connection: uplink.Uplink, *, best: bool) -> Any:
 
 def _load(folder: CheckpointFolder, checkpoint: Checkpoint) -> Any:
     manifest, name = checkpoint.manifest, checkpoint.name
-    if manifest.get("kind") == KIND:
+    if manifest.get("kind") == RESUMABLE:
         return CheckpointReader(folder, checkpoint).whole_state()
     if not checkpoint.is_file and not manifest.get("main_file"):
         raise RuntimeError(

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from ...protocol.messages import CheckpointPolicy
-from ...system.checkpoint_folder import FINISHED
+from ...system.checkpoint_folder import FINISHED, RESUMABLE
 from ..groups.peers import PeerGone, Peers
 from ..uplink import current, uplink
 from . import call_sites, loops
@@ -28,7 +28,6 @@ from .timing import AccumulationWatch, ScoreWatch
 from .unsaved import UnsavedValues
 from .writing import Snapshot
 
-KIND = "resumable"
 _DEFAULT_INTERVAL = 600.0
 _WAIT_AFTER_AN_ERROR = 30.0  # For the checkpoint that is being written.
 _FIRST_TURNS_NOTED = 32  # Of the outermost loop, in case an inner loop first comes in one of them.
@@ -49,7 +48,7 @@ class Nest:
         self._take_number(call_sites.site_of(frames), given)
         self._follows, task.last_finished_loop = task.last_finished_loop, None
         self._code = call_sites.fingerprint(frames[-1].f_code)
-        self._peers = Peers(f"{KIND}/{next(task.counters['peers'])}")
+        self._peers = Peers(f"{RESUMABLE}/{next(task.counters['peers'])}")
         self._state = State(self._peers.size)
         self._ownership = Ownership(self._state, variables)
         self._unsaved: UnsavedValues | None = UnsavedValues(frames[-1], iterable, given)
@@ -114,7 +113,7 @@ class Nest:
 
     def _start(self) -> list[str]:
         """Open the folder, and find the checkpoint to resume from. Returns the names of the values that it adopted."""
-        saver = self._saver = Saver(self._policy, f"{KIND} {self._number}", self._peers)
+        saver = self._saver = Saver(self._policy, f"{RESUMABLE} {self._number}", self._peers)
         checkpoint = saver.find_start()
         self._stops = StopHandler(self._peers, saver)
         if self._policy.metric:
@@ -247,7 +246,7 @@ class Nest:
         record = {"state": pickles, "traits": traits, "places": places, "turns": self._turns, "ending": ending}
         record["owners"] = {name: self._ownership.owners[name] for name in pickles}
         record["adopted"] = dict(self._ownership.adopted)
-        details = {"kind": KIND, "ranks": self._peers.size, "place": where, "code": self._code}
+        details = {"kind": RESUMABLE, "ranks": self._peers.size, "place": where, "code": self._code}
         details |= {"run": self._run_id, "follows": self._follows}
         score = self._scores.take() if self._scores else None
         self._saver.start(Snapshot(tensors, record, where, score, details), is_for_resuming=is_for_resuming)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from ...protocol.messages import CheckpointPolicy
 from ...system import log
 from ...system.checkpoint_folder import Checkpoint, FolderInUse, best_score
-from ...system.storage import Result, retrying
+from ...system.storage import LocalStorage, Result, prove_writable, retrying
 from ...torch_internals import dcp
 from ..groups.peers import PeerGone, Peers
 from ..uplink import folder_access, uplink
@@ -45,6 +45,8 @@ class Saver:
         self._writer = self._newest_of_others = ""
         try:
             self.folder = folder_access.open_folder(policy)
+            if peers.rank == 0 and isinstance(self.folder.storage, LocalStorage):  # It may be there only to be read.
+                prove_writable(self.folder.storage)
         except OSError as error:
             raise OSError(f"resumable cannot keep checkpoints in {policy.given}: {error}") from None
 
