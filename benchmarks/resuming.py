@@ -35,6 +35,7 @@ if {is_ours}:
     except EOFError:
         pass
 else:
+    __import__("s3fs").S3FileSystem.read_timeout = 600  # The server is slow to join a large file's blocks.
     dist.barrier(); began = time.perf_counter()
     dcp.save(model.state_dict(), checkpoint_id="{url}/theirs")
     pause = time.perf_counter() - began
