@@ -12,7 +12,7 @@ from helpers.s3 import S3Server
 
 GIB = 1 << 30
 BIG_MODEL = """
-%%torch_distribute -n 2 --checkpoint-dir {url} --gather pause,extra
+%%torch_distribute -n 2 --checkpoint-dir {url} --gather pause,extra,set_up
 import resource
 import torch.distributed.checkpoint as dcp
 from torch.distributed.fsdp import fully_shard
@@ -21,7 +21,8 @@ with torch.device("meta"):
 fully_shard(model, mesh=dist.init_device_mesh("cpu", (2,))).to_empty(device="cpu")
 for each in model.parameters():
     each.data.to_local().uniform_()
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+set_up, before = 0, peak()
 if {is_ours}:
     # The loop is left by an error, once its one save is complete, so that it does not save again at its end.
     try:
@@ -31,6 +32,7 @@ if {is_ours}:
                 while any(each.name == "checkpoint" for each in __import__("threading").enumerate()):
                     time.sleep(0.1)
                 raise EOFError
+            set_up, before = peak() - before, peak()
             dist.barrier(); began = time.perf_counter()
     except EOFError:
         pass
@@ -39,7 +41,7 @@ else:
     dist.barrier(); began = time.perf_counter()
     dcp.save(model.state_dict(), checkpoint_id="{url}/theirs")
     pause = time.perf_counter() - began
-extra = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024
+extra = peak() - before
 """
 TURNS = """
 %%torch_distribute -n 2 --checkpoint-dir {folder} --out speeds {options}
@@ -51,7 +53,7 @@ def time_turns(turns):
         starts.append(now := time.perf_counter())
         optimizer.step()
         while time.perf_counter() < now + 0.005: pass
-    return (len(starts) - 2) / (starts[-1] - starts[1])
+    return (len(starts) - 41) / (starts[-1] - starts[40])  # A loop's first turns cost more, once.
 speeds = time_turns(range(1000)), time_turns(resumable(range(1000), model=model, optimizer=optimizer))
 """
 
@@ -71,6 +73,7 @@ def saving(stack, folder, rounds):
         s3.files.rm(url, recursive=True)
         if is_ours and layers == 32:
             extras.append(max(kernel.value("extra")) / GIB)
+            print(f"  Before any save, S3's driver takes {max(kernel.value('set_up')) >> 20} MiB on a rank.")
             kernel_growth.append((max(sizes) - sizes[0]) >> 20)
         return max(kernel.value("pause"))
 
@@ -91,7 +94,7 @@ def turns(stack, folder, rounds):
         place.kernel.run(TURNS.format(folder=os.urandom(4).hex(), options=options))
         return 100 * place.kernel.value("speeds[1] / speeds[0]")
 
-    samples = take_turns(rounds, plain=lambda: share(""), with_minimize=lambda: share("--minimize loss"))
+    samples = take_turns(2 * rounds, plain=lambda: share(""), with_minimize=lambda: share("--minimize loss"))
     target("resumable, in % of the bare loop", show("Turns of 5 ms", samples, "%")["plain"], at_least=99)
 
 

@@ -15,7 +15,7 @@ from ..groups.peers import PeerGone, Peers
 from ..patches import torch_optimizers
 from ..uplink import current
 from .saver import Saver, warn_of_long_wait
-from .state import is_lazy, parameters_of
+from .state import parameters_of
 
 _LOOK_INTERVAL = 0.1
 _HOLD_PAUSE = 0.0005
@@ -91,6 +91,7 @@ class Progress(NamedTuple):
     """Counts that grow as training goes on."""
 
     nodes: int  # Of autograd, which a forward pass makes.
+    lone_steps: int  # Of an optimizer that is the only one.
     steps: dict[int, int]  # By optimizer. A compiled step calls no hook, so writes to a parameter count too.
 
 
@@ -98,7 +99,7 @@ class AccumulationWatch:
     """Tells whether gradients are waiting for an optimizer step. A checkpoint would lose them, so it waits too."""
 
     def __init__(self) -> None:
-        self._waiting_turns = 0
+        self._waiting_turns = self._lone_steps = 0
         self._steps = Counter[int]()
         self._parameters: dict[int, Any] = {}  # One that each optimizer trains.
         self._applied: dict[int, object] = {}  # Its gradient's mark after that optimizer's last turn with a step.
@@ -120,22 +121,24 @@ class AccumulationWatch:
         pass
 
     def after_step(self, optimizer: Any) -> None:
-        self._steps[_key(optimizer)] += 1
-        if len(self._parameters) == 1:  # Also for a step after the inner loop, which applies what is left.
-            self._waiting_turns = 0
+        self._steps[key := _key(optimizer)] += 1
+        if len(self._parameters) == 1 and key in self._parameters:  # Also after the inner loop, for what is left.
+            self._waiting_turns, self._lone_steps = 0, self._lone_steps + 1
 
     def progress(self) -> Progress:
         steps = {key: self._steps[key] + _count_writes(each) for key, each in self._parameters.items()}
-        return Progress(core.autograd_node_count(), steps)
+        return Progress(core.autograd_node_count(), self._lone_steps, steps)
 
     def has_stepped_since(self, before: Progress) -> bool:
         return any(before.steps.get(key, 0) != count for key, count in self.progress().steps.items())
 
     def end_turn(self, before: Progress) -> None:
+        if self._lone_steps != before.lone_steps or not self._parameters:  # The usual turn, which must be cheap.
+            return
         now = self.progress()
         idle = [key for key, count in now.steps.items() if before.steps.get(key) == count]
         if len(idle) == len(now.steps):
-            self._waiting_turns += bool(idle) and now.nodes != before.nodes
+            self._waiting_turns += now.nodes != before.nodes
             return
         is_waiting = False
         for key, parameter in self._parameters.items() if len(now.steps) > 1 else ():
@@ -155,7 +158,10 @@ def _key(optimizer: Any) -> int:
 
 
 def _count_writes(tensor: Any) -> int:
-    return 0 if is_lazy(tensor) else core.write_count(tensor)
+    try:
+        return core.write_count(tensor)
+    except (RuntimeError, ValueError):  # A lazy module's, before its first forward pass.
+        return 0
 
 
 class ScoreWatch:
