@@ -46,13 +46,15 @@ extra = peak() - before
 TURNS = """
 %%torch_distribute -n 2 --checkpoint-dir {folder} --out speeds {options}
 model = DDP(nn.Linear(4, 1)); optimizer = torch.optim.SGD(model.parameters(), 0.1)
+work = torch.rand(16, 16)
 def time_turns(turns):
     # Each turn is timed from its start to the next one's, and is 5 ms of work.
     starts = []
     for _ in turns:
         starts.append(now := time.perf_counter())
         optimizer.step()
-        while time.perf_counter() < now + 0.005: pass
+        while time.perf_counter() < now + 0.005:
+            work.mm(work)
     return (len(starts) - 41) / (starts[-1] - starts[40])  # A loop's first turns cost more, once.
 speeds = time_turns(range(1000)), time_turns(resumable(range(1000), model=model, optimizer=optimizer))
 """

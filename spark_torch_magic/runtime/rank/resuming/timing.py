@@ -8,7 +8,7 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...torch_internals import core
 from ..groups.peers import PeerGone, Peers
@@ -87,12 +87,9 @@ class SaveRequests:
         self._orders.append((max(reached) + 1, set(reasons)))
 
 
-class Progress(NamedTuple):
-    """Counts that grow as training goes on."""
-
-    nodes: int  # Of autograd, which a forward pass makes.
-    lone_steps: int  # Of an optimizer that is the only one.
-    steps: dict[int, int]  # By optimizer. A compiled step calls no hook, so writes to a parameter count too.
+# Counts that grow as training goes on: autograd's nodes, the steps of an optimizer that is the only one, and each
+# optimizer's steps. A compiled step calls no hook, so writes to a parameter count in the last too.
+Progress = tuple[int, int, dict[int, int] | None]
 
 
 class AccumulationWatch:
@@ -100,6 +97,7 @@ class AccumulationWatch:
 
     def __init__(self) -> None:
         self._waiting_turns = self._lone_steps = 0
+        self._was_usual = False
         self._steps = Counter[int]()
         self._parameters: dict[int, Any] = {}  # One that each optimizer trains.
         self._applied: dict[int, object] = {}  # Its gradient's mark after that optimizer's last turn with a step.
@@ -111,6 +109,7 @@ class AccumulationWatch:
         return 0 < self._waiting_turns < _MOST_TURNS_ACCUMULATED
 
     def watch(self, optimizers: list[Any]) -> None:
+        self._was_usual = False
         self._parameters = {
             _key(optimizer): ([each for each in parameters if each.requires_grad] or parameters)[-1]
             for optimizer in optimizers
@@ -126,22 +125,26 @@ class AccumulationWatch:
             self._waiting_turns, self._lone_steps = 0, self._lone_steps + 1
 
     def progress(self) -> Progress:
-        steps = {key: self._steps[key] + _count_writes(each) for key, each in self._parameters.items()}
-        return Progress(core.autograd_node_count(), self._lone_steps, steps)
+        """After a turn whose step was seen, this leaves out the writes, which cost most of a turn's time here."""
+        return core.autograd_node_count(), self._lone_steps, None if self._was_usual else self._count_steps()
+
+    def _count_steps(self) -> dict[int, int]:
+        return {key: self._steps[key] + _count_writes(each) for key, each in self._parameters.items()}
 
     def has_stepped_since(self, before: Progress) -> bool:
-        return any(before.steps.get(key, 0) != count for key, count in self.progress().steps.items())
+        return before[1] != self._lone_steps or before[2] not in (None, self._count_steps())
 
     def end_turn(self, before: Progress) -> None:
-        if self._lone_steps != before.lone_steps or not self._parameters:  # The usual turn, which must be cheap.
+        nodes, lone_steps, steps = before
+        self._was_usual = lone_steps != self._lone_steps
+        if self._was_usual or not self._parameters:
             return
-        now = self.progress()
-        idle = [key for key, count in now.steps.items() if before.steps.get(key) == count]
-        if len(idle) == len(now.steps):
-            self._waiting_turns += now.nodes != before.nodes
+        idle = [key for key, count in self._count_steps().items() if steps is None or steps.get(key) == count]
+        if len(idle) == len(self._parameters):
+            self._waiting_turns += core.autograd_node_count() != nodes
             return
         is_waiting = False
-        for key, parameter in self._parameters.items() if len(now.steps) > 1 else ():
+        for key, parameter in self._parameters.items() if len(self._parameters) > 1 else ():
             mark = None if (grad := parameter.grad) is None else (id(grad), _count_writes(grad))
             is_waiting = is_waiting or (key in idle and mark not in (None, self._applied.get(key)))
             self._applied[key] = self._applied.get(key) if key in idle else mark
