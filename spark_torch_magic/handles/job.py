@@ -92,7 +92,7 @@ class Job:
         return [None] * len(self._record.ranks)
 
     def cancel(self) -> None:
-        """Ask the ranks to stop, and kill them after the grace period. Returns at once."""
+        """Stop the ranks once a `resumable` loop has saved, and kill them after the grace period. Returns at once."""
         if self._runner:
             self._runner.cancel()
 

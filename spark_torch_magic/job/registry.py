@@ -73,6 +73,10 @@ def stop_ranks(chosen: Collection[KeptRanks], ending: Ending) -> None:
     for job in reversed(jobs):  # Newest first, so that none gets its turn in between.
         if not job.launched.done():
             job.cancel()
+    for job in jobs:
+        if (attempt := job.attempt) and attempt.last_save.has_loop:  # Ending its ranks would cut its last save short.
+            job.cancel()
+            job.wait()
     for ranks in chosen:
         ranks.stop(ending)
     for job in jobs:

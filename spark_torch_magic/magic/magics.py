@@ -56,7 +56,7 @@ class _Ranks(AnyTrait):
             except ValueError as error:
                 raise traitlets.TraitError(str(error)) from None
             return value
-        if isinstance(value, float) and value.is_integer():
+        if hasattr(value, "__index__") or (isinstance(value, float) and value.is_integer()):
             value = int(value)
         return value if isinstance(value, int) and value > 0 else self.error(owner, value)
 

@@ -194,14 +194,23 @@ def test_on_two_hosts_each_library_resumes_after_a_kill_and_ends_as_if_undisturb
     assert not (two_hosts.kernel.folder / "disk").exists()
 
 
-def test_a_rerun_trains_only_what_is_left_and_a_changed_run_is_refused(trainers):
+def test_a_failed_jobs_rerun_trains_what_is_left_and_a_finished_jobs_trains_anew(trainers):
     cell = "got = [lightning(epochs=2), transformers(max_steps=7, max_grad_norm=0)]"
-    first, again = trainers.run(cell, "--maximize eval_score")[0], trainers.run(cell)[0]
-    assert [(each["steps"], each["weights"]) for each in again] == [(0, each["weights"]) for each in first]
-    assert len(trainers.notices("Resuming from")) == len(trainers.notices("Nothing was left to train")) == 2
+    trainers.fail(f"{cell}; 1 / 0", "--maximize eval_score")
     assert trainers.manifests("transformers 0")[-1]["score"]["value"] == 7
-    assert "is the end of a run with lr=0.01 (now 0.5)" in trainers.fail("lightning(epochs=2, lr=0.5)")
-    assert f"names or shapes than this Net's. {AFRESH}" in trainers.fail("transformers(width=4)")
+    resumed = trainers.run(cell)[0]
+    assert len(trainers.notices("Resuming from")) == len(trainers.notices("Nothing was left to train")) == 2
+    anew = trainers.run(cell)[0]
+    assert len(trainers.notices("Training from the beginning")) == 2
+    assert [each["steps"] for each in resumed + anew] == [0, 0, 8, 7]
+    assert [each["weights"] for each in resumed] == [each["weights"] for each in anew]
+
+
+def check_a_changed_run_that_asks_to_resume(trainers):
+    trainers.run("got = [lightning(epochs=2), transformers(max_steps=3)]")
+    assert "is the end of a run with lr=0.01 (now 0.5)" in trainers.fail("lightning(epochs=2, lr=0.5, start='last')")
+    assert f"names or shapes than this Net's. {AFRESH}" in trainers.fail("transformers(width=4, start=True)")
+    assert trainers.run("got = [transformers(width=4, max_steps=3)]")[0][0]["steps"] == 3
 
 
 def test_code_that_loads_its_own_checkpoints_is_left_alone(trainers):
@@ -303,8 +312,8 @@ def check_the_tuner(trainers):
         got = [{"steps": model.steps - before}]
     """
     tuned = cell % ("", "L.pytorch.tuner.Tuner(trainer).lr_find(model, loader, num_training=3, update_attr=False)")
-    assert [trainers.run(tuned)[0][0]["steps"] for _ in range(2)] == [8, 0]
-    assert trainers.steps("lightning 0") == [4, 8]
+    assert [trainers.run(tuned)[0][0]["steps"] for _ in range(2)] == [8, 8]
+    assert trainers.steps("lightning 0") == [8, 4, 8]
     assert "call a Tuner before" in trainers.fail(cell % ("L.pytorch.callbacks.LearningRateFinder(1e-3, 1, 3)", ""))
 
 
@@ -312,7 +321,7 @@ def check_overwritten_files(trainers):
     """The Trainer writes over its files in place, and the best is put back where it will."""
     cell = "got = [transformers(output_dir=DISK + '/%s', max_steps=3, lr=%s)]"
     trainers.run(cell % ("one", 0.01))
-    trainers.run(cell % ("other", 0.01))
+    trainers.run((cell % ("other", 0.01)).replace("(output", "(start=True, output"))
     stored = {file: file.read_bytes() for file in trainers.folder.glob("*/*")}
     trainers.folder = trainers.folder.with_name("another")
     for output in ("one", "other"):
@@ -353,7 +362,7 @@ def check_kept_ranks(trainers):
     kept, option = Kept(trainers), f"--checkpoint-dir {trainers.folder}"
     trainers.run("got = [transformers(max_steps=6)]")
     try:
-        kept.run("one = transformers(max_steps=9)", option)
+        kept.run("one = transformers(max_steps=9, start=True)", option)
         kept.run("two = transformers(max_steps=9, model=one['model'])", option)
         assert trainers.notices("Not resuming from")
         assert kept.each("one['steps'], two['steps']") == [(3, 9)] * 2

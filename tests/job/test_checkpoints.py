@@ -82,6 +82,12 @@ def test_a_folder_that_cannot_be_written_is_refused_unless_it_has_something_to_l
             folder_of(tmp_path / "empty", keep=1)
 
 
+def test_a_job_that_only_reads_leaves_the_partial_file_of_a_writer_on_another_host(tmp_path):
+    (partial := tmp_path / ".checkpoint-99999999-ab.stm-v1.partial").touch()
+    folder_of(tmp_path, keep=1).choose()
+    assert list(tmp_path.iterdir()) == [partial]
+
+
 def test_a_trainers_checkpoint_does_not_stand_in_for_the_users_own(tmp_path):
     def add_trainers():
         folder.storage.write(f"{(name := folder.next_subfolder())}/last.ckpt", lambda file: file.write(b"."))

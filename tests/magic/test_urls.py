@@ -85,6 +85,7 @@ def test_a_store_has_one_spelling(given, url):
     [
         *((url, "AWS_SECRET_ACCESS_KEY") for url in ("s3://k:hunter2@b", "s3a://k:a/hunter2@b/x", "s3://hunter2@b")),
         ("s3:/k:hunter2@b", "password"),
+        ("s3://k:12/hunter2@b/x", "password"),
         ("abfss://c@a.dfs.core.windows.net/x?sig=hunter2", "AZURE_STORAGE_SAS_TOKEN"),
         ("dbfs:/hunter2", "/dbfs/folder"),
         ("s3:/b/hunter2", "Write s3://"),

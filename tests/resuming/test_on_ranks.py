@@ -141,6 +141,32 @@ def test_a_stop_does_not_wait_long_for_a_turn_that_never_ends(local, line, tmp_p
     assert notice.endswith(f"no last checkpoint was saved. The last good one is {tmp_path}/checkpoint-000001.stm-v2.")
 
 
+@pytest.mark.long
+def test_cancel_does_not_wait_for_a_save_that_a_stuck_rank_will_never_join(local, line):
+    local.kernel.run(f"""
+        {line} --background
+        for turn in resumable(range(9), every=2):
+            if turn == 3 + (not rank):
+                check_in(f"rank{{rank}}"); time.sleep(600)
+    """)
+    pids = local.pids("rank0", "rank1")
+    local.kernel.run("job.cancel()")
+    assert_gone(pids, 30)
+
+
+@pytest.mark.long
+def test_ending_kept_ranks_waits_for_a_last_save_that_outlasts_the_grace_period(local, line, tmp_path):
+    local.kernel.run(f"""
+        {line} --on slow --grace 0.5 --background
+        os.fsync = lambda _: time.sleep(0.3)
+        for turn in resumable(range(10**9), seen=(seen := [])):
+            seen[:] = [turn]; dist.barrier(); check_in(f"rank{{rank}}")
+    """)
+    local.pids("rank0", "rank1")
+    local.kernel.run("%torch_ranks stop slow")
+    assert local.kernel.value(f"len(load_checkpoint({str(tmp_path)!r})['seen'])") == 1
+
+
 def test_a_break_for_the_users_own_sigterm_handler_does_not_finish_the_run(local, line):
     cell = f"""
         {line} --background --out seen --grace 60

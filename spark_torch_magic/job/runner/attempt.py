@@ -69,14 +69,14 @@ class Attempt:
         # Opened as they come, since the folder may be emptied before the last.
         self.result_files: dict[str, BufferedReader] = {}
         self.started = False
-        self.ended = False
+        self.ended = self.is_kernel_exiting = False
         self.task = m.WHOLE_GANG
         self.last_seen: dict[int, str] = {}  # Where each rank was when it raised, or was ended.
         self.profiles: dict[int, ProfileData] = {}  # Those that are being taken, by number.
         self.surveys: dict[int, Replicas] = {}
         self.heard_at = time.monotonic()
         self._stopping = False
-        self._last_save = LastSave(gang.send, job.record)
+        self.last_save = LastSave(gang.send, job.record)
         self._postponed_grace: float | None = None  # Of a stop that waits for a last checkpoint.
         self._failed_at: float | None = None
         self._waiting_since = time.monotonic()
@@ -104,9 +104,7 @@ class Attempt:
 
     def _run(self, *, then_close: bool) -> None:
         self.task = self.gang.run(self._submission.task, self._submission.payload, then_close=then_close)
-        self.halting = Halting(
-            self.gang.send, self.task, len(self._record.ranks), self._settings.grace, self._last_save
-        )
+        self.halting = Halting(self.gang.send, self.task, len(self._record.ranks), self._settings.grace, self.last_save)
 
     def finish(self) -> None:
         """Begin a Stop & keep, or go on with it. If it would bind nothing, the job goes on."""
@@ -169,7 +167,9 @@ class Attempt:
         self._stopping = True
         # An agent that was told to end has passed SIGTERM on, and its ranks can still save.
         has_lost_rank = any(not isinstance(each, m.Lost) or each.kind != "failure" for each in self.faults)
-        is_postponed = grace and not self.faults and self._last_save.is_awaited(self.task, "cancel")
+        is_postponed = (
+            grace and not (self.faults or self.is_kernel_exiting) and self.last_save.is_awaited(self.task, "cancel")
+        )
         self._postponed_grace = grace if is_postponed else None
         if not is_postponed:
             self.gang.send(m.Stop(grace, has_lost_rank))
@@ -262,7 +262,7 @@ class Attempt:
             case Position(rank):
                 self.halting.positions[rank] = event
             case LoopStage():
-                self._last_save.hear(event)
+                self.last_save.hear(event)
             case Replicas(rank):
                 self.surveys[rank] = event
             case m.Raised(rank):

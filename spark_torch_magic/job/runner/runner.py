@@ -119,6 +119,8 @@ class Runner:
 
     def cancel_for_exit(self, reason: str) -> None:
         """Cancel the job, and say so in its files at once."""
+        if attempt := self.attempt:  # Nobody would be left to send a postponed stop. SIGTERM has loops save too.
+            attempt.is_kernel_exiting = True
         self.stop(JobCancelled(reason))
         for files in self._files:
             files.note_exit(reason)

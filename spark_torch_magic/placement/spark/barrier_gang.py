@@ -178,7 +178,8 @@ class SparkGang(Gang):
                 names = [] if has_tried_all else ["spark"]
             elif largest.is_barrier:
                 self._await_room(session, has_fitted=True)
-            self._stage = None
+            with self._lock:
+                self._stage = None
 
     def _await_room(self, session: Session, *, has_fitted: bool) -> None:
         """Wait until the cluster can hold the gang, and size it. Spark would look for slots again only every 15 s."""

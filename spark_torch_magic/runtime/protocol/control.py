@@ -9,7 +9,8 @@ from .messages import Control, Event
 
 # Why ranks are halted. "keep": Stop & keep. "cancel": Cancel, Interrupt or the timeout. "peer": another rank's error.
 Why = Literal["keep", "cancel", "peer"]
-Stage = Literal["running", "stopping", "saving", "over"]
+# "writing" and "written" enclose each save, and come beside the others.
+Stage = Literal["running", "stopping", "saving", "over", "writing", "written"]
 
 
 class GroupUse(NamedTuple):

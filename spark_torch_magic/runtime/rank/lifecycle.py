@@ -270,6 +270,8 @@ class _Rank:
                 rank_pdb.post_mortem(self._uplink, self._leftovers.error)
             else:
                 execution.run(task, path, namespace, on_start)
+            for action in current.task.on_success:
+                action()
         except SystemExit as request:
             if request.code not in (None, 0):
                 raise

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from ..protocol.checkpoint_requests import SaveCheckpoint
 from ..protocol.messages import CheckpointPolicy, Reply, Request, Task
 from . import log, wire
-from .storage import Storage, is_url, open_storage, prove_writable
+from .storage import LocalStorage, Storage, is_url, open_storage, prove_writable
 
 MANIFEST = "checkpoint.json"
 SINGLE_FILES = "save_checkpoint"  # The series of all checkpoints of format 1.
@@ -113,6 +113,8 @@ class CheckpointFolder:
     def add(self, source: Path, score: float | None = None) -> str:
         """Store a file as the newest checkpoint, and return its name. The caller removes `source`."""
         self.lock()
+        if isinstance(self.storage, LocalStorage):
+            self.storage.remove_abandoned()
         name = f"checkpoint-{self._next_number():06}.stm-v1.pt"
         if score is None:
             self.storage.remove(_score_file(name))  # A save that was cut short may have left one.

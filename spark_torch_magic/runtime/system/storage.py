@@ -98,9 +98,9 @@ class LocalStorage(Storage):
         for folder in reversed(Path(name).parents[:-1]):
             (self.path / folder).mkdir(exist_ok=True)
         target = self.path / name
-        if target.parent == self.path:  # A subfolder's partial files are removed with it.
-            self._remove_abandoned()
-        partial = target.with_name(f".checkpoint-{os.getpid()}-{os.urandom(4).hex()}.stm-v1.partial")
+        # Anybody may probe, from any host, so the folder's writer must not take a probe's file for a dead writer's.
+        kind = "probe" if name.startswith(".probe-") else "checkpoint"
+        partial = target.with_name(f".{kind}-{os.getpid()}-{os.urandom(4).hex()}.stm-v1.partial")
         try:
             make(partial)
             _sync(partial)
@@ -110,8 +110,8 @@ class LocalStorage(Storage):
         with log.ignoring(OSError, doing="syncing a folder"):  # Not every file system can.
             _sync(target.parent)
 
-    def _remove_abandoned(self) -> None:
-        """Delete the partial files of writers that have died."""
+    def remove_abandoned(self) -> None:
+        """Delete the partial files of writers that have died. Only the folder's one writer may call this."""
         for file in self.path.iterdir():
             if match := _PARTIAL.fullmatch(file.name):
                 try:

@@ -26,7 +26,8 @@ def checked_url(given: str) -> str:
         raise OSError("is not a URL. Write it as s3://bucket/folder.")
     typed, rest = match[1].lower(), match[2]
     scheme, host = _SAME_AS.get(typed, typed), rest[2:].partition("/")[0]
-    if "?" in rest or _PASSWORD.match(rest) or (scheme in ("s3", "gs") and "@" in host):
+    has_colon = scheme in _HAVE_BUCKETS and ":" in host and "@" in rest  # A bucket has no port.
+    if "?" in rest or has_colon or _PASSWORD.match(rest) or (scheme in ("s3", "gs") and "@" in host):
         problem = (
             "a password or a query string (after a ?), which would be shown in notices and kept in files. Take it "
             f"out. {credentials_remedy(scheme)}"

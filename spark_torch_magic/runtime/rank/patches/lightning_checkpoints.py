@@ -68,6 +68,7 @@ def _patch(module: ModuleType) -> None:
             step=lambda: self.global_step,
             # "last" means the newest, and an executor's disk may not have that.
             has_own_start=given not in (None, "last") or self._checkpoint_connector._user_managed,
+            asks_for_newest=given == "last",
             how_to_save="" if any(map(_saves_whole, savers(self))) else _HOW_TO_SAVE,
         )
         with following(training) as series, contextlib.ExitStack() as stack:

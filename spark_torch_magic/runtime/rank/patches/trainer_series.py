@@ -9,6 +9,8 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import json
+import operator
 import os
 import shutil
 import sys
@@ -19,7 +21,7 @@ from typing import Any
 
 from ...protocol.messages import CheckpointPolicy, file_name
 from ...system import log
-from ...system.checkpoint_folder import MANIFEST, Checkpoint, UnusableCheckpoints
+from ...system.checkpoint_folder import MANIFEST, Checkpoint, CheckpointFolder, FolderInUse, UnusableCheckpoints
 from ...system.storage import link_or_copy
 from ..groups.peers import Peers
 from ..uplink import current, folder_access, uplink
@@ -42,6 +44,7 @@ class Training:
     settings: dict[str, Any]  # The user is told if these differ from a checkpoint's.
     step: Callable[[], int]
     has_own_start: bool  # The user has named a checkpoint, or asked for none.
+    asks_for_newest: bool
     how_to_save: str  # Empty if it is set up to save checkpoints that it can resume from.
 
 
@@ -67,9 +70,14 @@ def following(training: Training) -> Iterator[Series | None]:
         return
     series = Series(training, name, peers, policy, Path(connection.path_for(file_name(current.task.id, name))))
     try:
-        series.begin()
-        yield series
-        series.finish()
+        try:
+            series.begin()
+        except FolderInUse as problem:
+            uplink.notify(f"The trainer's checkpoints are not copied, {_NO_RESUMING}: {problem}.")
+            yield None
+        else:
+            yield series
+            series.finish()
     finally:
         series.close()
 
@@ -119,6 +127,7 @@ class Series:
         self._first_step = training.step()
         self._can_resume = False
         self._changes = ""
+        self._passed_over: set[str] = set()  # An earlier job's last checkpoints, which this one does not prune.
         self.resumed: Checkpoint | None = None
         self.resume_path = ""  # Of this rank's copy.
 
@@ -151,7 +160,7 @@ class Series:
         if training.how_to_save:
             uplink.notify(f"This trainer saves nothing to resume from, {_NO_RESUMING}. {training.how_to_save}")
         else:
-            folder_access.lock(self._folder)  # Better to be refused now than at the first save.
+            folder_access.lock(self._folder)
         if training.has_own_start and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":
             return None
         newest, skipped = retrying(lambda: self._folder.choose(self._name))
@@ -160,6 +169,15 @@ class Series:
         label, saved = self._folder.label(newest.name), newest.manifest
         if _trained_in.get(training.model, current.task.id) != current.task.id:
             uplink.notify(f"Not resuming from {given}: these ranks have trained this model, and it keeps its weights.")
+            return None
+        is_unasked = saved["job"] != self._policy.job and not training.asks_for_newest
+        if is_unasked and (saved.get("job_succeeded") or saved["model"] != self._model_digest):
+            which = "a job that succeeded" if saved.get("job_succeeded") else "another model"
+            uplink.notify(
+                f"Training from the beginning, since {label} is of {which}. To go on from a job's end, pass "
+                'ckpt_path="last" or resume_from_checkpoint=True.'
+            )
+            self._passed_over = {newest.name, *saved["needs"].values()}
             return None
         if saved["model"] != self._model_digest:
             raise UnusableCheckpoints(
@@ -290,7 +308,7 @@ class Series:
 
     def _prune(self) -> None:
         """Delete all but the newest few checkpoints, those that they need, and the one with the best score."""
-        found, own, spared = self._folder.checkpoints(), list[Checkpoint](), set[str]()
+        found, own, spared = self._folder.checkpoints(), list[Checkpoint](), set(self._passed_over)
         for series in (self._name, f"{self._name} weights"):
             own += (checkpoints := [each for each in found if each.series == series])
             for each in checkpoints[-self._policy.keep :]:
@@ -317,6 +335,8 @@ class Series:
                 uplink.notify(f"The trainer has ended with nothing to resume from in {self._policy.given}.")
 
         self._on_rank_0(tell)
+        if self._peers.rank == 0 and self._can_resume:
+            current.task.on_success.append(functools.partial(_mark_succeeded, self._folder, self._name))
 
     def close(self) -> None:
         if self._training.step() > self._first_step:
@@ -326,6 +346,14 @@ class Series:
     def _on_rank_0(self, action: Callable[[], Any]) -> Any:
         """Call `action` on rank 0 once all ranks are here. Each gets its result or its exception."""
         return self._peers.agree("rank 0", None, lambda values: [action()] * len(values))
+
+
+def _mark_succeeded(folder: CheckpointFolder, series: str) -> None:
+    """Note in the newest checkpoint that its job has succeeded, so that the next job trains anew."""
+    with log.ignoring(OSError, doing="marking a trainer's last checkpoint"):  # The next job then resumes, and says so.
+        for newest in [each for each in folder.checkpoints(series) if each.series][-1:]:
+            manifest = json.dumps(newest.manifest | {"job_succeeded": True}, indent=1).encode()
+            folder.storage.write(f"{newest.name}/{MANIFEST}", operator.methodcaller("write", manifest))
 
 
 def _link(source: str, target: str) -> None:

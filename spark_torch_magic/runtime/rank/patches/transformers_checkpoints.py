@@ -47,6 +47,7 @@ def _patch(module: ModuleType) -> None:
             step=lambda: 0 if self.state is earlier_state else self.state.global_step,
             # True means the newest, and an executor's disk may not have that.
             has_own_start=call.arguments.get("resume_from_checkpoint") not in (None, True),
+            asks_for_newest=call.arguments.get("resume_from_checkpoint") is True,
             how_to_save=_HOW_TO_SAVE if options.save_strategy == "no" or options.save_only_model else "",
         )
         earlier_state = self.state  # Each call makes a new one.

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from ...protocol.control import LoopStage
 from ...protocol.messages import CheckpointPolicy
 from ...system import log
 from ...system.checkpoint_folder import Checkpoint, FolderInUse, best_score
@@ -97,7 +98,7 @@ class Saver:
 
     def start(self, snapshot: Snapshot, *, is_for_resuming: bool) -> None:
         self.is_busy, self.began_at = True, time.monotonic()
-        snapshot.details["writer"] = self._writer
+        snapshot.details["job"] = self.folder.policy.job
         # In a list that the thread empties, so that the copy is freed before the next is made.
         write = [CheckpointWrite(snapshot, self.folder, self._peers, self._retry)]
         arguments = write, self._series if is_for_resuming else self._scored_series, snapshot.score
@@ -105,8 +106,8 @@ class Saver:
 
     def _write(self, write: list[CheckpointWrite], series: str, score: float | None) -> None:
         try:
-            if uplink.current is not None:  # A resumed run does not report these turns again.
-                uplink.current.flush()
+            # This also sends the metric points so far, which a resumed run does not report again.
+            uplink.send_if_connected(LoopStage(self._peers.rank, "writing"))
             label = self.folder.label(write.pop().run(series, self._writer, self._choose_name))
             self.newest = label if series == self._series else self.newest
             scores = [each for each in (score, self.best_score) if each is not None]
@@ -120,6 +121,7 @@ class Saver:
             if not isinstance(error, PeerGone):  # That rank's own failure is the news.
                 self._tell(f"A checkpoint was not saved: {str(error).rstrip('.')}. {self.last_good}")
         finally:
+            uplink.send_if_connected(LoopStage(self._peers.rank, "written"))
             self.is_busy = False
 
     @property
@@ -129,7 +131,7 @@ class Saver:
     def _choose_name(self) -> str:
         """Name the next checkpoint. A URL cannot be locked, so another kernel's job is known only by what it saves."""
         for newest in self.folder.checkpoints(self._series)[-1:]:
-            if newest.name > self._newest_of_others and newest.manifest.get("writer") != self._writer:
+            if newest.name > self._newest_of_others and newest.manifest.get("job") != self.folder.policy.job:
                 raise FolderInUse(f"another job has saved {newest.name}. Give each job a --checkpoint-dir of its own")
         return self.folder.next_subfolder()
 

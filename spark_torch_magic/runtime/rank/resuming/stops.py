@@ -115,11 +115,9 @@ class StopHandler:
         if is_due and self._rank == 0:
             self._asked_after = saver.began_at
             self.requests.ask("timer")
+        if saver.is_busy and 0 < self._gives_up_at < now + _SHORTEST_WAIT:  # The loop may be waiting for this save.
+            self._gives_up_at = now + _SHORTEST_WAIT
         if now < self._gives_up_at:
-            return
-        if saver.is_busy:
-            if self._stage != "saving":
-                self.announce("saving")
             return
         if self._rank == 0 and self._gives_up_at:
             uplink.notify_or_print(

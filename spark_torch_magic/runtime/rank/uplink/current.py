@@ -36,6 +36,7 @@ class RunningTask:
     last_finished_loop: str | None = None  # Identifies how far the last one has trained.
     loop_error: BaseException | None = None  # From a `break`, where it could not be raised.
     stop_between_turns: Callable[[Why], object] = lambda _: None  # Raises as a halt does.
+    on_success: list[Callable[[], None]] = field(default_factory=list)  # Called if the code runs to its end.
     manifest: Manifest = field(default_factory=Manifest)
     counters: defaultdict[str, Iterator[int]] = field(default_factory=lambda: defaultdict(itertools.count))
 

@@ -42,7 +42,7 @@ class Uplink:
         self._bars: deque[tuple[str, ...]] = deque(maxlen=1)
         self._gpu_reader: gpu_values.GpuReader | None = None
         self._connection = connection
-        self._outbox: queue.SimpleQueue[tuple[Event | None, queue.SimpleQueue[None]]] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[tuple[Event, queue.SimpleQueue[None]]] = queue.SimpleQueue()
         self._requests = itertools.count()
         self._waiting: dict[int, queue.SimpleQueue[Reply]] = {}
         self._tasks: queue.SimpleQueue[tuple[int, list[int]] | Control | None] = queue.SimpleQueue()
@@ -62,15 +62,11 @@ class Uplink:
         """The path in the gang's folder at which to write a file that a message will name."""
         return os.path.join(disk.private_folder(self.folder), name)
 
-    def send(self, event: Event | None) -> None:
+    def send(self, event: Event) -> None:
         """Send an event, and wait until the agent can read it, so that a crash just afterwards does not lose it."""
         sent: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._outbox.put((event, sent))
         sent.get()
-
-    def flush(self) -> None:
-        """Wait until the metric points so far have been sent."""
-        self.send(None)
 
     def post(self, event: Event) -> None:
         """Send an event, in order, without waiting."""
@@ -107,8 +103,7 @@ class Uplink:
                 self._send_queued()
             else:
                 self._send_queued()
-                if event is not None:
-                    self._send(event)
+                self._send(event)
                 sent.put(None)
 
     def _send_queued(self) -> None:
