@@ -36,6 +36,7 @@ test-long: .venv/peers.stamp
 test-repeats: .venv/peers.stamp .venv-frameworks/stamp
 	$(PYTEST) -m in_repeats
 	PATH="$(FRAMEWORKS):$$PATH" $(PYTEST) tests/frameworks -m in_repeats
+	PATH="$(FRAMEWORKS):$$PATH" pytest tests/frameworks/example_on_spark.py
 
 quick: lint
 	$(PYTEST) -m "$(IN_TEST) and not (slow or spark or browser)"

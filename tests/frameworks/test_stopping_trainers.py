@@ -1,10 +1,7 @@
 """Stop & keep, and kept ranks, under the libraries that own the training loop."""
 
-import nbformat
 import pytest
-from helpers.history import ROOT
 from helpers.kept import Kept
-from nbclient import NotebookClient
 
 SETUP = """
     import lightning as L
@@ -56,19 +53,3 @@ def test_a_trainer_is_stopped_and_kept_and_its_model_trains_on_after_a_cancel(lo
         assert kept.each("model.weight.item() - before") == [2, 2]
     finally:
         kernel.run("%torch_ranks stop --all")
-
-
-@pytest.mark.long
-@pytest.mark.spark
-@pytest.mark.long
-def test_the_example_of_kept_ranks_runs_on_spark(tmp_path, monkeypatch):
-    for name in ("HF_HOME", "HF_HUB_OFFLINE"):
-        monkeypatch.delenv(name)
-    notebook = nbformat.read(ROOT / "example_notebooks" / "08_kept_ranks.ipynb", 4)
-    for cell in notebook.cells:
-        cell.source = cell.source.replace('place = "--local"', 'place = "--spark"')
-    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
-    errors = [output.ename for cell in notebook.cells for output in cell.get("outputs", ()) if "ename" in output]
-    assert errors == ["RankError", "JobCancelled"]
-    assert "(2 ranks, Spark, on lm)" in str(notebook.cells[-3].outputs)
-    assert "The ranks keep the model." in str(notebook.cells[-2].outputs)

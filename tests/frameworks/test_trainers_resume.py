@@ -314,7 +314,9 @@ def check_the_tuner(trainers):
     tuned = cell % ("", "L.pytorch.tuner.Tuner(trainer).lr_find(model, loader, num_training=3, update_attr=False)")
     assert [trainers.run(tuned)[0][0]["steps"] for _ in range(2)] == [8, 8]
     assert trainers.steps("lightning 0") == [8, 4, 8]
-    assert "call a Tuner before" in trainers.fail(cell % ("L.pytorch.callbacks.LearningRateFinder(1e-3, 1, 3)", ""))
+    resuming = cell.replace("model, loader)", "model, loader, ckpt_path='last')")
+    finder = "L.pytorch.callbacks.LearningRateFinder(1e-3, 1, 3)"
+    assert "call a Tuner before" in trainers.fail(resuming % (finder, ""))
 
 
 def check_overwritten_files(trainers):

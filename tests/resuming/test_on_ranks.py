@@ -138,7 +138,8 @@ def test_a_stop_does_not_wait_long_for_a_turn_that_never_ends(local, line, tmp_p
     os.kill(pids[0], signal.SIGTERM) if how == "sigterm" else local.kernel.run("job.cancel()")
     assert_gone(pids, 30)
     (notice,) = local.kernel.value("job.wait() and job.notices")
-    assert notice.endswith(f"no last checkpoint was saved. The last good one is {tmp_path}/checkpoint-000001.stm-v2.")
+    assert "no last checkpoint was saved" in notice
+    assert notice.endswith(f"The last good one is {tmp_path}/checkpoint-000001.stm-v2.")
 
 
 @pytest.mark.long
@@ -277,11 +278,13 @@ def test_a_shards_loader_goes_on_in_the_middle_of_an_epoch(spark_place, tmp_path
             for batch in resumable(loader):
                 assert len(seen) != {} or os.environ["TORCHELASTIC_RESTART_COUNT"] == "1"
                 seen.append((batch["id"].tolist(), torch.rand(1).item()))
+                report(turn=len(seen))
     """
     kernel.run(cell.format("--seed 0", -1))
     expected = kernel.value("seen")
     kernel.run(cell.format(f"--seed 0 --checkpoint-dir {tmp_path}", 11))
     assert kernel.value("seen") == expected
+    assert kernel.value("{each['turn'] - each['step'] for each in job.metrics}") == {1}
     assert kernel.value("job.notices[-1]").endswith("at turn 2 of 3, and inside it at turn 4 of 7.")
 
 
@@ -299,6 +302,7 @@ def test_an_outage_of_the_store_costs_notices_and_neither_training_nor_the_last_
                     while not os.path.exists(f"{{HERE}}/after {{turn}}.pids"): time.sleep(0.01)
         """)
         wait_until(lambda: s3.files.glob(f"{url}/*/checkpoint.json"))
+        kernel.fail(f"load_checkpoint('{url}/typo')", "FileNotFoundError")
         s3_proxy.close(after_bytes=1 << 20)
         kernel.run("check_in('after 1')")
         local.pids("4 0", "4 1")

@@ -256,7 +256,7 @@ def test_an_edited_learning_rate_and_an_unseeded_order_are_pointed_out(run, caps
     [
         ({"step": 0}, "Put it in a dict"),
         ({"log": {"f": lambda: 0}}, "cannot save `log`"),
-        *[({"every": each}, "every is a number of turns|is not a duration") for each in (0, 1.5, True, "5", "soon")],
+        *[({"every": each}, "every is a number of turns") for each in (0, 1.5, True, "5", "soon")],
     ],
 )
 def test_what_cannot_be_saved_is_refused_before_the_first_turn(run, arguments, message):
@@ -513,11 +513,41 @@ def test_what_a_loop_uses_and_does_not_save_is_named(run, capsys):
     notices = capsys.readouterr().err
     for phrase in (
         "iterator `batches`",
-        "`steps` counts the turns",
+        "`steps` changes in the loop",
         "`centre` is now another",
         "generator `<genexpr>`",
     ):
         assert notices.count(phrase) == 1
+
+
+def forgetful(passed, failing=None):
+    model, best = network(), 9.0
+    optimizer = torch.optim.Adam(model.parameters())
+    scheduler, average = torch.optim.lr_scheduler.StepLR(optimizer, 1), torch.optim.swa_utils.AveragedModel(model)
+    state = {"model": model, "optimizer": optimizer, "weights": model.state_dict()}
+    for _ in resumable(range(2), every=2, **{name: state[name] for name in passed}):
+        total = 0.0
+        for turn in resumable(range(6)):
+            total += step(model, optimizer, ROWS[turn]) / (turn != failing)
+            scheduler.step()
+            average.update_parameters(model)
+            best = min(best, total)
+
+
+@pytest.mark.parametrize("passed", [(), ("optimizer",), ("weights", "optimizer")])
+def test_a_loop_that_trains_a_model_which_it_does_not_save_is_refused(run, tmp_path, passed):
+    with pytest.raises(ValueError, match="This loop trains `model`, which resumable does not save"):
+        run(forgetful, passed)
+    assert load_checkpoint(tmp_path / "run") is None
+
+
+def test_a_forgotten_optimizer_scheduler_average_best_value_or_sum_is_named(run, capsys):
+    with pytest.raises(ZeroDivisionError):
+        run(forgetful, ["model"], 3)
+    named = sorted(line.partition(" changes in the loop")[0] for line in capsys.readouterr().err.splitlines())
+    assert named == ["`average`", "`best`", "`optimizer`", "`scheduler`"]
+    run(forgetful, ["model"])
+    assert "they lack the turns before the resume: `total`" in capsys.readouterr().err
 
 
 def test_the_best_is_saved_in_the_middle_of_an_accumulation_but_never_resumed_from(run, tmp_path):

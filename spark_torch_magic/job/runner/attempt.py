@@ -114,7 +114,7 @@ class Attempt:
                 self._record.is_finishing = False
                 self._record.notify(
                     f"Stop & keep would bring nothing back, so the job goes on: {_are_not_set(wanted)} yet. Next "
-                    "time, make the model in the cell itself, and pass it to the function that trains it."
+                    "time, ask for a name that the cell itself sets before it trains."
                 )
             return
         halting.begin("keep")

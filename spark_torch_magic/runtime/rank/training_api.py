@@ -114,8 +114,7 @@ def load_checkpoint(folder: str | os.PathLike[str] | None = None, *, best: bool 
         raise RuntimeError(
             "Outside a job that has --checkpoint-dir, load_checkpoint needs the folder: load_checkpoint('runs/first')."
         )
-    is_new = folder is None and not (storage.is_url(policy.location) or os.path.exists(policy.location))
-    return None if is_new else loading.load_from(policy.given, best=best)
+    return loading.load_from(policy.given, best=best, may_be_new=True)
 
 
 def _require_uplink(function: str) -> uplink.Uplink:

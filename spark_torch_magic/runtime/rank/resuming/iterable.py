@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 import os
 import sys
@@ -27,8 +28,9 @@ def _parse_every(every: Any) -> int | float | None:
     if isinstance(every, numbers.Integral) and not isinstance(every, bool) and int(every) > 0:
         return int(every)
     is_duration = hasattr(every, "total_seconds") or (isinstance(every, str) and every.strip()[-1:].isalpha())
-    if is_duration and (seconds := parse_duration(every if isinstance(every, str) else every.total_seconds())) > 0:
-        return seconds
+    with contextlib.suppress(ValueError):
+        if is_duration and (seconds := parse_duration(every if isinstance(every, str) else every.total_seconds())) > 0:
+            return seconds
     raise ValueError(f'every is a number of turns, such as 500, or a duration, such as "90s" or "10m", not {every!r}.')
 
 
@@ -41,7 +43,7 @@ class Resumable(Generic[Item]):
         for name, value in state.items():
             if not (can_restore_in_place(value) or is_generator(value)):
                 raise TypeError(
-                    f"resumable restores its state in place, and cannot do that for `{name}`, which is a "
+                    f"resumable restores its state in place, and cannot do that for `{name}`, of the type "
                     f"{type(value).__name__}. Put it in a dict, and pass that: progress={{{name!r}: ...}}."
                 )
         self._iterable, self._every, self._state = iterable, _parse_every(every), state

@@ -17,11 +17,14 @@ from ..uplink import current, folder_access, uplink
 from .reading import CheckpointReader
 
 
-def load_from(given: str, *, best: bool) -> Any:
+def load_from(given: str, *, best: bool, may_be_new: bool = False) -> Any:
     """Load from a folder that this process can read."""
-    if not (is_url(location := locate(given)) or os.path.isdir(location)):
-        raise FileNotFoundError(f"There is no checkpoint folder {location} on {socket.gethostname()}.")
-    folder = CheckpointFolder(CheckpointPolicy(given, location, keep=1))
+    folder = CheckpointFolder(CheckpointPolicy(given, location := locate(given), keep=1))
+    if not (folder.storage.list() if is_url(location) else os.path.isdir(location)):
+        if may_be_new:
+            return None
+        where = "" if is_url(location) else f" on {socket.gethostname()}"
+        raise FileNotFoundError(f"There is no checkpoint folder {location}{where}.")
     checkpoint, skipped = folder.choose(best=best)
     if skipped:
         uplink.notify_or_print(skipped)

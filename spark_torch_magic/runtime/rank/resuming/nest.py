@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import math
 import os
 import pickle
@@ -30,6 +31,7 @@ from .writing import Snapshot
 
 _DEFAULT_INTERVAL = 600.0
 _WAIT_AFTER_AN_ERROR = 30.0  # For the checkpoint that is being written.
+_TURNS_BEFORE_NOTICES = 8
 _FIRST_TURNS_NOTED = 32  # Of the outermost loop, in case an inner loop first comes in one of them.
 
 
@@ -51,7 +53,6 @@ class Nest:
         self._peers = Peers(f"{RESUMABLE}/{next(task.counters['peers'])}")
         self._state = State(self._peers.size)
         self._ownership = Ownership(self._state, variables)
-        self._unsaved: UnsavedValues | None = UnsavedValues(frames[-1], iterable, given)
         self._training_sites: set[object] = set()
         self._turns = self._saved_turns = self._resumed_turns = 0
         self._turns_between_saves = math.inf
@@ -62,6 +63,7 @@ class Nest:
         self._stops: StopHandler | None = None
         self._saver: Saver | None = None
         self._accumulation = AccumulationWatch()
+        self._unsaved: UnsavedValues | None = UnsavedValues(frames[-1], iterable, given, self._state, self._ownership)
 
     def _take_number(self, site: object, given: dict[str, Any]) -> None:
         """Number the task's outermost loops. One that is tried again after an exception keeps its number."""
@@ -102,14 +104,21 @@ class Nest:
             self._begin_saving(loop)
             item = resumption.enter(self.loops, names)
             if resumption.is_over:
-                self._resumption, self._has_nothing_left = None, resumption.has_nothing_left
-                current.take_score()  # The code that ran again has reported it with other weights.
+                self._end_resumption(resumption)
             loop.progress = self._accumulation.progress()
             return loop, item
         if outer is None or loop.site in self._training_sites or not self._state.optimizers:
             self._begin_saving_if_possible(loop)
         loop.begin()
         return loop, self.next_item(loop)
+
+    def _end_resumption(self, resumption: Resumption) -> None:
+        self._resumption, self._has_nothing_left = None, resumption.has_nothing_left
+        current.take_score()  # The code that ran again has reported it with other weights.
+        current.task.counters["reports"] = itertools.count(resumption.record["reports"])
+        if self._unsaved is not None and self._peers.rank == 0 and self.loops[-1].done and not self._has_nothing_left:
+            for notice in self._unsaved.notices_at_resume():
+                uplink.notify_or_print(notice)
 
     def _start(self) -> list[str]:
         """Open the folder, and find the checkpoint to resume from. Returns the names of the values that it adopted."""
@@ -172,6 +181,8 @@ class Nest:
         if loop.saves and not loop.has_saving_inner_loop:
             self._turns += 1
             self._accumulation.end_turn(loop.progress)
+            if self._turns == self._resumed_turns + _TURNS_BEFORE_NOTICES:  # The first save may be long in coming.
+                self._point_out_unsaved()
         if self._state.gradient_orders:
             self._state.stop_recording()
 
@@ -206,6 +217,11 @@ class Nest:
             scores.begin_turn()
         return item
 
+    def _point_out_unsaved(self) -> None:
+        if self._unsaved is not None and self._peers.rank == 0:
+            for notice in self._unsaved.notices(self._turns - self._resumed_turns):
+                uplink.notify_or_print(notice)
+
     def _drop_inner_state(self, loop: Loop) -> None:
         names, loop.inner_names = loop.inner_names, []
         if self._ownership.drop(names) and self._scores is not None:
@@ -227,9 +243,6 @@ class Nest:
             stops.begin_last_save()
         places = [each.place() for each in self.loops]
         self._save(places, loops.describe(places), None, is_for_resuming=is_whole)
-        if self._unsaved is not None and self._peers.rank == 0:
-            for notice in self._unsaved.notices(self._turns - self._resumed_turns):
-                uplink.notify_or_print(notice)
         if reasons:
             saver.wait()
             if saver.error is None and self._peers.rank == 0:
@@ -242,9 +255,12 @@ class Nest:
         assert self._saver is not None
         self._saver.make_way()
         self._saved_turns = self._turns if is_for_resuming else self._saved_turns
+        self._point_out_unsaved()
         pickles, traits, tensors = self._state.capture(self._state.values)
         record = {"state": pickles, "traits": traits, "places": places, "turns": self._turns, "ending": ending}
         record["owners"] = {name: self._ownership.owners[name] for name in pickles}
+        record["reports"] = reports = next(current.task.counters["reports"])
+        current.task.counters["reports"] = itertools.count(reports)
         record["adopted"] = dict(self._ownership.adopted)
         details = {"kind": RESUMABLE, "ranks": self._peers.size, "place": where, "code": self._code}
         details |= {"run": self._run_id, "follows": self._follows}
@@ -302,6 +318,8 @@ class Nest:
                 saver.wait(lambda: time.monotonic() > deadline)
         finally:
             self._accumulation.close()
+            if self._unsaved is not None:
+                self._unsaved.close()
             self._unsaved = None  # It holds the user's frame.
             self._state.drop(list(self._state.values))
             self._peers.leave()

@@ -44,6 +44,10 @@ class Ownership:
                 )
         return names
 
+    def older_values(self) -> list[tuple[str, Any]]:
+        """The variables from before the nest began, with what they held then if that is still alive."""
+        return [(name, get()) for name, get in self._older.items()]
+
     def adopt_again(self, adopted: dict[str, str]) -> list[str]:
         """Take the values that a checkpoint's nest had adopted, and return the names of those that were found."""
         for name, variable in adopted.items():

@@ -108,7 +108,8 @@ class Resumption:
                 raise Mismatch(self.label, f"the item of turn {turn + 1:,} {change}")
             uplink.notify_or_print(
                 "The first batch after the resume is not the one that was due, so this pass may repeat some rows and "
-                "miss others. Seed whatever orders, splits or augments the data, for example with --seed."
+                "miss others. Either the data or the batch size has changed, or something that orders, splits or "
+                "augments it has no seed."
             )
         return item
 

@@ -121,7 +121,8 @@ class StopHandler:
             return
         if self._rank == 0 and self._gives_up_at:
             uplink.notify_or_print(
-                f"The loop's turn did not end in time, so no last checkpoint was saved. {saver.last_good}"
+                "The loop's turn did not end in time, so no last checkpoint was saved. If the turn has an inner "
+                "loop, wrap that in resumable too. " + saver.last_good
             )
         self._gives_up_at = math.inf
         self.announce("over")
