@@ -69,8 +69,13 @@ def plain_loop(iterable, **_):
 KILLED = """
     %%torch_distribute --background --job job -n {ranks} --gather got --restarts 5 --checkpoint-dir {folder}
     build({kind!r})
-    check_in(f"attempt{{os.environ['TORCHELASTIC_RESTART_COUNT']}} rank{{rank}}")
-    got = train({kind!r}, resumable, {every!r}, {accumulate}, at_step=lambda _: time.sleep(0.03))
+    attempt = f"attempt{{os.environ['TORCHELASTIC_RESTART_COUNT']}}"
+    def at_step(step):
+        rank or check_in(f"{{attempt}} step{{step}}")
+        time.sleep(0.015)
+    check_in(f"{{attempt}} rank{{rank}}")
+    got = train({kind!r}, resumable, {every!r}, {accumulate}, at_step=at_step)
+    at_step(99)
     while not os.path.exists(f"{{HERE}}/struck.pids"):
         time.sleep(0.01)
 """
@@ -99,11 +104,13 @@ def play(place, seed, s3=None):
     expected, notices = reference(place, kind, ranks, accumulate), []
     cell = KILLED.format(ranks=ranks, folder=folder, kind=kind, every=every, accumulate=accumulate)
     kernel.run(cell)
-    attempt, strikes = 0, draw.randint(1, 5)
-    for _ in range(strikes):
+    attempt = 0
+    for step in sorted(draw.choices(range(36), k=draw.randint(1, 5))):
         victim = psutil.Process(draw.choice(place.pids(*(f"attempt{attempt} rank{each}" for each in range(ranks)))))
         how = draw.choice(["SIGKILL"] * 5 + ["SIGTERM", "the agent's death", "Cancel"])
-        time.sleep(draw.uniform(0, 2.4 / (strikes + 1)))  # The random moment.
+        if draw.random() < 0.85:  # Otherwise it comes as the attempt starts or resumes.
+            _wait_for_step(place, attempt, step)
+        time.sleep(draw.uniform(0, 0.06))  # The random moment.
         counts[how], attempt = counts[how] + 1, attempt + 1
         if how == "Cancel":
             assert kernel.value("job.cancel(), str(job.wait())") == (None, "cancelled")
@@ -128,6 +135,15 @@ def play(place, seed, s3=None):
     assert [each for each in notices if not each.startswith(expected_starts)] == []
     counts["resumes in an epoch"] = sum(each.startswith("Resuming") and "inside it" in each for each in notices)
     return counts + collections.Counter([place.name, kind, "S3" if is_remote else "folder", f"{ranks} ranks"])
+
+
+def _wait_for_step(place, attempt, step):
+    def steps():
+        return [
+            int(file.stem.rpartition("step")[2]) for file in place.meeting_point.glob(f"attempt{attempt} step*.pids")
+        ]
+
+    wait_until(lambda: max(steps(), default=-1) >= step, 120, f"step {step}")
 
 
 def _has_ended(process):
