@@ -90,6 +90,7 @@ def test_compiled_and_scripted_code_and_long_chains_travel(place):
 
 
 @pytest.mark.parametrize("lookup", ["globals()['Net']", "getattr(sys.modules['__main__'], 'Net')"])
+@pytest.mark.long("spark-cluster")
 def test_a_name_that_is_found_by_string_gets_the_hint(place, lookup):
     place.kernel.run("class Net: pass")
     assert "Add --in Net" in place.kernel.fail(f"%%torch_distribute -n 1\n{lookup}", "RankError").traceback

@@ -27,6 +27,7 @@ def until_paused(kernel, count):
 
 
 @pytest.mark.repeat("spark-cluster")
+@pytest.mark.long("connect-direct")
 def test_one_prompt_steps_and_switches_between_ranks(live_place):
     kernel = live_place.kernel
     kernel.run("def double(value):\n    return 2 * value")

@@ -52,6 +52,7 @@ def begin_outage_between_saves(place, proxy, url, begin, options=""):
 
 @pytest.mark.places("local", "spark-cluster")
 @pytest.mark.repeat("spark-cluster")
+@pytest.mark.long
 def test_an_outage_costs_a_notice_and_a_later_job_resumes(place, s3, s3_proxy, url):
     kernel = place.kernel
     with s3.given_to(kernel, s3_proxy.env):  # Executors need no credentials for these.
@@ -67,6 +68,7 @@ def test_an_outage_costs_a_notice_and_a_later_job_resumes(place, s3, s3_proxy, u
 
 @pytest.mark.parametrize("outage", ["close", "hang"])
 @pytest.mark.repeat("hang")
+@pytest.mark.long
 def test_cancel_does_not_wait_for_the_end_of_an_outage(local, s3, s3_proxy, url, outage):
     with s3.given_to(local.kernel, s3_proxy.env):
         begin_outage_between_saves(local, s3_proxy, url, getattr(s3_proxy, outage), "--grace 0")
@@ -150,6 +152,7 @@ def test_a_silent_store_refuses_the_job_soon(s3_proxy, url, monkeypatch):
     assert time.monotonic() - began < 20
 
 
+@pytest.mark.long
 def test_a_long_log_is_not_sent_again_for_each_new_line(s3, s3_proxy, url, monkeypatch):
     monkeypatch.setattr(log_dir, "_UPLOAD_INTERVAL", 0)
     files = log_dir.LogDir(url, (job := FakeJob()).record)
@@ -164,6 +167,7 @@ def test_a_long_log_is_not_sent_again_for_each_new_line(s3, s3_proxy, url, monke
     assert s3.files.size(f"{url}/run-0001/rank-0.log") == (4 << 20) + 20
 
 
+@pytest.mark.long
 def test_an_outage_stalls_neither_the_job_nor_local_files_and_is_caught_up(s3, s3_proxy, url, tmp_path, monkeypatch):
     monkeypatch.setattr(log_dir, "_UPLOAD_INTERVAL", 0)
     monkeypatch.setattr(log_dir, "_LATE_WRITE_SECONDS", 0)

@@ -36,6 +36,7 @@ def with_data(place):
 
 
 @pytest.mark.places("local", "spark-cluster")
+@pytest.mark.long("spark-cluster")
 def test_a_rerun_sends_only_the_pieces_that_changed_and_once_for_each_host(with_data, place):
     assert rerun(with_data) == (12, 0)
     assert rerun(with_data) == (0, 12)

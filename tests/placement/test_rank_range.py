@@ -63,6 +63,7 @@ def test_a_range_as_a_default_in_a_dry_run_and_in_a_saved_script(kernel):
 
 
 @pytest.mark.places("spark-cluster", "connect-direct", "connect-spark", "spark-elastic")
+@pytest.mark.long
 def test_a_job_takes_the_slots_that_there_are(place):
     kernel = place.kernel
     kernel.run("df = spark.range(11)")
@@ -77,6 +78,7 @@ def test_a_job_takes_the_slots_that_there_are(place):
 
 @pytest.mark.spark
 @pytest.mark.repeat("connect-direct")
+@pytest.mark.long
 def test_kept_ranks_are_sized_once_and_other_jobs_take_what_is_left(spark_place):
     kernel = spark_place.kernel
     try:
@@ -182,6 +184,7 @@ def test_a_dead_executor_that_is_still_listed_costs_no_restart_and_too_few_are_w
 
 @pytest.mark.spark
 @pytest.mark.repeat("connect-direct")
+@pytest.mark.long
 def test_room_for_fewer_than_the_least_is_an_error(spark_place):
     cell = "TorchDistributor('3:4', local_mode=False, use_gpu=False, startup_timeout=5).run(check_in, 'ran')"
     message = spark_place.kernel.fail(cell, "LaunchError").message

@@ -91,6 +91,7 @@ def test_a_program_runs(place, program):
 
 
 @pytest.mark.spark
+@pytest.mark.long
 def test_the_releases_example_notebooks_run(tree):
     assert_notebooks_run(tree, "0[1-59]*.ipynb", "1*.ipynb")
 

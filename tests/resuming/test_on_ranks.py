@@ -76,6 +76,7 @@ def test_each_rank_writes_its_own_part_and_a_replica_is_written_once(kernel, lin
 
 @pytest.mark.parametrize(("before", "after"), [(("fsdp", 2), ("fsdp", 3)), (("fsdp", 3), ("plain", 1))])
 @pytest.mark.repeat(("plain", 1))
+@pytest.mark.long
 def test_on_other_ranks_the_state_is_resharded_and_the_epoch_begins_again(kernel, line, tmp_path, before, after):
     cell = """
         from torch.utils.data import DataLoader
@@ -100,6 +101,7 @@ def test_on_other_ranks_the_state_is_resharded_and_the_epoch_begins_again(kernel
 
 @pytest.mark.parametrize("how", ["cancel", "keep", "sigterm", "kept cancel", "kept keep"])
 @pytest.mark.repeat("kept keep")
+@pytest.mark.long("keep", "sigterm", "kept cancel")
 def test_a_stop_saves_where_all_ranks_are_and_a_rerun_goes_on(local, line, tmp_path, how):
     kernel, kind = local.kernel, "fsdp" if how == "kept keep" else "ddp"
     expected, kept = reference(local, kind, 2, 3), Kept(local)
@@ -127,6 +129,7 @@ def test_a_stop_saves_where_all_ranks_are_and_a_rerun_goes_on(local, line, tmp_p
 
 
 @pytest.mark.parametrize("how", ["cancel", "sigterm"])
+@pytest.mark.long
 def test_a_stop_does_not_wait_long_for_a_turn_that_never_ends(local, line, tmp_path, how):
     local.kernel.run(f"""
         {line} --background
@@ -168,6 +171,7 @@ def test_ending_kept_ranks_waits_for_a_last_save_that_outlasts_the_grace_period(
     assert local.kernel.value(f"len(load_checkpoint({str(tmp_path)!r})['seen'])") == 1
 
 
+@pytest.mark.long
 def test_a_break_for_the_users_own_sigterm_handler_does_not_finish_the_run(local, line):
     cell = f"""
         {line} --background --out seen --grace 60
@@ -185,6 +189,7 @@ def test_a_break_for_the_users_own_sigterm_handler_does_not_finish_the_run(local
     assert local.kernel.value("job.result() and None, seen, job.notices[0][:8]") == (None, [*range(40)], "Resuming")
 
 
+@pytest.mark.long
 def test_ranks_that_nothing_keeps_in_step_save_at_the_same_turn_and_rank_0_chooses_the_best(kernel, line, tmp_path):
     kernel.run("%config TorchDistribute.keep_checkpoints = 1000")
     try:
@@ -268,6 +273,7 @@ def test_a_plain_cell_and_a_saved_script_resume(kernel, tmp_path):
 
 
 @pytest.mark.repeat("spark-cluster")
+@pytest.mark.long
 def test_a_shards_loader_goes_on_in_the_middle_of_an_epoch(spark_place, tmp_path):
     kernel = spark_place.kernel
     kernel.run("df = spark.range(41)")

@@ -135,6 +135,7 @@ def test_a_finished_run_is_restored_and_goes_on_with_more_epochs(run, capsys, tm
     assert capsys.readouterr().err == f"Resuming from {tmp_path}/run/checkpoint-000001.stm-v2, at turn 3 of 4.\n"
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_loader_with_a_state_is_not_read_again(run):
     def loop(last):
         for _ in resumable(StatefulDataLoader(Augmented()), every=1):
