@@ -20,7 +20,7 @@ from ...runtime.system.checkpoint_folder import (
     prepare_folder,
     prune_resume_files,
 )
-from ...runtime.system.storage import Result, at_launch, explain_refusal, is_url, retrying
+from ...runtime.system.storage import OUTAGE_PATIENCE, Result, at_launch, explain_refusal, is_url, retrying
 from ..record.job_record import JobRecord
 from ..record.ranges import name_ranks
 from ..storage import history
@@ -29,7 +29,6 @@ from .attempt import Attempt
 from .requests import Answer, Dispatcher, Refusal
 
 _LONG_WAIT = 60.0
-_OUTAGE_PATIENCE = 600.0
 _ON_EVERY_RANK = "Call save_checkpoint on every rank, with the same keys, and not under `if rank == 0`."
 
 
@@ -195,4 +194,4 @@ class CheckpointService:
                     source.unlink(missing_ok=True)
 
     def _retrying(self, action: Callable[[], Result]) -> Result:
-        return retrying(action, self._record.notify, lambda seconds: self._attempt.ended or seconds > _OUTAGE_PATIENCE)
+        return retrying(action, self._record.notify, lambda seconds: self._attempt.ended or seconds > OUTAGE_PATIENCE)

@@ -20,6 +20,7 @@ Result = TypeVar("Result")
 Fill = Callable[[IO[bytes]], object]
 _PARTIAL = re.compile(r"\.checkpoint-(\d{1,9})-\w+\.stm-v1\.partial")
 _FIRST_PAUSE, _LONGEST_PAUSE, _LOOK_INTERVAL = 0.25, 5.0, 0.05
+OUTAGE_PATIENCE = 600.0  # How long saving or loading a checkpoint waits for a store.
 _LAUNCH_PATIENCE = 10.0
 _hurry: ContextVar[Callable[[float], bool]] = ContextVar("hurry", default=lambda _: False)
 

@@ -19,11 +19,10 @@ from ...system.checkpoint_folder import Checkpoint, CheckpointFolder
 from ..uplink import uplink
 
 Stamps = dict[str, tuple[int, int]]  # Each file's size and time of change, by its path in a folder.
-_OUTAGE_PATIENCE = 600.0
 
 
 def retrying(action: Callable[[], storage.Result]) -> storage.Result:
-    return storage.retrying(action, uplink.notify, lambda seconds: seconds > _OUTAGE_PATIENCE)
+    return storage.retrying(action, uplink.notify, lambda seconds: seconds > storage.OUTAGE_PATIENCE)
 
 
 def stamps(path: Path) -> Stamps:

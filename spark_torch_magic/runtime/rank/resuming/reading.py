@@ -10,13 +10,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...system.checkpoint_folder import Checkpoint, CheckpointFolder
-from ...system.storage import retrying
+from ...system.storage import OUTAGE_PATIENCE, retrying
 from ..uplink import uplink
 from . import pieces
 from .writing import INDEX
 
 _READ_AHEAD_BYTES = 2 << 20  # Small tensors lie side by side, and a request for each would be slow.
-_OUTAGE_PATIENCE = 600.0
 
 
 class CheckpointReader:
@@ -97,7 +96,7 @@ class CheckpointReader:
         if not at <= start <= start + length <= at + len(data):
             stop = min(start + max(length, _READ_AHEAD_BYTES), self._checkpoint.manifest["files"][file])
             read = functools.partial(self._storage.read, f"{self._checkpoint.name}/{file}", start, stop)
-            at, data = start, retrying(read, uplink.notify_or_print, lambda seconds: seconds > _OUTAGE_PATIENCE)
+            at, data = start, retrying(read, uplink.notify_or_print, lambda seconds: seconds > OUTAGE_PATIENCE)
             if length < _READ_AHEAD_BYTES:
                 self._read_ahead[file] = at, data
         return data[start - at : start - at + length]

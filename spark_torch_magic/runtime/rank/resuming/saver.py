@@ -12,13 +12,12 @@ from ...protocol.control import LoopStage
 from ...protocol.messages import CheckpointPolicy
 from ...system import log
 from ...system.checkpoint_folder import Checkpoint, FolderInUse, best_score
-from ...system.storage import LocalStorage, Result, prove_writable, retrying
+from ...system.storage import OUTAGE_PATIENCE, LocalStorage, Result, prove_writable, retrying
 from ...torch_internals import dcp
 from ..groups.peers import PeerGone, Peers
 from ..uplink import folder_access, uplink
 from .writing import CheckpointWrite, Snapshot
 
-OUTAGE_PATIENCE = 600.0
 _WAIT_PAUSE = 0.002
 _LONG_WAIT = 60.0
 
