@@ -49,6 +49,10 @@ class Storage(abc.ABC):
     def remove(self, name: str) -> None:
         """Delete a file, or a subfolder with all that is in it. It need not exist."""
 
+    def stamp(self, name: str) -> tuple[int, str]:
+        """A file's size, and a text that changes whenever the file is written."""
+        raise NotImplementedError
+
     def store(self, name: str, source: Path) -> None:
         """Write a copy of a local file, which nobody may change afterwards."""
         with source.open("rb") as file:
@@ -77,6 +81,10 @@ class LocalStorage(Storage):
         with (self.path / name).open("rb") as file:
             file.seek(start)
             return file.read(None if stop is None else stop - start)
+
+    def stamp(self, name: str) -> tuple[int, str]:
+        status = (self.path / name).stat()
+        return status.st_size, str(status.st_mtime_ns)
 
     def write(self, name: str, fill: Fill) -> None:
         def make(partial: Path) -> None:
@@ -193,7 +201,12 @@ def is_hurried(silence: float) -> bool:
     return _hurry.get()(silence)
 
 
-def retrying(action: Callable[[], Result], notify: Callable[[str], None], gives_up: Callable[[float], bool]) -> Result:
+def retrying(
+    action: Callable[[], Result],
+    notify: Callable[[str], None],
+    gives_up: Callable[[float], bool],
+    comfort: str = "Earlier checkpoints are untouched.",
+) -> Result:
     """Call `action` again while the store is unavailable, until `gives_up`, which gets the seconds so far, is true."""
     began, pause = time.monotonic(), _FIRST_PAUSE
     while True:
@@ -202,7 +215,7 @@ def retrying(action: Callable[[], Result], notify: Callable[[str], None], gives_
                 return action()
         except StoreUnavailable as error:
             if pause == _FIRST_PAUSE:
-                notify(f"{str(error).rstrip('.')}. Trying again. Earlier checkpoints are untouched.")
+                notify(f"{str(error).rstrip('.')}. Trying again. {comfort}".rstrip())
             retry_at, pause = time.monotonic() + pause, min(2 * pause, _LONGEST_PAUSE)
             while time.monotonic() < retry_at:
                 if gives_up(time.monotonic() - began):

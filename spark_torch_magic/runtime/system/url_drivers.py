@@ -81,6 +81,7 @@ def connect(url: str) -> Driver:
     options = _configured_options(kind) | kind._get_kwargs_from_urls(address)
     if scheme == "s3":
         ours = {"retries": {"total_max_attempts": _ATTEMPTS}, "read_timeout": _S3_ANSWER_SECONDS}
+        ours["max_pool_connections"] = 64  # A table is read in many blocks at once.
         options["config_kwargs"] = ours | options.get("config_kwargs", {})
     try:
         files = kind(**options | {"skip_instance_cache": True, "use_listings_cache": False})

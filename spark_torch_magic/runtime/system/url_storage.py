@@ -23,6 +23,7 @@ _PATIENCE, _HURRIED_PATIENCE, _TIDYING_PATIENCE, _LONGEST_PATIENCE = 30.0, 5.0, 
 _SLOWEST_BYTES_PER_SECOND, _HURRIED_BYTES_PER_SECOND = 250_000, 2_000_000
 _LOOK_INTERVAL = 0.05
 _RANGE_PAST_THE_END = 416
+_STAMP_KEYS = ("ETag", "generation", "etag", "mtime")  # Of s3fs, gcsfs, adlfs, and the others.
 
 
 class UrlStorage(Storage):
@@ -51,7 +52,7 @@ class UrlStorage(Storage):
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
         driver, path = self._connect(), self._path(name)
-        size = (self._size(name) if stop is None else stop) - start
+        size = (self.stamp(name)[0] if stop is None else stop) - start
 
         def read() -> bytes:
             if not driver.publishes_on_close:  # The `cat_file` of pyarrow's drivers cannot take every range.
@@ -67,8 +68,13 @@ class UrlStorage(Storage):
 
         return self._call(read, missing=name, size=size) if size > 0 else b""
 
+    def stamp(self, name: str) -> tuple[int, str]:
+        files, path = self._connect().files, self._path(name)
+        found = self._call(lambda: files.info(path), missing=name)
+        return int(found["size"] or 0), str(next(filter(None, map(found.get, _STAMP_KEYS)), ""))
+
     def fetch(self, name: str, target: Path) -> None:
-        size = self._size(name)
+        size, _ = self.stamp(name)
         try:
             with target.open("wb") as copy:
                 for start in range(0, size, _BLOCK_BYTES):
@@ -141,10 +147,6 @@ class UrlStorage(Storage):
                 return []
 
         return self._call(entries)
-
-    def _size(self, name: str) -> int:
-        files, path = self._connect().files, self._path(name)
-        return int(self._call(lambda: files.info(path), missing=name)["size"] or 0)
 
     def _path(self, name: str) -> str:
         return posixpath.join(self._connect().root, name).rstrip("/") or "/"
