@@ -55,10 +55,12 @@ test-frameworks: .venv-frameworks/stamp .venv/peers.stamp
 	PATH="$(FRAMEWORKS):$$PATH" $(NBVAL) --numprocesses 2 --dist loadscope $(wildcard example_notebooks/0[6-8]*.ipynb)
 
 bench: .venv/peers.stamp
+	$(ASIDE) .venv/ray ray==2.61.0 msgpack==1.2.4
 	python benchmarks/launch.py
 	python benchmarks/training.py
 	python benchmarks/latency.py
 	python benchmarks/loader.py
+	python benchmarks/tables.py
 	python benchmarks/kept.py
 	python benchmarks/scoring.py
 	python benchmarks/reruns.py

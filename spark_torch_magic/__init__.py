@@ -19,6 +19,7 @@ if _TYPE_CHECKING:
     from .handles.job import Job as Job
     from .handles.profile import Profile as Profile
     from .runtime.data.shard import Shard as Shard
+    from .runtime.rank.parquet.parquet_data import ParquetData as ParquetData
     from .runtime.rank.training_api import load_checkpoint as load_checkpoint
     from .runtime.rank.training_api import report as report
     from .runtime.rank.training_api import resumable as resumable
@@ -39,6 +40,7 @@ _HOMES = {
     "JobTimeout": "errors",
     "predict": "scoring.prediction",
     "Shard": "runtime.data.shard",
+    "ParquetData": "runtime.rank.parquet.parquet_data",
     "report": "runtime.rank.training_api",
     "resumable": "runtime.rank.training_api",
     "save_checkpoint": "runtime.rank.training_api",

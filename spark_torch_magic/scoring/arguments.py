@@ -11,7 +11,7 @@ from typing import Any
 
 from ..errors import LaunchError
 from ..placement.dataframes import converts_to_arrow
-from ..runtime.data.shard import no_such_column
+from ..runtime.data.table import no_such_column
 from ..runtime.protocol.scoring_plan import Input, Source
 from ..runtime.rank.results.unwrap import unwrap
 from ..runtime.system.imports import is_a

@@ -7,8 +7,10 @@ pickles as file paths, for DataLoader workers that are spawned.
 from __future__ import annotations
 
 import hashlib
+import itertools
 import math
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
 
@@ -19,7 +21,7 @@ from ..protocol.frame_spec import ColumnSpec, DataError
 from .files import MappedFile, MappedShard, write_file
 from .stats import SPARSE, is_array
 
-_TRANSPOSE_ROWS = 64  # So that they stay in the CPU's cache.
+_TRANSPOSE_ROWS = 256  # So that they stay in the CPU's cache.
 
 
 class _MappedReader:
@@ -137,22 +139,39 @@ def densify(vectors: Any, size: int) -> Any:
 
 def write_stack(shard: MappedShard, widths: list[tuple[ColumnSpec, int]], dtype: Any) -> NumberReader:
     """Copy these columns, each with its number of items in a row, into one matrix."""
-    total = sum(width for _, width in widths)
+    keys, total = [column.key for column, _ in widths], sum(width for _, width in widths)
 
-    def matrix(batch: Any) -> Iterator[Any]:
-        by_key, start = dict(zip(batch.schema.names, batch.columns, strict=True)), 0
-        transposed = np.empty((total, batch.num_rows), dtype)  # So that each column is one plain copy.
-        for column, width in widths:
-            items = flat_items(by_key[column.key], column.is_vector)
-            if not (pa.types.is_floating(items.type) or pa.types.is_integer(items.type)):
-                items = items.cast(pa.from_numpy_dtype(storage_dtype(items.type)))
-            transposed[start : start + width] = items.to_numpy(zero_copy_only=False).reshape(batch.num_rows, width).T
-            start += width
-        return (transposed[:, row : row + _TRANSPOSE_ROWS].T for row in range(0, batch.num_rows, _TRANSPOSE_ROWS))
+    def matrix(batch: Any) -> Any:
+        copy_side_by_side(batch.select(keys), joined := np.empty((batch.num_rows, total), dtype))
+        return joined
+
+    def matrices() -> Iterator[Any]:
+        """Each is made while the one before is written."""
+        with ThreadPoolExecutor(1) as pool:
+            coming: list[Future[Any]] = []
+            for batch in shard.batches():
+                coming.append(pool.submit(matrix, batch))
+                if coming[1:]:
+                    yield coming.pop(0).result()
+            yield from (last.result() for last in coming)
 
     name = hashlib.sha256(repr(widths).encode()).hexdigest()[:16]
-    parts = (part for batch in shard.batches() for part in matrix(batch))
-    return _write(f"{shard.path}.{name}.{dtype}", dtype, (total,), parts)
+    return _write(f"{shard.path}.{name}.{dtype}", dtype, (total,), matrices())
+
+
+def copy_side_by_side(batch: Any, matrix: Any) -> None:
+    """Copy a record batch's numbers and arrays, which have no nulls and no ragged rows, into a matrix."""
+    columns, rows, first, at = batch.columns, batch.num_rows, 0, 0
+    for kind, run in itertools.groupby(batch.schema.types):
+        count, dtype = len(list(run)), pa.from_numpy_dtype(storage_dtype(item_type(kind, False)))
+        same, first = columns[first : first + count], first + count
+        # Scalar columns are joined by Arrow, since a call for each would cost more than the copy.
+        for items in (flat_items(each, False) for each in same) if is_array(kind) else [pa.concat_arrays(same)]:
+            numbers = items.cast(dtype).to_numpy(zero_copy_only=False)
+            part = numbers.reshape(rows, len(items) // rows) if is_array(kind) else numbers.reshape(count, rows).T
+            for row in range(0, rows, _TRANSPOSE_ROWS):
+                matrix[row : row + _TRANSPOSE_ROWS, at : at + part.shape[1]] = part[row : row + _TRANSPOSE_ROWS]
+            at += part.shape[1]
 
 
 def item_type(kind: Any, is_vector: bool) -> Any:
@@ -168,6 +187,8 @@ def storage_dtype(kind: Any) -> Any:
         return np.dtype(f"f{kind.bit_width // 8}")
     if pa.types.is_signed_integer(kind) or pa.types.is_temporal(kind):
         return np.dtype(f"i{kind.bit_width // 8}")
+    if pa.types.is_unsigned_integer(kind):  # Older versions of torch have only uint8.
+        return np.dtype(f"i{min(kind.bit_width // 4, 8)}")
     if pa.types.is_decimal(kind):
         return np.dtype(np.float64)
     return np.dtype(bool) if pa.types.is_boolean(kind) else None
@@ -183,7 +204,7 @@ def open_numbers(
     for chunk in shard.chunks(column.key):
         offset = _offset_in_file(flat_items(chunk, column.is_vector), shard.buffer, dtype)
         if offset is None:
-            converted = (_convert(chunk, column, dtype) for chunk in shard.chunks(column.key))
+            converted = (to_numbers(chunk, column, dtype) for chunk in shard.chunks(column.key))
             return _write(f"{shard.path}.{column.key}.{dtype}", dtype, shape, converted)
         starts.append(row)
         offsets.append(offset)
@@ -208,7 +229,8 @@ def _offset_in_file(items: Any, file: Any, dtype: Any) -> int | None:
     return None if misaligned or not 0 <= offset * dtype.itemsize < file.size else int(offset + items.offset)
 
 
-def _convert(chunk: Any, column: ColumnSpec, dtype: Any) -> Any:
+def to_numbers(chunk: Any, column: ColumnSpec, dtype: Any) -> Any:
+    """Return all the items of a chunk as one flat numpy array."""
     try:
         return flat_items(chunk, column.is_vector).cast(pa.from_numpy_dtype(dtype)).to_numpy(zero_copy_only=False)
     except pa.ArrowInvalid:

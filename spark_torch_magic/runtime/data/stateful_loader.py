@@ -1,4 +1,4 @@
-"""The DataLoader of a shard, which can say how far its pass has come, and go on from there."""
+"""DataLoaders that can say how far their pass has come, and go on from there: their base, and that of a shard."""
 
 from __future__ import annotations
 
@@ -15,10 +15,30 @@ from .loader import EpochSampler, already_collated
 class StatefulLoader(DataLoader):
     """A DataLoader with `state_dict` and `load_state_dict`. The batches that were served are not read again."""
 
+    _served = 0  # The batches of the newest pass.
+    _is_exhausted = False
+    _loaded: dict[str, Any] | None = None  # A state in the middle of a pass, until the next batch is asked for.
+    _blanks = 0  # How many times to serve None first, which brings a counter around the loader to its place.
+
+    def __iter__(self) -> Any:
+        return LoaderIterator(self)
+
+    def _start_pass(self) -> Any:
+        """Return an iterator of batches, from the state that was loaded or else of the next epoch."""
+        raise NotImplementedError
+
+    def _iterate(self, *, is_resumed: bool) -> Any:
+        self._is_exhausted = False
+        # A pass drew its workers' seed when it first began. Drawing it again must not shift the global stream.
+        with torch.random.fork_rng(devices=[], enabled=is_resumed):
+            return super().__iter__()
+
+
+class ShardLoader(StatefulLoader):
+    """The DataLoader of a shard. It can go on within an epoch only on the same shard."""
+
     notify: Callable[[str], None] = print
     _is_prefetching = False
-    _served = 0  # The batches of the newest pass.
-    _loaded: dict[str, Any] | None = None  # A state in the middle of a pass, until the next batch is asked for.
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch and the number of its batches that have been served. After its last, that is the next epoch."""
@@ -30,16 +50,13 @@ class StatefulLoader(DataLoader):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Have the next batch be the one that was due. With another batch size or shard, its epoch begins again."""
-        if state.get("version") != 1:
+        if state.get("version") != 1 or "batches" not in state:
             raise ValueError("This is not the state of a shard's loader, or it is from a newer release.")
         self._epoch_sampler.set_epoch(state["epoch"])
         changed = [name.replace("_", " ") for name, value in self._layout().items() if state[name] != value]
         if changed and state["batches"]:
             self.notify(f"A loader begins its epoch again, since its state is for other {' and '.join(changed)}.")
         self._loaded = {**state, **self._layout(), "batches": 0 if changed else state["batches"]}
-
-    def __iter__(self) -> Any:
-        return LoaderIterator(self)
 
     @property
     def _epoch_sampler(self) -> EpochSampler:
@@ -53,14 +70,12 @@ class StatefulLoader(DataLoader):
     def _start_pass(self) -> Any:
         loaded, self._loaded, self._served, self._is_prefetching = self._loaded, None, 0, self.num_workers > 0
         if loaded is None:
-            return super().__iter__()
+            return self._iterate(is_resumed=False)
         self._served = loaded["batches"]
         # A collate_fn may draw from its worker's random stream, which only running it again puts right.
         replayed = self._served if self.num_workers and self.collate_fn is not already_collated else 0
         self._epoch_sampler.resumes_at = loaded["epoch"], (self._served - replayed) * self.batch_size
-        # The pass drew its workers' seed when it first began. Drawing it again must not shift the global stream.
-        with torch.random.fork_rng(devices=[], enabled=self._served > 0):
-            return itertools.islice(super().__iter__(), replayed, None)
+        return itertools.islice(self._iterate(is_resumed=self._served > 0), replayed, None)
 
 
 class LoaderIterator:
@@ -80,6 +95,13 @@ class LoaderIterator:
         loader = self._loader
         if loader._loaded is not None:
             self._batches = loader._start_pass()
-        batch = next(self._batches)
+        if loader._blanks:
+            loader._blanks -= 1
+            return None
+        try:
+            batch = next(self._batches)
+        except StopIteration:
+            loader._is_exhausted = True
+            raise
         loader._served += 1
         return batch

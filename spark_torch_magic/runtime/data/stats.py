@@ -23,7 +23,7 @@ class ColumnStats(NamedTuple):
 
 
 def is_array(kind: Any) -> bool:
-    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind))
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
 def vector_sizes(vectors: Any) -> Any:

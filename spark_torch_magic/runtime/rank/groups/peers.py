@@ -90,6 +90,12 @@ class Peers:
         if self.size > 1:
             self._call(self._store.set, key, pickle.dumps(value))
 
+    def first(self, key: str, value: Any) -> Any:
+        """Post a value unless another rank has, and return the one that was posted first."""
+        return (
+            pickle.loads(self._call(self._store.compare_set, key, "", pickle.dumps(value))) if self.size > 1 else value
+        )
+
     def peek(self, key: str) -> Any:
         """The value that was last posted under a key, or None."""
         data = (

@@ -55,7 +55,7 @@ def _leave_shards_whole(accelerator: ModuleType) -> None:
 
     @functools.wraps(real)
     def prepare_data_loader(loader: Any, *args: Any, **options: Any) -> Any:
-        if not imports.is_a(getattr(loader, "sampler", None), "spark_torch_magic.runtime.data.loader", "EpochSampler"):
+        if not imports.is_a(getattr(loader, "sampler", None), "spark_torch_magic.runtime.data.loader", "PartSampler"):
             return real(loader, *args, **options)
         options.update(num_processes=1, process_index=0, split_batches=False, dispatch_batches=False)
         options.pop("torch_device_mesh", None)

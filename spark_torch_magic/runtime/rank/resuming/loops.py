@@ -14,7 +14,7 @@ from ...system.imports import is_a
 from ..results import sharded
 from . import pieces
 from .restoring import Mismatch
-from .state import is_loader, is_tensor
+from .state import is_loader, is_parquet_loader, is_tensor
 from .streams import Captured, Streams
 
 # A loop's place in a checkpoint. The keys are those of `Loop.place`.
@@ -64,11 +64,29 @@ def describe(places: list[Place]) -> str:
     return ", and inside it ".join(turns)
 
 
+def _parquet_loader_within(iterable: Any) -> Any:
+    """The loader that `enumerate` or tqdm reads from, if it is a ParquetData's. Neither looks at the items."""
+    while not is_parquet_loader(iterable):
+        if type(iterable) is enumerate:
+            iterable = iterable.__reduce__()[1][0]
+        elif is_a(iterable, "tqdm.std", "tqdm"):
+            iterable = iterable.iterable
+        elif is_a(iterable, "spark_torch_magic.runtime.data.stateful_loader", "LoaderIterator"):
+            iterable = iterable._loader
+        elif (frame := getattr(iterable, "gi_frame", None)) and is_a(frame.f_locals.get("self"), "tqdm.std", "tqdm"):
+            iterable = frame.f_locals["self"]
+        else:
+            return None
+    return iterable
+
+
 class Loop:
     """One pass over an iterable. `ordinal` counts the loops that came before it in the same turn of the outer loop."""
 
     def __init__(self, iterable: Any, ordinal: int, streams: Streams, every: int | float | None) -> None:
         self.iterable, self.ordinal, self.streams, self.every = iterable, ordinal, streams, every
+        self._loader = iterable if is_loader(iterable) else _parquet_loader_within(iterable)
+        self._has_loaded_state = False
         self.length: int | None = None
         with contextlib.suppress(TypeError):
             self.length = len(iterable)
@@ -98,8 +116,10 @@ class Loop:
         self.inner_loops, self.has_saving_inner_loop = 0, False
         if is_noted:
             self._before_item = self.streams.capture()
-            with contextlib.suppress(AttributeError):  # Accelerate's loaders have the method, and mostly no state.
-                self._loader_state = pickle.dumps(self.iterable.state_dict()) if is_loader(self.iterable) else None
+            # tqdm starts a pass only with its first item. Until then, the loader's state is that of the last pass.
+            if self._loader is not None and (self._loader is self.iterable or self.done or self._has_loaded_state):
+                with contextlib.suppress(AttributeError):  # Accelerate's loaders have the method, and mostly no state.
+                    self._loader_state = pickle.dumps(self._loader.state_dict())
         self.item = next(self._iterator, END)
         if is_noted:
             self._after_item = self.streams.capture()
@@ -144,13 +164,26 @@ class Loop:
         self.streams.restore(place["at_start"])
         self.begin()
 
+    def can_share_out(self, place: Place) -> bool:
+        """Whether the rest of a place's pass can be divided among another number of ranks."""
+        return place["loader_state"] is not None and is_parquet_loader(self._loader)
+
+    def share_out(self, place: Place, checkpoint: str) -> Any:
+        """Go to this rank's first item of that rest. The turns are counted so that the pass ends at its length."""
+        self._loader.load_state_dict(pickle.loads(place["loader_state"]))
+        return self.go_to(place | {"done": len(self._loader) - self._loader._steps_left()}, checkpoint)
+
     def go_to(self, place: Place, checkpoint: str) -> Any:
         """Go to a place, by the loader's own state or by reading the items before it, and return its item or END."""
         self.streams.restore(place["at_start"])
         skipped = place["done"]
-        if place["loader_state"] is not None and is_loader(self.iterable):
-            self.iterable.load_state_dict(pickle.loads(place["loader_state"]))
-            skipped = 0
+        if place["loader_state"] is not None and self._loader is not None:
+            self._loader.load_state_dict(pickle.loads(place["loader_state"]))
+            self._has_loaded_state = True
+            if self._loader is self.iterable:
+                skipped = 0
+            else:
+                self._loader._blanks = skipped
         self.begin()
         found = 0
         for found, item in enumerate(itertools.islice(self._iterator, skipped), 1):

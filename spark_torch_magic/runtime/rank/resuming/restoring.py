@@ -172,7 +172,7 @@ class Restorer:
         return current
 
     def _load_state(self, path: Path, value: Any, saved: Any, traits: dict[str, Any]) -> None:
-        if kinds.is_loader(value) and not self._has_same_ranks:
+        if kinds.is_loader(value) and not (self._has_same_ranks or kinds.is_parquet_loader(value)):
             return uplink.notify_or_print(f"{_title(path)} begins a new pass, since the number of ranks has changed.")
         if kinds.is_optimizer(value):
             return _load_optimizer(value, saved)

@@ -71,6 +71,8 @@ class Resumption:
         is_data, begins_again = loops.is_digest(place["first"]) and not place["has_inner_loop"], False
         if ending == "break" or (ending and is_data and (loop.length == place["done"] or not self._has_same_ranks)):
             item = END
+        elif loop.can_share_out(place) and not (self._has_same_ranks and loop.length == place["length"]):
+            item = loop.share_out(place, self.label)
         elif not self._has_same_ranks and (is_data or (not is_outermost and loop.length != place["length"])):
             loop.begin_again(place)
             item, begins_again = loop.fetch(is_noted=True), True

@@ -27,6 +27,11 @@ def is_loader(value: Any) -> bool:
     return is_stateful(value) and hasattr(type(value), "__iter__") and not is_model(value)
 
 
+def is_parquet_loader(value: Any) -> bool:
+    """Whether this is a loader that any number of ranks can resume."""
+    return is_a(value, "spark_torch_magic.runtime.rank.parquet.loader", "ParquetLoader")
+
+
 def is_model(value: Any) -> bool:
     return is_a(value, "torch.nn", "Module")
 

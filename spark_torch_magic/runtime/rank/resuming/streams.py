@@ -68,6 +68,13 @@ def _workers_stream(loader: Any) -> _Stream:
     return _Stream(are_running, start_or_stop)
 
 
+def _files_stream(table: Any) -> _Stream | None:
+    """A ParquetData's files. They cannot be restored, so other ones are refused."""
+    if not is_a(table, "spark_torch_magic.runtime.rank.parquet.parquet_data", "ParquetData"):
+        return None
+    return _Stream(lambda: table._index.fingerprint, table._require_same_files)
+
+
 def _streams_of_loader(name: str, loader: Any) -> dict[str, _Stream | None]:
     """What a DataLoader carries from one pass to the next."""
     batch_sampler = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)  # Accelerate wraps it.
@@ -75,6 +82,7 @@ def _streams_of_loader(name: str, loader: Any) -> dict[str, _Stream | None]:
     return {
         f"{name}.workers": _workers_stream(loader) if loader.persistent_workers else None,
         f"{name}.generator": _stream_of(loader.generator),
+        f"{name}.files": _files_stream(getattr(sampler, "table", None)),
         f"{name}.sampler.generator": _stream_of(getattr(sampler, "generator", None)),
         f"{name}.sampler.epoch": _attribute_stream(sampler, "epoch")
         if "epoch" in getattr(sampler, "__dict__", ())
@@ -115,7 +123,7 @@ class Streams:
                 for path, module in unwrap(value).named_modules(prefix=name):
                     found |= _streams_in(path, module)
             else:
-                found[name] = _stream_of(value)
+                found[name] = _stream_of(value) or _files_stream(value)
         self._streams: dict[str, _Stream] = {name: stream for name, stream in found.items() if stream}
 
     def capture(self) -> Captured:

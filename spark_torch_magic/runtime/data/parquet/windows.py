@@ -1,0 +1,173 @@
+"""Reads a rank's `Part` one window ahead of the training, on threads, and hands out its rows in their order."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ...system.storage import Storage
+from ..columns import Output
+from . import listing, schemas
+from .dealing import Part, Segment
+from .held_rows import HeldRows, Window
+from .index import REQUESTS_AT_ONCE, TableIndex
+from .row_groups import FileId, OpenFile, RowGroupReader, changed
+
+_BYTES_AHEAD = 64 << 20  # Fetched and not yet decoded, over all lanes.
+_DECODE_BYTES = 8 << 20  # At one time, on each thread.
+_MOST_DECODERS = 4
+_FOOTERS_KEPT = 32
+
+
+class _PieceReader:
+    """Reads the segments of one piece, in their order."""
+
+    def __init__(self, group: RowGroupReader | None, constants: dict[str, Any], most_rows: int) -> None:
+        self._group, self._constants, self._most_rows = group, constants, most_rows
+        self._at = 0  # The row of the group that comes next.
+
+    def read(self, rows: Any) -> Iterator[Any]:
+        """Yield record batches of these rows. Parquet cannot seek to a row, so any before them are decoded too."""
+        stop = int(rows[-1]) + 1
+        self._at = self._at if self._group else int(rows[0])
+        while self._at < stop:
+            count = min(stop - self._at, self._most_rows)
+            batch = self._group.read(count) if self._group else pa.record_batch([pa.nulls(count)], [""])
+            start, self._at = self._at, self._at + batch.num_rows
+            if self._at > rows[0]:
+                if isinstance(rows, range):
+                    batch = batch.slice(max(rows.start - start, 0))
+                else:
+                    batch = batch.take(rows[slice(*rows.searchsorted([start, self._at]))] - start)
+                if batch.num_rows:
+                    yield self._with_constants(batch) if self._constants else batch
+
+    def _with_constants(self, batch: Any) -> Any:
+        added = [pa.repeat(value, batch.num_rows) for value in self._constants.values()]
+        return pa.record_batch([*batch.columns, *added], [*batch.schema.names, *self._constants])
+
+
+class RowStream:
+    """A part's rows from some place on. Only its threads read files, and `close` stops them."""
+
+    def __init__(
+        self, index: TableIndex, storage: Storage, outputs: dict[str, Output], notify: Callable[[str], None]
+    ) -> None:
+        self._index, self._storage, self._outputs, self._notify = index, storage, outputs, notify
+        names, schema = {each.column.key: 0 for output in outputs.values() for each in output.members}, index.schema
+        self._schema = pa.schema([schema.field(name) for name in names])
+        self._in_files = [name for name in names if name not in index.partitions]
+        self._fetchers = ThreadPoolExecutor(REQUESTS_AT_ONCE, "parquet fetch")
+        self._decoders = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_DECODERS), "parquet decode")
+        self._footer = functools.lru_cache(_FOOTERS_KEPT)(functools.partial(_Footer, storage))
+        self._footer_lock = threading.Lock()
+        self._pieces: dict[tuple[int, int], Future[_PieceReader]] = {}
+        self._bytes_ahead = 0
+        self._notices: set[str] = set()
+        self._is_closed, self._pid = False, os.getpid()
+
+    def windows(self, part: Part, served: int, filler: int | None, *, compares_files: bool) -> Iterator[Window]:
+        """Yield a part's windows without its first `served` rows, and then the first row of the group `filler`."""
+        self._bytes_ahead = max(_BYTES_AHEAD // part.lanes, 1)
+        numbers = range(part.window_at(served), part.windows) if served < part.rows else ()
+        last = [] if filler is None else [([Segment((-1, 0), filler, range(1), True)], np.arange(1))]
+        plans = itertools.chain((part.unserved(number, served) for number in numbers), last)
+        coming = self._start(*next(plans))
+        if compares_files:
+            self._compare_files()
+        for segments, order in plans:
+            for segment in segments:
+                self._open_early(segment)
+            # In a list, so that no variable holds a window once it has been served.
+            ready = [coming()]
+            coming = self._start(segments, order)
+            yield ready.pop()
+        yield coming()
+
+    def _start(self, segments: Sequence[Segment], order: Any) -> Callable[[], Window]:
+        """Begin to decode a window, and return the function that waits for it."""
+        starts = list(itertools.accumulate((len(segment.rows) for segment in segments), initial=0))
+        held, jobs = HeldRows(self._storage.location, self._outputs, starts[-1]), []
+        for segment, at in zip(segments, starts, strict=False):
+            piece = self._open_early(segment)
+            if segment.ends_piece:
+                del self._pieces[segment.piece]
+            jobs.append(self._decoders.submit(self._decode, piece, segment, held, at))
+
+        def wait() -> Window:
+            for job in jobs:
+                job.result()
+            for notice in held.finish() - self._notices:
+                self._notices.add(notice)
+                self._notify(notice)
+            return held, order
+
+        return wait
+
+    def _open_early(self, segment: Segment) -> Future[_PieceReader]:
+        if segment.piece not in self._pieces:
+            self._pieces[segment.piece] = self._fetchers.submit(self._open, segment.group)
+        return self._pieces[segment.piece]
+
+    def _open(self, group: int) -> _PieceReader:
+        file, number, _ = self._index.groups[group]
+        with self._footer_lock:
+            footer = self._footer(FileId(*self._index.files[file]))
+        names, partitions = self._in_files, self._index.partitions
+        reader = RowGroupReader(footer.open(), number, names, self._fetchers, self._bytes_ahead) if names else None
+        constants = {
+            name: pa.scalar(values[file], self._schema.field(name).type)
+            for name, values in partitions.items()
+            if name in self._schema.names
+        }
+        return _PieceReader(reader, constants, max(int(_DECODE_BYTES / self._index.row_bytes), 1))
+
+    def _decode(self, piece: Future[_PieceReader], segment: Segment, held: HeldRows, at: int) -> None:
+        for batch in piece.result().read(segment.rows):
+            if self._is_closed:
+                return
+            if not batch.schema.equals(self._schema):
+                plain = [schemas.to_plain(batch.column(field.name), field.type) for field in self._schema]
+                batch = pa.record_batch(plain, schema=self._schema)
+            held.put(at, batch, self._index.files[self._index.groups[segment.group][0]][0])
+            at += batch.num_rows
+
+    def _compare_files(self) -> None:
+        """Fail now, and not hours into the epoch, if a file has gone or has another size."""
+        index, location = self._index, self._storage.location
+        try:
+            sizes = listing.list_files(self._storage, index.only, self._fetchers, lambda _: None)
+        except FileNotFoundError:
+            sizes = {}
+        for name, size, _ in index.files:
+            if (now := sizes.pop(name, None)) != size:
+                raise changed(location, name, "is missing" if now is None else "has changed")
+        for name in sizes:
+            raise changed(location, name, "is new")
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._pid == os.getpid():  # A fork has the pools' locks, and none of their threads.
+            for pool in (self._decoders, self._fetchers):
+                pool.shutdown(wait=False, cancel_futures=True)
+
+
+class _Footer:
+    """A file that is opened once, by the first of its row groups to need it."""
+
+    def __init__(self, storage: Storage, file: FileId) -> None:
+        self._storage, self._id, self._lock = storage, file, threading.Lock()
+        self._file: OpenFile | None = None
+
+    def open(self) -> OpenFile:
+        with self._lock:
+            self._file = self._file or OpenFile(self._storage, self._id)
+            return self._file

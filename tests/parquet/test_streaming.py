@@ -1,0 +1,182 @@
+"""Which rows a ParquetData's loader serves, in what order, and how it goes on from a state."""
+
+import itertools
+import json
+import pickle
+import random
+import tempfile
+from unittest import mock
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from helpers.tables import as_rank, ids_of, on_ranks, recording_reads, small_windows, wait_for_readers, write_ids
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from spark_torch_magic import ParquetData
+from spark_torch_magic.runtime.data.parquet import held_rows, windows
+from spark_torch_magic.runtime.protocol.frame_spec import DataError
+
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)
+group_sizes = st.one_of(st.integers(1, 6), st.integers(1, 150))
+layouts = st.lists(st.lists(group_sizes, max_size=6), min_size=1, max_size=6).filter(lambda f: sum(map(sum, f)) >= 5)
+
+
+@seeded
+@given(layouts, st.integers(1, 5), st.integers(1, 20), st.integers(1, 80), st.booleans())
+def test_an_epoch_serves_each_row_once_in_equal_steps(files, ranks, batch_size, window, shuffle):
+    with tempfile.TemporaryDirectory() as folder:
+        table, rows = small_windows(write_ids(folder, files), window), list(range(sum(map(sum, files))))
+
+        def epoch(size=batch_size, **options):
+            loader = table.loader(size, shuffle=shuffle, **options)
+            assert len(batches := list(loader)) == len(loader)
+            return batches
+
+        padded = on_ranks(ranks, lambda: epoch(pad=True))
+        assert len({tuple(len(batch["id"]) for batch in each) for each in padded}) == 1
+        parts = list(map(ids_of, padded))
+        assert (sorted if shuffle else list)(itertools.chain(*parts)) == rows
+        # Neither the batch size nor the way of evening out changes the order.
+        assert on_ranks(ranks, lambda: ids_of(epoch(batch_size + 3, even=False))) == parts
+        even = on_ranks(ranks, epoch)
+        assert len(set(map(len, even))) == 1
+        for batches, part in zip(even, parts, strict=True):
+            lacks_a_step = len(part) % batch_size == 0 and len(part) < len(parts[0])
+            assert ids_of(batches)[: -1 if lacks_a_step else None] == part
+        whole = len(parts[-1]) // batch_size * batch_size
+        assert on_ranks(ranks, lambda: ids_of(epoch(drop_last=True))) == [part[:whole] for part in parts]
+
+
+stretches = st.tuples(st.integers(1, 5), st.integers(1, 12), st.sampled_from([0] * 11 + [2]), st.floats(0, 1))
+
+
+@seeded
+@given(layouts, st.lists(stretches, min_size=2, max_size=4), st.integers(1, 80), st.booleans())
+def test_any_ranks_go_on_with_exactly_the_rows_that_are_left_and_read_no_finished_group(files, runs, window, shuffle):
+    with tempfile.TemporaryDirectory() as folder:
+        table = small_windows(write_ids(folder, files), window)
+        group_of = np.repeat(np.arange(sum(map(len, files))), [*itertools.chain(*files)])
+        left, state, real_open = set(range(len(table))), None, windows.RowStream._open
+        for number, (ranks, batch_size, workers, share) in enumerate(runs):
+            served, states, opened = [], [], set()
+            for rank in range(ranks):
+                spy = mock.patch.object(
+                    windows.RowStream,
+                    "_open",
+                    lambda self, group, seen=opened: seen.add(group) or real_open(self, group),
+                )
+                with as_rank(rank, ranks), spy:
+                    loader = table.loader(batch_size, shuffle=shuffle, seed=7, even=False, num_workers=workers)
+                    loader.load_state_dict(state) if state else loader.sampler.set_epoch(3)
+                    most = -(-len(left) // ranks)
+                    steps = None if number == len(runs) - 1 else int(share * ((most - 1) // batch_size))
+                    served += ids_of(itertools.islice(loader, steps))
+                    states.append(json.dumps(loader.state_dict()))
+                    wait_for_readers()
+            assert len(set(served)) == len(served)
+            assert set(served) <= left
+            assert opened <= {group_of[row] for row in left}
+            assert len(set(states)) == 1
+            left, state = left - set(served), json.loads(states[0])
+        assert not left
+        assert (state["epoch"], state["stages"]) == (4, [])
+
+
+def noisy(samples):
+    return [each["id"].item() for each in samples], torch.rand(1).item(), random.random(), np.random.rand()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_same_ranks_go_on_in_the_same_order(tmp_path, workers):
+    table = small_windows(write_ids(tmp_path, [[40, 3], [57]] * 3), 30)
+
+    def make():
+        return table.loader(8, shuffle=True, num_workers=workers, collate_fn=noisy)
+
+    def two_epochs(loader):
+        return [each if workers else each[0] for _ in range(2) for each in loader]
+
+    with as_rank(1, 2):
+        whole, first, second = two_epochs(make()), make(), make()
+        assert len(list(itertools.islice(first, 7))) == 7
+        second.load_state_dict(first.state_dict())
+        assert two_epochs(second) == whole[7:]
+    assert not workers or len({each[1] for each in whole}) == len(whole)
+
+
+def test_the_order_is_that_of_released_states_and_new_in_each_epoch(tmp_path):
+    table = small_windows(write_ids(tmp_path, [[10, 10, 10]] * 4), 16)
+    with as_rank(1, 2):
+        loader = table.loader(60, shuffle=True, seed=1)
+        first, second = ids_of(loader), ids_of(loader)
+        assert first[:12] == []
+        assert set(first) != set(second)
+        only_ids = small_windows(tmp_path, 16, columns="id").loader(60, shuffle=True, seed=1, num_workers=1)
+        assert next(iter(only_ids))["id"].tolist() == first
+        assert ids_of(table.loader(60, shuffle=True, seed=2)) != first
+
+
+@pytest.mark.parametrize("groups", [1, 5, 200])
+def test_a_sorted_table_gives_mixed_batches_in_bounded_memory(tmp_path, groups):
+    pq.write_table(pa.table({"label": np.arange(40_000) // 10_000}), tmp_path / "a", row_group_size=40_000 // groups)
+    table, held, real = small_windows(tmp_path, 2000, lanes=32), [], held_rows.HeldRows.__init__
+    with mock.patch.object(held_rows.HeldRows, "__init__", lambda *given: held.append(given[-1]) or real(*given)):
+        counts = torch.stack([each["label"].bincount(minlength=4) for each in table.loader(500, shuffle=True)])
+    assert counts.min() > 60  # Of 125 on average.
+    assert max(held) <= 2000 + 32
+
+
+def test_each_rank_reads_only_its_part_and_only_its_columns(tmp_path):
+    noise = np.random.default_rng(0).integers(2**62, size=(2, 400_000))
+    pq.write_table(pa.table({"a": noise[0], "b": noise[1]}), tmp_path / "one.parquet", row_group_size=10_000)
+    table = ParquetData(tmp_path)
+    with as_rank(2, 4), recording_reads() as reads:
+        assert sum(len(batch["a"]) for batch in table.loader(1000, "a", shuffle=True)) == 100_000
+    assert sum(size for _, size in reads) < (tmp_path / "one.parquet").stat().st_size / 7
+
+
+def test_a_loader_that_was_made_before_it_reached_the_ranks_gives_each_its_part(tmp_path):
+    sent = pickle.dumps(ParquetData(write_ids(tmp_path, [[10]])).loader(4))
+    assert on_ranks(2, lambda: ids_of(pickle.loads(sent))) == [[0, 1, 2, 3, 4], [5, 6, 7, 8, 9]]
+
+
+def test_an_interrupt_costs_no_row(tmp_path):
+    batches = iter(small_windows(write_ids(tmp_path, [[50, 50]]), 16).loader(10, shuffle=True))
+    seen = ids_of(itertools.islice(batches, 3))
+    with mock.patch.object(held_rows.HeldRows, "take", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        next(batches)
+    assert sorted(seen + ids_of(batches)) == list(range(100))
+
+
+def test_a_state_is_refused_by_other_files_or_another_order_but_not_by_a_copy(tmp_path):
+    loader = ParquetData(write_ids(tmp_path / "a", [[20]])).loader(5, shuffle=True)
+    seen, state = ids_of([next(iter(loader))]), loader.state_dict()
+    with pytest.raises(DataError, match="have changed since the state"):
+        ParquetData(write_ids(tmp_path / "b", [[20]], start=1)).loader(5, shuffle=True).load_state_dict(state)
+    copy = ParquetData(write_ids(tmp_path / "c", [[20]]))
+    with pytest.raises(ValueError, match="shuffle=True, seed=0"):
+        copy.loader(5, shuffle=True, seed=1).load_state_dict(state)
+    (loader := copy.loader(5, shuffle=True)).load_state_dict(state)
+    assert sorted(seen + ids_of(loader)) == list(range(20))
+
+
+def test_notices_and_errors_about_sizes(tmp_path, capsys):
+    table = ParquetData(write_ids(tmp_path, [[9]]))
+    with as_rank(0, 2):
+        table.loader(3), table.loader(4, pad=True), table.loader(4, shuffle=True)
+        assert not capsys.readouterr().err
+        table.loader(4)
+        assert "repeats 1 of 9 rows" in capsys.readouterr().err
+        table.loader(5, drop_last=True)
+        assert "gives no batch" in capsys.readouterr().err
+        for _ in range(2):
+            list(table.loader(4, shuffle=True))
+        assert "same order as the last" in capsys.readouterr().err
+    with as_rank(0, 10), pytest.raises(DataError, match="9 rows, and each of the 10 ranks"):
+        table.loader(1)
+    with pytest.raises(ValueError, match="only one of them"):
+        table.loader(1, pad=True, drop_last=True)
