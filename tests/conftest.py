@@ -1,8 +1,10 @@
 import collections
 import contextlib
 import os
+import random
 import shutil
 import tempfile
+import threading
 
 import pytest
 from helpers.faults import COUNTS
@@ -11,6 +13,7 @@ from helpers.notebook_campaign import Stage, summary
 from helpers.places import MASTERS, open_place
 from helpers.s3 import Proxy, S3Server
 from helpers.sparks import ConnectServer
+from helpers.support import wait_until
 from helpers.tiers import assign_tiers
 
 # Spaces and accents, as in many users' home folders.
@@ -166,3 +169,27 @@ def s3_proxy(s3, monkeypatch):
         for name, value in proxy.env.items():
             monkeypatch.setenv(name, value)
         yield proxy
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Calls a function as one rank's task would, in a new process's random state, and leaves no thread behind."""
+    import numpy as np
+    import torch
+
+    from spark_torch_magic.runtime.rank.uplink import current
+    from spark_torch_magic.settings import Settings
+
+    def run(function, *arguments, folder="run", seed=0, **settings):
+        policy = Settings(checkpoint_dir=str(tmp_path / folder), **settings).checkpoint_policy if folder else None
+        current.task = current.RunningTask(checkpoints=policy)
+        for seeder in (random.seed, np.random.seed, torch.manual_seed):
+            seeder(seed)
+        try:
+            return function(*arguments)
+        finally:
+            task, current.task = current.task, current.RunningTask()
+            task.end_loops()
+
+    yield run
+    wait_until(lambda: not {"checkpoint", "save requests"} & {each.name for each in threading.enumerate()}, 10)

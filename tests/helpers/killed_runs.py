@@ -40,7 +40,7 @@ def build(kind):
 def whole(state):
     return {key: (each.full_tensor() if hasattr(each, "full_tensor") else each).tolist() for key, each in state.items()}
 
-def train(kind, loop, every=None, accumulate=1, epochs=3, at_step=lambda step: None):
+def train(kind, loop, every=None, accumulate=1, epochs=3, at_step=lambda step: None, table=None):
     from torch.utils.data import DataLoader
     model, rank = build(kind), dist.get_rank()
     optimizer = torch.optim.AdamW(model.parameters(), 0.01, foreach=False)
@@ -51,10 +51,12 @@ def train(kind, loop, every=None, accumulate=1, epochs=3, at_step=lambda step: N
         scaler = torch.cuda.amp.GradScaler(enabled=False)
     torch.manual_seed(0 if kind in ("tp", "both") else rank)
     loader, losses = DataLoader(torch.randn(60, 6), 5, shuffle=True), []
+    loader = loader if table is None else table.loader(5, shuffle=True)
     state = dict(model=model, optimizer=optimizer, scheduler=scheduler, scaler=scaler, losses=losses)
     for epoch in loop(range(epochs), every=every, **state):
         for index, x in loop(enumerate(loader)):
             at_step(len(losses))
+            x = x if table is None else x["x"]
             loss = (model(x) - x.sum(1, keepdim=True)).square().mean()
             scaler.scale(loss).backward()
             if (index + 1) % accumulate == 0:
@@ -62,6 +64,12 @@ def train(kind, loop, every=None, accumulate=1, epochs=3, at_step=lambda step: N
             losses.append(loss.item())
         scheduler.step()
     return whole(dict(model.named_parameters())), losses, scaler.state_dict()
+
+def write_table(ranks):
+    import pyarrow.parquet, spark_torch_magic
+    rows = torch.randn(60 * ranks, 6, generator=torch.Generator().manual_seed(0)).tolist()
+    pyarrow.parquet.write_table(pyarrow.table({"x": rows}), f"{HERE}/rows.parquet", row_group_size=1)
+    return spark_torch_magic.ParquetData(f"{HERE}/rows.parquet")
 
 def plain_loop(iterable, **_):
     return iterable
@@ -74,7 +82,7 @@ KILLED = """
         rank or check_in(f"{{attempt}} step{{step}}")
         time.sleep(0.015)
     check_in(f"{{attempt}} rank{{rank}}")
-    got = train({kind!r}, resumable, {every!r}, {accumulate}, at_step=at_step)
+    got = train({kind!r}, resumable, {every!r}, {accumulate}, at_step=at_step, table={table})
     at_step(99)
     while not os.path.exists(f"{{HERE}}/struck.pids"):
         time.sleep(0.01)
@@ -82,10 +90,10 @@ KILLED = """
 _references = {}
 
 
-def reference(place, kind, ranks, accumulate=1, epochs=3):
+def reference(place, kind, ranks, accumulate=1, epochs=3, table=None):
     """Each rank's result of the same training in plain loops."""
-    if (key := (place.name, kind, ranks, accumulate, epochs)) not in _references:
-        call = f"train({kind!r}, plain_loop, None, {accumulate}, {epochs})"
+    if (key := (place.name, kind, ranks, accumulate, epochs, table)) not in _references:
+        call = f"train({kind!r}, plain_loop, None, {accumulate}, {epochs}, table={table})"
         place.kernel.run(f"%%torch_distribute -n {ranks} --gather got\ngot = {call}")
         _references[key] = place.kernel.value("got")
     return _references[key]
@@ -101,8 +109,10 @@ def play(place, seed, s3=None):
     files = s3.files if is_remote else fsspec.filesystem("file")
     place.reset()
     kernel.run(NOTEBOOK)
-    expected, notices = reference(place, kind, ranks, accumulate), []
-    cell = KILLED.format(ranks=ranks, folder=folder, kind=kind, every=every, accumulate=accumulate)
+    if table := "table" if seed // 4 % 2 else None:
+        kernel.run(f"table = write_table({ranks})")
+    expected, notices = reference(place, kind, ranks, accumulate, table=table), []
+    cell = KILLED.format(ranks=ranks, folder=folder, kind=kind, every=every, accumulate=accumulate, table=table)
     kernel.run(cell)
     attempt = 0
     for step in sorted(draw.choices(range(36), k=draw.randint(1, 5))):
@@ -134,6 +144,7 @@ def play(place, seed, s3=None):
     expected_starts += ("Checkpoints go through the notebook",) * (place.name == "connect")
     assert [each for each in notices if not each.startswith(expected_starts)] == []
     counts["resumes in an epoch"] = sum(each.startswith("Resuming") and "inside it" in each for each in notices)
+    counts["ParquetData"] = int(bool(table))
     return counts + collections.Counter([place.name, kind, "S3" if is_remote else "folder", f"{ranks} ranks"])
 
 

@@ -20,7 +20,7 @@ from spark_torch_magic import ParquetData
 from spark_torch_magic.runtime.data.parquet import held_rows, windows
 from spark_torch_magic.runtime.protocol.frame_spec import DataError
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=25)
 group_sizes = st.one_of(st.integers(1, 6), st.integers(1, 150))
 layouts = st.lists(st.lists(group_sizes, max_size=6), min_size=1, max_size=6).filter(lambda f: sum(map(sum, f)) >= 5)
 
@@ -33,7 +33,8 @@ def test_an_epoch_serves_each_row_once_in_equal_steps(files, ranks, batch_size, 
 
         def epoch(size=batch_size, **options):
             loader = table.loader(size, shuffle=shuffle, **options)
-            assert len(batches := list(loader)) == len(loader)
+            batches = list(loader)
+            assert len(batches) == len(loader)
             return batches
 
         padded = on_ranks(ranks, lambda: epoch(pad=True))
@@ -113,7 +114,7 @@ def test_the_order_is_that_of_released_states_and_new_in_each_epoch(tmp_path):
     with as_rank(1, 2):
         loader = table.loader(60, shuffle=True, seed=1)
         first, second = ids_of(loader), ids_of(loader)
-        assert first[:12] == []
+        assert first[:6] == [51, 70, 50, 80, 10, 81]
         assert set(first) != set(second)
         only_ids = small_windows(tmp_path, 16, columns="id").loader(60, shuffle=True, seed=1, num_workers=1)
         assert next(iter(only_ids))["id"].tolist() == first

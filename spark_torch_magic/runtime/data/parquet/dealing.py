@@ -116,6 +116,7 @@ class Part:
         count = -(-rest // max(size, 1))
         self._cuts += [self._cuts[-1] + rest * number // count for number in range(1, count + 1)]
         self.lanes, self.windows = len(self._lanes), len(self._cuts) - 1
+        self.most_rows = size + self.lanes  # In a window. Each lane's share of it is rounded.
 
     def _divide(self, pieces: list[Piece], count: int, seeds: tuple[int, ...]) -> list[list[Piece]]:
         lanes: list[list[Piece]] = [[] for _ in range(count)]

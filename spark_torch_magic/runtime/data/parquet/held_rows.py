@@ -16,7 +16,7 @@ from ..stats import column_stats
 
 
 class HeldRows:
-    """Threads `put` rows in their places. After `finish`, `take` gathers any of them."""
+    """Threads `put` rows in their places. After `finish`, `take` gathers any of them, until it is filled again."""
 
     def __init__(self, frame: str, outputs: dict[str, Output], rows: int) -> None:
         self._frame, self._outputs = frame, outputs
@@ -76,7 +76,6 @@ class Cursor:
         parts = []
         while count:
             while not len(self._order):
-                self._held = None  # Freed before the window after the next is begun.
                 self._held, self._order = next(self._windows)
             rows, self._order = self._order[:count], self._order[count:]
             parts.append(self._held.take(rows))
@@ -131,7 +130,7 @@ class _Arrow:
         self._values: Any = None
 
     def put(self, at: int, batch: Any) -> None:
-        self._chunks[at] = batch.column(0)
+        self._chunks[at], self._values = batch.column(0), None
 
     def finish(self) -> None:
         if self._chunks:

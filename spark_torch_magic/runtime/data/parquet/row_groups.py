@@ -23,7 +23,7 @@ from . import schemas
 BLOCK_BYTES = 2 << 20
 _TAIL_BYTES = 64 << 10
 _GAP_BYTES = 32 << 10  # Reading past this much costs less than another request.
-_BUFFER_BYTES = 64 << 10  # pyarrow's own, for each column. Without one it reads a whole column of the row group.
+_BUFFER_BYTES = 16 << 10  # pyarrow's own, for each column. Without one it reads a whole column of the row group.
 _QUICK_ATTEMPTS = 3
 
 
@@ -171,7 +171,7 @@ class _Blocks(io.RawIOBase):
         except BaseException as error:
             self.error = error
             raise
-        return b"".join(parts)
+        return parts[0] if len(parts) == 1 else b"".join(parts)
 
     def _read_from_block(self, stop: int) -> Any:
         block = self._blocks[bisect.bisect_right(self._starts, self._at) - 1]

@@ -22,7 +22,7 @@ from .index import REQUESTS_AT_ONCE, TableIndex
 from .row_groups import FileId, OpenFile, RowGroupReader, changed
 
 _BYTES_AHEAD = 64 << 20  # Fetched and not yet decoded, over all lanes.
-_DECODE_BYTES = 8 << 20  # At one time, on each thread.
+_DECODE_BYTES = 16 << 20  # At one time, on each thread.
 _MOST_DECODERS = 4
 _FOOTERS_KEPT = 32
 
@@ -80,22 +80,22 @@ class RowStream:
         numbers = range(part.window_at(served), part.windows) if served < part.rows else ()
         last = [] if filler is None else [([Segment((-1, 0), filler, range(1), True)], np.arange(1))]
         plans = itertools.chain((part.unserved(number, served) for number in numbers), last)
-        coming = self._start(*next(plans))
+        # One is served while the other is filled. New memory for each window would cost more than the copy into it.
+        room = min(part.most_rows, part.rows + 1)
+        buffers = itertools.cycle([HeldRows(self._storage.location, self._outputs, room) for _ in range(2)])
+        coming = self._start(*next(plans), next(buffers))
         if compares_files:
             self._compare_files()
         for segments, order in plans:
             for segment in segments:
                 self._open_early(segment)
-            # In a list, so that no variable holds a window once it has been served.
-            ready = [coming()]
-            coming = self._start(segments, order)
-            yield ready.pop()
+            ready, coming = coming(), self._start(segments, order, next(buffers))
+            yield ready
         yield coming()
 
-    def _start(self, segments: Sequence[Segment], order: Any) -> Callable[[], Window]:
+    def _start(self, segments: Sequence[Segment], order: Any, held: HeldRows) -> Callable[[], Window]:
         """Begin to decode a window, and return the function that waits for it."""
-        starts = list(itertools.accumulate((len(segment.rows) for segment in segments), initial=0))
-        held, jobs = HeldRows(self._storage.location, self._outputs, starts[-1]), []
+        starts, jobs = itertools.accumulate((len(segment.rows) for segment in segments), initial=0), []
         for segment, at in zip(segments, starts, strict=False):
             piece = self._open_early(segment)
             if segment.ends_piece:
