@@ -162,21 +162,21 @@ def accuracy(batches, classes, test, seed):
 
 
 def sorted_labels(stack, folder, rounds):
-    """One epoch on 2,000,000 points from overlapping clouds, which is eight windows' worth."""
-    for classes in (10, 100):
+    """One epoch on 4,000,000 points from overlapping clouds, which is too many to be shuffled as a whole."""
+    for classes in (10, 100, 1000):
         centres = 0.4 * torch.randn(classes, WIDTH, generator=torch.manual_seed(0))
         train, test = (
             {"x": centres[label] + torch.randn(len(label), WIDTH), "label": label}
-            for label in (torch.arange(rows) * classes // rows for rows in (2_000_000, 50_000))
+            for label in (torch.arange(rows) * classes // rows for rows in (4_000_000, 50_000))
         )
         columns = pa.table({"x": as_arrays(train["x"].numpy()), "label": train["label"].numpy()})
         loaders = {}
-        for groups in (8, 32, 256):
+        for groups in (8, 256):
             pq.write_table(
                 columns, folder / str(groups), row_group_size=-(-len(columns) // groups), use_dictionary=False
             )
             loaders[f"{groups} row groups"] = ParquetData(folder / str(groups)).loader(BATCH_SIZE, shuffle=True)
-        loaders["unshuffled"] = ParquetData(folder / "32").loader(BATCH_SIZE)
+        loaders["unshuffled"] = ParquetData(folder / "8").loader(BATCH_SIZE)
         samples = {
             name: [accuracy(each, classes, test, seed) for seed in range(rounds)] for name, each in loaders.items()
         }

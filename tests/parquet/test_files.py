@@ -213,13 +213,13 @@ def test_a_file_that_is_written_while_it_is_read_is_an_error(tmp_path):
             list(batches)
 
 
-@pytest.mark.parametrize("failures", [2, 8])
+@pytest.mark.parametrize("failures", [2, 13])
 def test_failed_reads_are_tried_again_and_change_no_row(tmp_path, failures, capsys):
     table, real = small_windows(write_ids(tmp_path, [[30, 30]] * 4), 16, lanes=1), LocalStorage.read
     expected, calls = ids_of(table.loader(7, shuffle=True)), itertools.count()
 
     def read(*arguments):
-        if 1 <= (call := next(calls)) <= failures:
+        if arguments[1] == "part-00002.parquet" and (call := next(calls)) < failures:
             if call % 2:
                 raise OSError(errno.EIO, "Input/output error")
             return real(*arguments)[:-1]

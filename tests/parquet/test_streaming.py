@@ -121,14 +121,33 @@ def test_the_order_is_that_of_released_states_and_new_in_each_epoch(tmp_path):
         assert ids_of(table.loader(60, shuffle=True, seed=2)) != first
 
 
-@pytest.mark.parametrize("groups", [1, 5, 200])
-def test_a_sorted_table_gives_mixed_batches_in_bounded_memory(tmp_path, groups):
-    pq.write_table(pa.table({"label": np.arange(40_000) // 10_000}), tmp_path / "a", row_group_size=40_000 // groups)
-    table, held, real = small_windows(tmp_path, 2000, lanes=32), [], held_rows.HeldRows.__init__
+@pytest.mark.parametrize(("labels", "groups"), [(4, 1), (10, 8), (30, 8), (30, 200)])
+def test_a_sorted_table_gives_mixed_batches_in_bounded_memory(tmp_path, labels, groups, capsys):
+    rows = 60_000
+    pq.write_table(pa.table({"label": np.arange(rows) * labels // rows}), tmp_path / "a", row_group_size=rows // groups)
+    table, held, real = small_windows(tmp_path, 3000, lanes=16), [], held_rows.HeldRows.__init__
     with mock.patch.object(held_rows.HeldRows, "__init__", lambda *given: held.append(given[-1]) or real(*given)):
-        counts = torch.stack([each["label"].bincount(minlength=4) for each in table.loader(500, shuffle=True)])
-    assert counts.min() > 60  # Of 125 on average.
-    assert max(held) <= 2000 + 32
+        counts = torch.stack([each["label"].bincount(minlength=labels) for each in table.loader(3000, shuffle=True)])
+    assert counts.min() > 0.4 * 3000 / labels
+    assert max(held) <= 3000 + 128
+    assert not capsys.readouterr().err
+
+
+def test_a_table_that_is_sorted_by_too_many_values_draws_a_notice_and_ids_or_noise_do_not(tmp_path, capsys):
+    ids, noise = np.arange(50_000), np.random.default_rng(0)
+    columns = {"id": ids, "label": ids // 100, "word": np.char.mod("%03d", ids // 200), "few": ids // 10_000}
+    columns |= {"random": noise.integers(500, size=len(ids)), "rare": noise.poisson(0.001, len(ids)) * (ids % 700)}
+    pq.write_table(pa.table(columns), tmp_path / "a", row_group_size=250)
+    table = small_windows(tmp_path, 1000, lanes=16)
+    assert table._index.sorted_by == {"label": 500, "word": 250, "few": 5}
+    (
+        table.loader(8, ["id", "few", "random"], shuffle=True),
+        table.loader(8),
+        ParquetData(tmp_path).loader(8, shuffle=True),
+    )
+    assert not capsys.readouterr().err
+    table.loader(8, "label", shuffle=True)
+    assert "sorted or partitioned by 'label', and this shuffle draws from 128 places" in capsys.readouterr().err
 
 
 def test_each_rank_reads_only_its_part_and_only_its_columns(tmp_path):

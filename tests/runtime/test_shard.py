@@ -194,6 +194,18 @@ def test_too_few_rows_fail_every_node(tmp_path, rows, words):
             node.result()
 
 
+@seeded
+@given(st.integers(4, 60), st.integers(1, 4), st.integers(1, 9), st.booleans())
+def test_padded_loaders_have_equal_batches_and_each_row_once(rows, ranks, batch_size, shuffle):
+    notices = []
+    with tempfile.TemporaryDirectory() as folder:
+        shards = deal(folder, {"id": range(rows)}, ranks, notices=notices)
+        epochs = [list(shard.loader(batch_size, shuffle=shuffle, pad=True)) for shard in shards]
+    assert len({tuple(len(batch["id"]) for batch in epoch) for epoch in epochs}) == 1
+    assert sorted(i for epoch in epochs for batch in epoch for i in batch["id"][batch["_valid"]]) == list(range(rows))
+    assert not notices
+
+
 def test_a_full_disk_is_explained(tmp_path):
     require(os.path.exists("/dev/full"), "/dev/full")
     os.mkdir(tmp_path / "0")

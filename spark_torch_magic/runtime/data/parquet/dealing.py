@@ -16,12 +16,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_WINDOW_BYTES, _LANES_BYTES = 64 << 20, 256 << 20
+_WINDOW_BYTES, _LANES_BYTES = 64 << 20, 128 << 20
 _FEWEST_WINDOW_ROWS, _MOST_WINDOW_ROWS = 64, 1 << 19
-_FEWEST_LANES, _MOST_LANES = 4, 32
-_FEWEST_PIECES = 8  # Fewer row groups are cut, though reaching the middle of one means decoding its start.
+_FEWEST_LANES, _MOST_LANES = 4, 16
+_FEWEST_PIECES = 8
 _FEWEST_WINDOWS = 4  # In a part with many row groups, so that a resume can leave most of the served ones unread.
-_FIRST_WINDOWS = 8, 4, 2  # These are smaller by such factors, so that the first batch comes soon.
+_FIRST_WINDOWS = 16, 8, 4, 2  # These are smaller by such factors, so that the first batch comes soon.
+# A label that is missing from a window is forgotten, so a table that is sorted by one is given more.
+_LANES_FOR_A_VALUE, _SORTED_LANES_FACTOR, _SORTED_WINDOWS_AT_ONCE = 4, 8, 12
 
 
 class Mixing(NamedTuple):
@@ -29,12 +31,19 @@ class Mixing(NamedTuple):
 
     window_rows: int
     lanes: int
+    pieces: int  # Fewer row groups are cut into this many, though reaching the middle of one means decoding its start.
+    whole_rows: int  # A part of up to this size is one window.
 
 
-def choose_mixing(row_bytes: float, open_group_bytes: float) -> Mixing:
-    """`open_group_bytes` is the memory that reading a typical row group takes."""
-    rows, lanes = int(_WINDOW_BYTES / max(row_bytes, 1)), int(_LANES_BYTES / max(open_group_bytes, 1))
-    return Mixing(min(max(rows, _FEWEST_WINDOW_ROWS), _MOST_WINDOW_ROWS), min(max(lanes, _FEWEST_LANES), _MOST_LANES))
+def choose_mixing(row_bytes: float, open_group_bytes: float, sorted_values: int) -> Mixing:
+    """`open_group_bytes` is the memory for reading a typical row group. A table that is not sorted has no values."""
+    rows = min(max(int(_WINDOW_BYTES / max(row_bytes, 1)), _FEWEST_WINDOW_ROWS), _MOST_WINDOW_ROWS)
+    room = _LANES_BYTES / max(open_group_bytes, 1)
+    if not sorted_values:
+        return Mixing(rows, max(min(int(room), _MOST_LANES), _FEWEST_LANES), _FEWEST_PIECES, 0)
+    wanted = max(_LANES_FOR_A_VALUE * sorted_values, _MOST_LANES)
+    lanes = max(min(int(_SORTED_LANES_FACTOR * min(room, _MOST_LANES)), wanted), _FEWEST_LANES)
+    return Mixing(rows, lanes, max(lanes, _FEWEST_PIECES), _SORTED_WINDOWS_AT_ONCE * rows)
 
 
 class Stage(NamedTuple):
@@ -104,7 +113,7 @@ class Part:
         if seeds is not None:
             size = min(size, max(self.rows // _FEWEST_WINDOWS, mixing.lanes * self.rows // max(len(pieces), 1)))
             # Holding a few windows' worth at once costs less than decoding the same row groups again and again.
-            size = self.rows if was_cut and self.rows <= _FEWEST_WINDOWS * size else size
+            size = self.rows if self.rows <= max(was_cut * _FEWEST_WINDOWS * size, mixing.whole_rows) else size
         if seeds is None or self.rows <= size:
             self._lanes = [pieces if seeds is None else _joined(pieces)]
         else:
@@ -192,7 +201,7 @@ class _Deal:
 
     def _cut_if_large(self, piece: Piece) -> list[Piece]:
         size = len(piece.rows)
-        if (count := min(round(size * _FEWEST_PIECES / self._rows), size)) < 2:
+        if (count := min(round(size * self._mixing.pieces / self._rows), size)) < 2:
             return [piece]
         return [Piece(piece.group, piece.rows[size * at // count : size * (at + 1) // count]) for at in range(count)]
 

@@ -19,6 +19,7 @@ from ..table import no_such_column
 from . import listing, schemas
 from .dealing import choose_mixing
 from .row_groups import BLOCK_BYTES, FileId, OpenFile, RowGroupReader
+from .sortedness import Sortedness
 
 REQUESTS_AT_ONCE = 32
 _FILES_AT_ONCE = 256
@@ -39,7 +40,8 @@ class TableIndex:
     schema_bytes: bytes
     partitions: dict[str, list[Any]]  # Each file's value.
     stats: dict[str, tuple[int, tuple[int | None, ...]]]  # Each is a `ColumnStats`.
-    mixing: tuple[int, int]  # A `Mixing`.
+    sorted_by: dict[str, int]  # Columns, each with its number of values.
+    mixing: tuple[int, ...]  # A `Mixing`.
     row_bytes: float
     fingerprint: str  # Of the contents. A copy in another place has the same.
 
@@ -88,6 +90,7 @@ class _Survey:
         self._nulls = Counter[str]()
         self._counts: dict[str, dict[float | None, _Counts]] = {}  # One row group for each count that was seen.
         self._bytes = self._bytes_open = 0.0
+        self._sortedness = Sortedness()
 
     def add(self, file: OpenFile) -> None:
         if self._first is None or (file.metadata.num_rows and not self._groups):
@@ -125,6 +128,11 @@ class _Survey:
         # Of all columns, so that the order does not depend on which are loaded.
         self._bytes += sum(map(_decoded_bytes, chunks)) + _GROUP_BYTES + _CHUNK_BYTES * len(chunks)
         self._bytes_open += group.num_rows * sum(min(each.total_uncompressed_size, 2 * BLOCK_BYTES) for each in chunks)
+        for name, leaves in file.leaves.items():
+            if len(leaves) == 1 and chunks[leaves[0]].num_values == group.num_rows:
+                self._sortedness.add_chunk(name, chunks[leaves[0]])
+        for name, values in self._partitions.items():
+            self._sortedness.add(name, value := values[len(self._files)].as_py(), value)
         for name, kind in self._types.items():
             own = chunks[file.leaves[name].start : file.leaves[name].stop]
             if is_array(kind) or schemas.is_vector(kind):
@@ -147,7 +155,7 @@ class _Survey:
         stats = {name: ColumnStats(self._nulls[name], ()) for name in types if name not in self._counts}
         stats |= {name: self._shape(storage, name, pool) for name in self._counts}
         rows = sum(group[2] for group in self._groups) or 1
-        row_bytes = self._bytes / rows
+        row_bytes, sorted_by = self._bytes / rows, self._sortedness.sorted_columns(rows)
         contents = [[file[1:] for file in self._files], [each.to_pylist() for each in self._partitions.values()]]
         return TableIndex(
             storage.location,
@@ -157,7 +165,8 @@ class _Survey:
             pa.schema(types).serialize().to_pybytes(),
             partitions,
             {name: (each.nulls, each.shape) for name, each in stats.items()},
-            (*choose_mixing(row_bytes, self._bytes_open / rows),),
+            sorted_by,
+            tuple(choose_mixing(row_bytes, self._bytes_open / rows, max(sorted_by.values(), default=0))),
             row_bytes,
             hashlib.sha256(repr(contents).encode()).hexdigest(),
         )

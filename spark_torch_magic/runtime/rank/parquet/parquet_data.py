@@ -118,6 +118,7 @@ class ParquetData(Table):
 
         sampler = ParquetSampler(self, outputs, batching)
         sampler.check_size()
+        sampler.point_out_poor_mixing()
         dataset = ParquetDataset(sampler, as_samples=options["collate_fn"] is not already_collated)
         return ParquetLoader(dataset, batching.batch_size, sampler=sampler, **options)
 

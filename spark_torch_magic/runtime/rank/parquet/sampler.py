@@ -102,6 +102,24 @@ class ParquetSampler(PartSampler):
             repeats = sum(self.length(Place(0).on(ranks), rank) for rank in range(ranks)) - rows
             point_out_unevenness(name, self.batching, rows, rows // ranks, repeats, uplink.notify_or_print)
 
+    def point_out_poor_mixing(self) -> None:
+        """Give a notice if the table is sorted by a loaded column that has more values than the ranks have lanes."""
+        index, ranks = self.table._index, self.num_replicas
+        mixing, loaded = (
+            Mixing(*index.mixing),
+            {each.column.name for out in self.outputs.values() for each in out.members},
+        )
+        places = min(mixing.lanes * ranks, max(mixing.pieces, len(index.groups)))
+        for name in (
+            loaded & index.sorted_by.keys() if self.shuffle and len(self.table) > ranks * mixing.whole_rows else ()
+        ):
+            if index.sorted_by[name] > places:
+                uplink.notify_or_print(
+                    f"{self.table._spec.name} is sorted or partitioned by {name!r}, and this shuffle draws from "
+                    f"{places:,} places at once, so many of its values are missing from long runs of batches. If it is "
+                    "a label, write the table shuffled: df.orderBy(F.rand()).write.parquet(url)."
+                )
+
     def begin_pass(self) -> Place:
         self.began_at, self.resumes_at = (self.resumes_at or Place(self.epoch)).on(self.num_replicas), None
         self.set_epoch(self.began_at.epoch + 1)
