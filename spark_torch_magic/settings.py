@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import keyword
+import os
 import re
-from collections.abc import Mapping
+import unicodedata
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
+from .errors import LaunchError
 from .paths import local_path, path_or_url
 from .rank_range import RankRange, parse_range
 from .runtime.protocol.messages import CheckpointPolicy
-from .runtime.system.storage import locate
+from .runtime.system.storage import is_url, locate
 
 GIB = 1 << 30
 MAX_NAME_CHARACTERS = 200
@@ -175,6 +179,8 @@ class Settings:
         False, "switch", "[Profile](checks.md#where-the-time-goes) the whole job, and show it at the end.", "--profile"
     )
     data: Mapping[str, Any] = field(default_factory=dict, repr=False)  # Spark DataFrames by name.
+    out_table: Mapping[str, str] = field(default_factory=dict)  # As `read_tables` gives them.
+    tables_session: Any = field(default=None, repr=False)  # The SparkSession for those, if not the active one.
 
     checks: bool = _setting(
         True, "switch", "[Watch](checks.md) for deadlocks, unequal replicas, repeated data and stragglers."
@@ -253,6 +259,13 @@ class Settings:
             raise ValueError(f"name must be text of at most {MAX_NAME_CHARACTERS} characters.")
         if self.seed is not None and self.seed >= 1 << 32:
             raise ValueError(f"seed must be below 2**32, which is numpy's limit, not {self.seed}.")
+        others = [self.checkpoint_dir, self.log_dir, *self.out_table.values()]
+        for name, place in self.out_table.items():
+            if place and sum(f"{locate(each)}/".startswith(f"{locate(place)}/") for each in others if each) > 1:
+                raise LaunchError(
+                    f"--out-table {name}: {place} would also hold checkpoints, logs or another table. Give the table "
+                    "a folder of its own."
+                )
         for name, value in self.env.items():
             if not name or "=" in name or "\0" in name + value:
                 raise ValueError("An env name cannot be empty or hold '=', nor can a name or value hold NUL.")
@@ -283,6 +296,29 @@ def _checked(name: str, option: Option, value: Any) -> Any:
         case "paths":
             return tuple(local_path(each, option.flags[0]) for each in value)
     return value
+
+
+def read_tables(given: Mapping[str, Any] | Iterable[str] | str) -> dict[str, str]:
+    """Read words like NAME or NAME=URL, or a mapping. Each name gets its folder or URL, or "" if it has none."""
+    pairs: Iterable[tuple[str, Any]]
+    if isinstance(given, Mapping):
+        pairs = given.items()
+    else:
+        words = (word.partition("=") for word in ([given] if isinstance(given, str) else given))
+        pairs = ((name, place if equals else None) for name, equals, place in words)
+    tables: dict[str, str] = {}
+    for typed, place in pairs:
+        name = unicodedata.normalize("NFKC", str(typed))
+        if not name.isidentifier() or keyword.iskeyword(name):  # It is not shown, since a URL may hold a secret.
+            raise LaunchError("--out-table starts with one variable's name: --out-table NAME or --out-table NAME=URL.")
+        if name in tables:
+            raise LaunchError(f"--out-table {name} is given twice. Keep one of them.")
+        if place is not None and not (place := os.fspath(place)).strip():
+            raise LaunchError(f"--out-table {name} has an empty URL. Give a folder or a URL, or only the name.")
+        tables[name] = checked = path_or_url(place, "--out-table") if place else ""
+        if is_url(checked):  # Spark's drivers tell s3a: from s3:.
+            tables[name] = f"{str(place).strip().partition(':')[0].lower()}:{checked.partition(':')[2]}"
+    return tables
 
 
 def plain_text(markdown: str) -> str:

@@ -19,6 +19,7 @@ MESSAGE_FILES = (
     "observations",
     "tracker_calls",
     "checkpoint_requests",
+    "table_requests",
 )
 ABOVE_JOBS = ("view/", "handles/", "doctor/", "magic/", "distributors/", "scoring/")
 CLASSES = [(path, node) for path, tree in TREES.items() for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]

@@ -1,4 +1,4 @@
-"""Checks the names given to `--out` and `--gather` before launch, so that no job runs only to lose its results."""
+"""Checks the names given to `--out`, `--gather` and `--out-table` before launch, so that no job runs for nothing."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ..errors import LaunchError
+from ..runtime.protocol.table_spec import IN_RESUMABLE_LOOP
 from ..runtime.rank.prologue import RANK_NAMES
 from ..runtime.rank.results.collect import TRAINER_REMEDY
+from ..settings import Settings
 from . import names
 from .bytecode import references
 from .capture import Capture
@@ -48,6 +50,31 @@ def check_output_names(
                 f"`{name}` is in --out or --gather, but line {node.lineno} makes it "
                 f"`{ast.unparse(node.value):.60}`, which cannot leave its rank. {hint}"
             )
+
+
+def check_table_names(
+    settings: Settings,
+    provided: Collection[str],
+    usage: names.NameUsage,
+    capture: Capture,
+    tree: ast.Module,
+    read_on_ranks: Collection[str],
+) -> None:
+    """Raise a LaunchError for a table that the cell clearly cannot fill."""
+    for name in settings.out_table:
+        if name in provided or name in settings.data or name in usage.binds:
+            who = "the cell assigns" if name in usage.binds else "ranks have their own"
+            raise LaunchError(f"--out-table {name}: {who} `{name}`. Give the table another name.")
+        read = {*usage.reads, *read_on_ranks}.union(*(references(code).reads for code in capture.codes))
+        if name not in read and not usage.open_ended:
+            raise LaunchError(f"`{name}` is in --out-table, but the cell never uses it.{suggest(name, read)}")
+        for loop in ast.walk(tree) if settings.checkpoint_dir else ():
+            if isinstance(loop, ast.For) and _calls("resumable", loop.iter) and _calls(f"{name}.write", *loop.body):
+                raise LaunchError(IN_RESUMABLE_LOOP.format(name=name))
+
+
+def _calls(function: str, *nodes: ast.AST) -> bool:
+    return any(isinstance(each, ast.Call) and dotted_name(each) == function for n in nodes for each in ast.walk(n))
 
 
 def _last_assignment(name: str, tree: ast.Module) -> ast.Assign | None:

@@ -35,7 +35,7 @@ from .capture import Capture
 from .mirror import Mirror
 from .namespace_diff import NamespaceDiff
 from .notebook import Notebook
-from .output_names import check_output_names, suggest
+from .output_names import check_output_names, check_table_names, suggest
 from .process_notices import ProcessInspection
 from .submission import Submission
 from .syntax import parse_cell
@@ -102,7 +102,7 @@ def from_cell(
     with _payload_file(None if is_saved else settings, only_measures=measure_only) as file:
         shares_files = plan.shares_files and not is_saved  # A saved script may run anywhere.
         limit = settings.max_variable_bytes
-        capture = Capture(file, notebook, (*provided, *wanted.data), limit, shares_files, diff)
+        capture = Capture(file, notebook, (*provided, *wanted.data, *settings.out_table), limit, shares_files, diff)
         capture.proxies_trackers = not is_saved
         for name in wanted.inputs:
             capture.add_name(name)
@@ -115,6 +115,7 @@ def from_cell(
         capture.add_reads_of_earlier_code(usage.surely_binds)
         capture.close(code)
         check_output_names(outputs, wanted.data, usage, capture, tree, notebook.namespace, on_ranks)
+        check_table_names(settings, provided, usage, capture, tree, diff.mirror.globals_read if diff else ())
         if diff is not None:
             diff.record_binds(usage.binds, usage.surely_binds)
 

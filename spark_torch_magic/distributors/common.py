@@ -24,10 +24,15 @@ from ..runtime.protocol.messages import Task
 from ..runtime.spark_task import gpus
 from ..runtime.system import devices, disk
 from ..runtime.system.durations import parse_duration
-from ..settings import OPTIONS, Settings
+from ..settings import OPTIONS, Settings, read_tables
 
 Trainable = Callable[..., Any] | str | os.PathLike[str]
-_OPTIONS = {field.name for field in dataclasses.fields(Settings)} - {"num_processes", "on_spark", "use_gpu"}
+_OPTIONS = {field.name for field in dataclasses.fields(Settings)} - {
+    "num_processes",
+    "on_spark",
+    "use_gpu",
+    "tables_session",
+}
 
 
 def read_options(class_name: str, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,6 +46,9 @@ def read_options(class_name: str, options: Mapping[str, Any]) -> dict[str, Any]:
         values[name] = _READERS.get(OPTIONS[name].kind, lambda value: value)(values[name])
     if not isinstance(values.get("data", {}), Mapping):
         raise TypeError("data maps names to Spark DataFrames, like data={'train_df': df}.")
+    values["out_table"] = read_tables(values.get("out_table", ()))
+    for name in values["out_table"].keys() & {"result", *values.get("data", ())}:
+        raise LaunchError(f"out_table: `{name}` is taken, by data or by the function's result. Choose another name.")
     return values
 
 
@@ -115,6 +123,8 @@ def submission_of(
             raise ValueError("A file takes no keyword arguments. Pass its command line as positional arguments.")
         if settings.data:
             raise ValueError("data needs a function, which receives each shard as a keyword argument.")
+        if settings.out_table:
+            raise ValueError("out_table needs a function, which receives each table as a keyword argument.")
         words = [str(arg) for arg in args]
         submission = prepare.from_file(os.fspath(trainable), words, notebook, prepare.Names(), plan, settings, diff)
     elif callable(trainable):

@@ -39,7 +39,7 @@ class TorchDistributor:
     ) -> None:
         chosen = common.read_options(type(self).__name__, options)
         ranks: Any = num_processes  # `Settings` reads a range.
-        self._settings = Settings(ranks, on_spark=not local_mode, use_gpu=bool(use_gpu), **chosen)
+        self._settings = Settings(ranks, on_spark=not local_mode, use_gpu=bool(use_gpu), tables_session=spark, **chosen)
         self._is_grace_given = "grace" in chosen
         self.local_mode = local_mode
         self.use_gpu = use_gpu

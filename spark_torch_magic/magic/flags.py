@@ -122,6 +122,8 @@ def parser() -> Parser:
     table.option("--gather a,b", "The same, each as a list in rank order.", **names)
     table.option("--in a,b", "Also send names that [reading the code](variables.md) misses.", dest="inputs", **names)
     table.option("--data df1,df2", "These Spark DataFrames become each rank's [`Shard`](data.md).", **names)
+    writing = "Ranks call `NAME.write(columns)`, and NAME becomes [a Spark DataFrame](out-tables.md). Repeatable."
+    table.option("--out-table NAME[=URL]", writing, action="append")
     table.option("--on NAME", "Run on the [kept ranks](kept-ranks.md) called NAME, or start them.", type=_label)
     table.option("--job NAME", "Bind the `Job` before launch, so that it is there after a failure too.", type=_name)
     table.option("--background", "Return at once. Names are bound by the time `job.wait()` returns.")

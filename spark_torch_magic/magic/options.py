@@ -16,6 +16,7 @@ from typing import Any
 
 from ..errors import LaunchError
 from ..paths import local_path
+from ..settings import read_tables
 from .flags import help_text, name_list, parser
 from .tokens import Word, closest, expand, split
 
@@ -59,6 +60,7 @@ class Options:
     gather: tuple[str, ...] = ()
     inputs: tuple[str, ...] = ()
     data: tuple[str, ...] = ()
+    out_table: dict[str, str] = field(default_factory=dict)
     job: str | None = None
     background: bool = False
     dry_run: bool = False
@@ -81,6 +83,7 @@ def parse(line: str, namespace: Mapping[str, Any], *, cell: bool) -> Options:
         given["files"] = tuple(dict.fromkeys(local_path(each, "--files") for each in given["files"]))
     own: dict[str, Any] = {key: tuple(dict.fromkeys(given.pop(key, ()))) for key in _NAME_FIELDS}
     own |= {key: given.pop(key) for key in _OTHER_FIELDS if key in given}
+    own["out_table"] = read_tables(given.pop("out_table", ()))
     if not cell:
         _check_script(first_other, own)
         own["script"] = os.path.expanduser(first_other or "")
@@ -108,9 +111,15 @@ def _check_script(path: str | None, names: Mapping[str, tuple[str, ...]]) -> Non
                 f"{flag} sends notebook variables to a cell, and a script takes none. "
                 "Use %%torch_distribute, or give the script arguments after its path."
             )
+    if names["out_table"]:
+        raise LaunchError("--out-table gives a variable to a cell, and a script takes none. Use %%torch_distribute.")
 
 
 def _check_bound_names(options: Options) -> None:
+    others = {"--out": options.out, "--gather": options.gather, "--in": options.inputs, "--job": (options.job,)}
+    for flag, taken in (others | {"--data": options.data}).items():
+        for name in options.out_table.keys() & taken:
+            raise LaunchError(f"`{name}` is in both --out-table and {flag}. Give the table another name.")
     for name in options.out:
         if name in options.gather:
             raise LaunchError(f"`{name}` is in both --out and --gather. Keep it in one of them.")

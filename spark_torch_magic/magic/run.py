@@ -61,13 +61,16 @@ def prepare_job(shell: Any, options: Options, settings: Settings, cell: str | No
         raise LaunchError("--save-script is for cells: a script that is run by its path is saved already.")
     if options.data and options.save_script:
         raise LaunchError("--save-script cannot be used with --data: plain torchrun has no Spark to read from.")
+    if options.out_table and options.save_script:
+        raise LaunchError("--save-script cannot be used with --out-table: plain torchrun has no notebook to finish it.")
     in_sparkmagic = sparkmagic.is_kernel_of(shell)
-    if in_sparkmagic and (settings.on_spark or options.data) and session.active() is None:
+    if in_sparkmagic and (settings.on_spark or options.data or options.out_table) and session.active() is None:
         raise LaunchError(sparkmagic.WARNING)
     for name in options.data:
         if name not in shell.user_ns:
             raise LaunchError(f"--data {name}: the notebook has no such name.{suggest(name, shell.user_ns)}")
-    settings = dataclasses.replace(settings, data={name: shell.user_ns[name] for name in options.data})
+    frames = {name: shell.user_ns[name] for name in options.data}
+    settings = dataclasses.replace(settings, data=frames, out_table=options.out_table)
     notebook = Notebook(shell)
     placement: Placement
     if options.on is None:
@@ -109,7 +112,8 @@ def prepare_job(shell: Any, options: Options, settings: Settings, cell: str | No
 def launch(shell: Any, prepared: Prepared, interrupts: Interrupts) -> None:
     options, submission, placement, settings = prepared
     namespace = shell.user_ns
-    at_launch = {name: _reference_to(namespace[name]) for name in (*options.out, *options.gather) if name in namespace}
+    wanted = (*options.out, *options.gather, *options.out_table)
+    at_launch = {name: _reference_to(namespace[name]) for name in wanted if name in namespace}
 
     def bind_job(runner: Runner) -> None:
         view.prepare_for(runner, in_background=options.background)
@@ -119,6 +123,7 @@ def launch(shell: Any, prepared: Prepared, interrupts: Interrupts) -> None:
     def bind_results(values: list[dict[str, Any]]) -> list[str]:
         out, gather = returned_values.names_to_bind(submission.task, values)
         bound = {name: values[0][name] for name in out} | {name: [each[name] for each in values] for name in gather}
+        bound |= {name: values[0][name] for name in options.out_table if name in values[0]}
         notices = [
             f"`{name}` was assigned while this job ran, and the job's result has replaced that newer value. To keep "
             "both, use two names."
@@ -203,4 +208,5 @@ def _dry_run_report(submission: Submission, placement: Placement, settings: Sett
         lines.append(f"To shard: {', '.join(settings.data)}")
     if wanted := [*task.out, *task.gather]:
         lines.append(f"To bring back: {', '.join(wanted)}")
+    lines += [f"To write: {name}, to {place or 'the notebook'}" for name, place in settings.out_table.items()]
     return "\n".join([*lines, "", f"{task.path or 'train.py'}:", task.script.rstrip()])

@@ -12,6 +12,7 @@ from ...cell.submission import Submission
 from ...errors import RankError
 from ...runtime.pickling import payload
 from ...runtime.protocol.messages import Returned, Task
+from ...runtime.protocol.table_spec import PARTS_NAME
 from ...runtime.rank.results.collect import wanted_names
 from ...runtime.rank.script.execution import RESULT_NAME
 from ..diagnosis import hints
@@ -51,16 +52,18 @@ def read_values(
             message = f"rank {rank.rank} on {rank.host} finished, but {listed}."
             error = RankError(message, rank.rank, rank.host, 0)
     if error is not None and task.kind != "function":
-        kept = ", ".join(dict.fromkeys(name for values in everything for name in values))
+        kept = ", ".join(dict.fromkeys(name for values in everything for name in values if name != PARTS_NAME))
         where = f" For what did come back ({kept}), {hints.how_to_reach(record.id, 'results')}."
         error.args = (f"{error} No name was bound.{where if kept else ''}",)
     return everything, error
 
 
 def return_value(task: Task, values: dict[str, Any]) -> Any:
+    if task.kind == "function" and task.tables:
+        return {"result": values.get(RESULT_NAME)} | {name: values[name] for name in values.keys() - {RESULT_NAME}}
     if task.kind == "function":
         return values.get(RESULT_NAME)
-    return values if task.out or task.gather else None
+    return values if task.out or task.gather or task.tables else None
 
 
 def names_to_bind(task: Task, values: list[dict[str, Any]]) -> tuple[list[str], list[str]]:

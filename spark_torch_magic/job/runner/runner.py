@@ -5,6 +5,7 @@ A runner needs no IPython and no view. It has a thread only from its launch unti
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -19,6 +20,7 @@ from ...placement.gang import Placement
 from ...placement.planning import describe
 from ...runtime.protocol.messages import Lost, MakeRoom, Phase, Raised
 from ...runtime.protocol.prompts import OfferCopy
+from ...runtime.protocol.table_requests import CheckTable
 from ...runtime.system import disk, log
 from ...settings import Settings
 from ..diagnosis import diagnosis
@@ -36,6 +38,7 @@ from . import frames_copy, returned_values
 from .attempt import Attempt, JobContext
 from .checkpoints import CheckpointService, check_metric, make_folder
 from .clock import STACKS_PATIENCE, Clock
+from .out_tables import OutTables
 from .pauses import Pauses, last_error_mark
 from .rank_sources import BorrowedRanks, FreshRanks, RankSource
 from .requests import Answer
@@ -67,7 +70,10 @@ class Runner:
         self.ended_future = _milestone()  # The same, for `await`.
         self.gone = _milestone()  # Later than `ended` if a failed job's ranks use their grace period.
         self._settings = settings
-        self._log_dir = LogDir(settings.log_dir, record) if settings.log_dir else None
+        with contextlib.ExitStack() as on_refusal:
+            self._tables = OutTables(settings, record, on_refusal)
+            self._log_dir = LogDir(settings.log_dir, record) if settings.log_dir else None
+            on_refusal.pop_all()
         self._folder = JobFolder(record) if has_folder else None
         self._files = [each for each in (self._log_dir, self._folder) if each]
         self._lease = Lease(
@@ -227,6 +233,7 @@ class Runner:
         record.stage, record.waits_for = Phase.STARTING, ()
         log.debug(f"job {record.id} begins attempt {number}: {describe(self.placement.plan)}")
         disk.with_room(self.submission.payload.resume)
+        self.submission = _with_task(self.submission, tables=self._tables.begin(number, self._checkpoints))
         attempt = self.attempt = self._ranks.open(self._context(), number)
         try:
             self._serve_requests(attempt, may_restart)
@@ -255,6 +262,7 @@ class Runner:
 
         attempt.dispatcher.register(OfferCopy, bytes_to_copy)
         attempt.dispatcher.register(MakeRoom, lambda _: Answer(disk.reclaim()))
+        attempt.dispatcher.register(CheckTable, self._tables.check)
         CheckpointService(self._checkpoints, attempt, self.record).serve(attempt.dispatcher)
 
     def _follow(self, attempt: Attempt, may_restart: bool) -> DistributeError | None:
@@ -297,10 +305,13 @@ class Runner:
         self.values, error = returned_values.read_values(
             submission, attempt.returned, attempt.gang.folder, record, attempt.result_files
         )
+        self._tables.finish(self.values, has_failed=error is not None, is_stopped=lambda: self._stop_reason is not None)
         record.has_values = any(self.values)
         return error
 
     def _release(self) -> None:
+        self._tables.tidy()
+        self._tables.unlock()
         if self._checkpoints is not None:
             self._checkpoints.close()
         scheduler.release(self._lease)
@@ -316,9 +327,11 @@ class Runner:
             record.notices += self._on_success(self.values)
         if error is None and self._checkpoints:
             check_metric(self._checkpoints, record)
+        error = error or self._tables.error  # Only now, since a table's fault must not cost the trained model.
         if are_ranks_gone:
             self._release()
         else:
+            self._tables.unlock()  # A rerun need not wait, since it stages its files apart.
             scheduler.update(self._lease, is_shutting_down=True)
         self.error = error
         self.pauses.drop_all()

@@ -69,7 +69,7 @@ def explain(error: BaseException) -> Lost:
         return Lost(f"The executors' Python{where} has no {package}. Install it there.", "launch")
     if _DRIVER_LOST.search(text.partition("\n")[0]) or text == type(error).__name__:  # An error with no message.
         return Lost("The connection to Spark's driver was lost. Check that it is running.")
-    return Lost(f"Spark could not run the job{where}: {_first_cause(text)}")
+    return Lost(f"Spark could not run the job{where}: {first_cause(text)}")
 
 
 def why_no_relay(error: BaseException) -> str:
@@ -77,10 +77,10 @@ def why_no_relay(error: BaseException) -> str:
     text = log.describe(error)
     if match := _MISMATCH.search(text):
         return f"Spark's Python is {match[1]}.{match[2]} and the notebook's is {match[3]}, and they must match"
-    return f"a relay needs Spark 4.0 or later and Python table functions ({_first_cause(text)[:200]})"
+    return f"a relay needs Spark 4.0 or later and Python table functions ({first_cause(text)[:200]})"
 
 
-def _first_cause(text: str) -> str:
+def first_cause(text: str) -> str:
     lines = [line for line in text.partition("JVM stacktrace")[0].splitlines() if not line.strip().startswith("at ")]
     causes = [cause for cause in _PYTHON_ERROR.findall("\n".join(lines[1:])) if not cause.startswith(("org.", "java."))]
     start = next((index for index, line in enumerate(lines) if line.startswith(": ")), 0)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from .frame_spec import FrameSpec
+from .table_spec import TableSpec
 
 # In place of a task's id, on an event that is about the gang itself. Tasks count from 1.
 WHOLE_GANG = 0
@@ -56,6 +57,7 @@ class Task:
     args: tuple[str, ...] = ()
     out: tuple[str, ...] = ()  # Names wanted back from rank 0.
     gather: tuple[str, ...] = ()  # Names wanted back from every rank.
+    tables: tuple[TableSpec, ...] = ()
     modules: tuple[str, ...] = ()  # The top-level packages that it refers to.
     # Where the user's own modules are, for those that no `sys.path` entry leads to.
     module_files: dict[str, str] = field(default_factory=dict)

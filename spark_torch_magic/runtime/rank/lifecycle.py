@@ -105,7 +105,7 @@ class _Rank:
             run, payload = assignment
             current.task = current.RunningTask(run.id, payload, run.task.shares_files, is_kept=not run.then_close)
             current.task.checkpoints = run.task.checkpoints
-            current.task.returns_values = run.then_close and bool(run.task.out or run.task.gather)
+            current.task.returns_values = run.then_close and bool(run.task.out or run.task.gather or run.task.tables)
             code = self._run_task(run)
             if run.then_close:
                 break
@@ -177,6 +177,10 @@ class _Rank:
             leftovers.error = leftovers.error or error
             self._uplink.wait_for_gpu_values()
         stopper.end()
+        for name, table in current.task.tables.items():
+            table.discard()
+            if (self._namespace or {}).get(name) is table:
+                del (self._namespace or {})[name]
         if self._checks:
             self._checks.end()
         mlflow_autolog.flush()
@@ -243,6 +247,11 @@ class _Rank:
             from ..data.shard import forget_passes
 
             forget_passes(current.shards.values())
+        if task.tables:
+            from .results.table_writer import TableWriter  # It needs pyarrow.
+
+            current.task.tables = {spec.name: TableWriter(spec) for spec in task.tables}
+            namespace.update(current.task.tables if task.kind == "cell" else {})
         mlflow_run.join(task.open_runs.get("mlflow"))
         wandb_run.join(task.open_runs.get("wandb"))
         is_checked = task.is_checked and int(self._spec.env["WORLD_SIZE"]) > 1 and "TF_CONFIG" not in self._spec.env

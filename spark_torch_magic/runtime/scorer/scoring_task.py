@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from ..data.outputs import to_arrow
 from ..protocol.frame_spec import DataError
 from ..protocol.scoring_plan import ScoringPlan
 from ..system import log, stacks
@@ -102,7 +103,7 @@ def _call_model(model: LoadedModel, plan: ScoringPlan, columns: list[Any]) -> An
     finally:
         torch.set_default_dtype(before)
     try:
-        return arrow_tensors.to_arrow(output, len(columns[0]))
+        return to_arrow(output, len(columns[0]))
     except DataError:
         if len(columns[0]) > 1 or plan.batch_size == 1:
             raise

@@ -58,6 +58,10 @@ class Storage(abc.ABC):
         with source.open("rb") as file:
             self.write(name, lambda target: shutil.copyfileobj(file, target, 1 << 20))
 
+    def copy(self, name: str, target: str) -> None:
+        """Copy a file that fits in memory to another name. Nobody may change either afterwards."""
+        self.write(target, lambda file: file.write(self.read(name)))
+
     @abc.abstractmethod
     def fetch(self, name: str, target: Path) -> None:
         """Copy a file to a new local one, which nobody may change afterwards."""
@@ -95,6 +99,9 @@ class LocalStorage(Storage):
 
     def store(self, name: str, source: Path) -> None:
         self._publish(name, lambda partial: link_or_copy(source, partial))
+
+    def copy(self, name: str, target: str) -> None:
+        self.store(target, self.path / name)
 
     def fetch(self, name: str, target: Path) -> None:
         link_or_copy(self.path / name, target)

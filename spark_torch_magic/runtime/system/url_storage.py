@@ -107,6 +107,13 @@ class UrlStorage(Storage):
         finally:
             self._remove_leftovers()
 
+    def copy(self, name: str, target: str) -> None:
+        if not (driver := self._connect()).publishes_on_close:
+            return super().copy(name, target)
+        paths = self._path(name), self._path(target)
+        self._call(lambda: driver.files.cp_file(*paths), missing=name, size=self.stamp(name)[0])  # Inside the store.
+        return None
+
     def remove(self, name: str) -> None:
         files, path = self._connect().files, self._path(name)
         with contextlib.suppress(FileNotFoundError):

@@ -15,6 +15,7 @@ from typing import IO, Any
 
 from ...pickling import payload, reducers, unpicklable
 from ...protocol.messages import Notice, Returned, Run, Task, file_name
+from ...protocol.table_spec import PARTS_NAME
 from ...system import disk, imports
 from ..groups import tensorflow_workers
 from ..uplink import current
@@ -73,6 +74,8 @@ def collect(run: Run, namespace: dict[str, Any], connection: Uplink, left_out: C
     whole = gather.whole_tensors(run.id, namespace, [*task.out, *task.gather], values)
     if connection.rank and tensorflow_workers.has_peers():
         _pickle_and_discard([namespace[name] for name in task.out if name in namespace])
+    if task.tables:  # After the collectives, which a slow store must not hold up.
+        values[PARTS_NAME] = {name: table.hand_in() for name, table in current.task.tables.items()}
     file = file_name(run.id, f"result-{connection.rank}.bin")
     try:
         return disk.with_room(lambda: _write_all(file, values, problems, whole, connection, task), current.ask_for_room)

@@ -37,6 +37,7 @@ class RunningTask:
     loop_error: BaseException | None = None  # From a `break`, where it could not be raised.
     stop_between_turns: Callable[[Why], object] = lambda _: None  # Raises as a halt does.
     on_success: list[Callable[[], None]] = field(default_factory=list)  # Called if the code runs to its end.
+    tables: dict[str, Any] = field(default_factory=dict)  # The `TableWriter` of each `--out-table`.
     manifest: Manifest = field(default_factory=Manifest)
     counters: defaultdict[str, Iterator[int]] = field(default_factory=lambda: defaultdict(itertools.count))
 
