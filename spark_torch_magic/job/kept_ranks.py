@@ -102,7 +102,9 @@ class KeptRanks:
 
     @property
     def debugger_settings(self) -> Settings:
-        return dataclasses.replace(self.settings, timeout=None, log_dir=None, checkpoint_dir=None, name=None)
+        return dataclasses.replace(
+            self.settings, timeout=None, log_dir=None, checkpoint_dir=None, name=None, out_table={}
+        )
 
     def slots(self) -> int | None:
         return self._placement.slots()

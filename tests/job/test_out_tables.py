@@ -54,6 +54,10 @@ def test_kept_ranks_write_a_table_in_each_cell_and_a_stale_writer_is_refused(spa
             in kernel.fail("%%torch_distribute --on kept\nold.write({'id': [9]})", "RankError").message
         )
         kernel.run("%%torch_distribute --on kept\nassert 't' not in globals()")
+        kernel.fail("%%torch_distribute --on kept\n1 / 0", "RankError")
+        debugging = kernel.start("%debug", in_browser=True)  # Its task must not ask for the first cell's table.
+        kernel.converse(debugging, "q")
+        assert not debugging.error
     finally:
         kernel.run("%torch_ranks stop --all")
     assert kernel.value(f"{IDS.format('t0')}, {IDS.format('t1')}") == ([0], [1])

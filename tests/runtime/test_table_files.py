@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -56,7 +57,8 @@ class Job:
 
 @pytest.fixture(autouse=True)
 def _no_spark(monkeypatch):
-    monkeypatch.setattr(out_tables, "_find_session", lambda _: type("Session", (), {"is_remote": False}))
+    monkeypatch.setattr(out_tables, "_find_session", lambda _: SimpleNamespace(is_remote=False, spark=None))
+    monkeypatch.setattr(out_tables.sessions, "wrap", lambda _: "session")
     monkeypatch.setattr(out_tables.tables, "from_files", lambda _, place, *__: place)
 
 
@@ -120,6 +122,32 @@ def test_threads_may_write_but_no_fork_copy_or_later_code():
     for stale in (copy, writer):
         with pytest.raises(RuntimeError, match="job that has ended"):
             stale.write({"n": [1]})
+
+
+def test_a_pickled_table_is_that_of_the_task_which_loads_it(monkeypatch):
+    earlier = pickle.dumps(TableWriter(TableSpec("t")))
+    monkeypatch.setitem(table_writer.current.task.tables, "t", writer := TableWriter(TableSpec("t")))
+    pickle.loads(earlier).write({"n": [1]})
+    assert rows_of(writer).to_pydict() == {"n": [1]}
+
+
+def test_a_small_table_is_saved_if_its_session_has_been_stopped(tmp_path, monkeypatch):
+    def stopped(_):
+        raise LaunchError("The SparkSession has been stopped.")
+
+    monkeypatch.setattr(out_tables.sessions, "wrap", stopped)
+    monkeypatch.setattr(out_tables.tempfile, "tempdir", str(tmp_path))
+    (job := Job(None)).write({"n": [1]})
+    message, (file,) = job.end(), tmp_path.iterdir()
+    assert f"has been stopped). The table is whole, as Parquet, in {file}." in message
+    assert parquet.read_table(file).to_pydict() == {"n": [1]}
+
+
+def test_a_folder_that_a_connect_server_cannot_see_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(out_tables, "_find_session", lambda _: SimpleNamespace(is_remote=True, spark=None))
+    with pytest.raises(LaunchError, match="server cannot see"):
+        Job(tmp_path)
+    assert os.listdir(tmp_path) == []
 
 
 def test_rows_are_stored_as_they_come_and_early_files_get_the_types_learnt_later(tmp_path, monkeypatch):

@@ -19,7 +19,6 @@ from ...runtime.system import log
 from ...runtime.system.checkpoint_folder import CheckpointFolder, UnusableCheckpoints
 from ...runtime.system.storage import OUTAGE_PATIENCE, at_launch, explain_refusal, is_url, retrying
 from ...settings import Settings
-from ..diagnosis import hints
 from ..record.job_record import JobRecord
 from ..storage.table_folder import Retry, TableFolder
 from .requests import Answer
@@ -97,7 +96,9 @@ class OutTables:
 
         by_rank, problems = [each.pop(PARTS_NAME, {}) for each in values], []
         for name in self._places:
-            parts = [each.get(name) or TablePart(problem="it left without handing in its rows") for each in by_rank]
+            parts = [
+                each.get(name) or TablePart(problem="the process left without handing in its rows") for each in by_rank
+            ]
             try:
                 values[0][name] = self._finish_table(name, parts, has_failed, retry)
             except _Unfinished as problem:
@@ -105,8 +106,8 @@ class OutTables:
         for text in problems if has_failed or self._record.stopped_early else ():
             self._record.notify(text)
         if problems and not self._record.stopped_early:
-            rest = f"Its other results are safe: {hints.how_to_reach(self._record.id, 'results')}."
-            self.error = DistributeError(" ".join([f"Job {self._record.id} ran to its end, but", *problems, rest]))
+            rest = ["Its other results have come back as usual, and are in the job's `results`."] * any(values)
+            self.error = DistributeError(" ".join([f"Job {self._record.id} ran to its end, but", *problems, *rest]))
 
     def _finish_table(self, name: str, parts: list[TablePart], has_failed: bool, retry: Retry) -> Any:
         folder = self._folders.get(name)
@@ -154,13 +155,14 @@ class OutTables:
         rows = [pa.ipc.open_stream(part.rows).read_all() for part in parts if part.rows]
         place = self._shown(name)
         try:
-            if (session := self._session or sessions.active()) is None:
+            # Wrapped again, since a session that has been stopped would still make a DataFrame.
+            if (session := sessions.wrap(self._session.spark) if self._session else sessions.active()) is None:
                 raise OSError("there is no SparkSession")
             if files:
                 return tables.from_files(session, place, schema, files)
             return tables.from_rows(session, joined(rows, schema))
         except Exception as error:
-            cause = stage_errors.first_cause(log.describe(error)).rstrip(".")
+            cause = stage_errors.first_cause(log.describe(error)).removeprefix("LaunchError: ").rstrip(".")
         if not files:
             try:
                 descriptor, place = tempfile.mkstemp(".parquet", f"{name}-")

@@ -10,7 +10,7 @@ from typing import Any
 from ...runtime.system.storage import is_url
 from .session import Session, spark_errors
 
-_CHUNK_BYTES = 4 << 20
+_CHUNK_BYTES = 16 << 20
 
 
 def _spark_schema(schema: Any) -> Any:
@@ -52,13 +52,17 @@ def from_files(session: Session, place: str, schema: Any, files: Collection[str]
 
 def from_rows(session: Session, table: Any) -> Any:
     """Give Spark a copy of a `pyarrow.Table`."""
+    import pyarrow as pa
+
     from ...runtime.data.table_columns import to_bytes
 
     spark, schema = session.spark, _spark_schema(table.schema)
     if not len(table):
         return spark.createDataFrame([], schema)
+    # Spark counts a chunk's rows and not its bytes, and one chunk must fit a task's message.
+    chunks = table.to_batches(max(1, len(table) * _CHUNK_BYTES // max(1, table.nbytes)))
     if int(sys.modules["pyspark"].__version__.partition(".")[0]) >= 4:
-        return spark.createDataFrame(table, schema)
+        return spark.createDataFrame(pa.Table.from_batches(chunks), schema)
 
     # pyspark 3.5 takes Arrow only through pandas, which would make floats of whole numbers that have nulls.
     def unpack(batches: Iterator[Any]) -> Iterator[Any]:
@@ -68,6 +72,6 @@ def from_rows(session: Session, table: Any) -> Any:
             for chunk in batch.column(0):
                 yield from pa.ipc.open_stream(chunk.as_buffer())
 
-    step = max(1, len(table) * _CHUNK_BYTES // max(1, table.nbytes))
-    chunks = [(bytearray(to_bytes(table.slice(at, step), as_parquet=False)),) for at in range(0, len(table), step)]
-    return spark.createDataFrame(chunks, "chunk binary").mapInArrow(unpack, schema)
+    rows = [(bytearray(to_bytes(pa.Table.from_batches([each]), as_parquet=False)),) for each in chunks]
+    source = rows if session.is_remote else spark.sparkContext.parallelize(rows, len(rows))
+    return spark.createDataFrame(source, "chunk binary").mapInArrow(unpack, schema)

@@ -140,7 +140,8 @@ def to_bytes(table: Any, *, as_parquet: bool) -> bytes:
     if as_parquet:
         from pyarrow import parquet
 
-        parquet.write_table(table, sink)
+        texts = [each.name for each in table.schema if each.type == pa.string()]
+        parquet.write_table(table, sink, use_dictionary=texts)  # For a model's numbers, a dictionary only costs time.
     else:
         with pa.ipc.new_stream(sink, table.schema) as stream:
             stream.write_table(table.combine_chunks())

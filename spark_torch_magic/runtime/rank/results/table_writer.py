@@ -78,7 +78,7 @@ class TableWriter:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A model whose methods name the table can still be saved, or sent back."""
-        return _closed_copy, (self._spec.name,)
+        return _named, (self._spec.name,)
 
     def __repr__(self) -> str:
         return f"<the table {self._spec.name}: call its write(columns, mask=None)>"
@@ -157,5 +157,6 @@ def _patiently(action: Callable[[], storage.Result]) -> storage.Result:
     return storage.retrying(action, uplink.notify, lambda seconds: seconds > storage.OUTAGE_PATIENCE, comfort="")
 
 
-def _closed_copy(name: str) -> TableWriter:
-    return TableWriter(TableSpec(name), is_open=False)
+def _named(name: str) -> TableWriter:
+    """The running task's table of this name, or else one that refuses all rows."""
+    return current.task.tables.get(name) or TableWriter(TableSpec(name), is_open=False)
