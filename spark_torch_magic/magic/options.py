@@ -60,12 +60,12 @@ class Options:
     gather: tuple[str, ...] = ()
     inputs: tuple[str, ...] = ()
     data: tuple[str, ...] = ()
-    out_table: dict[str, str] = field(default_factory=dict)
     job: str | None = None
     background: bool = False
     dry_run: bool = False
     save_script: str | None = None
     on: str | None = None
+    out_table: dict[str, str] = field(default_factory=dict)
     script: str | None = None
     script_args: tuple[str, ...] = ()
 
