@@ -1,5 +1,6 @@
 """`ParquetData` beside pyarrow and Ray Data, from a slow store, at ten times the rows, and on a sorted table."""
 
+import itertools
 import multiprocessing
 import os
 import subprocess
@@ -20,6 +21,7 @@ from spark_torch_magic import ParquetData
 
 HERE, MIB = Path(__file__).parent, 1 << 20
 FILE_ROWS, WIDTH, BATCH_SIZE = 125_000, 64, 256
+SEEDS = itertools.count()
 RAY = f"""
 import ray, sys, time
 ray.init(include_dashboard=False, _node_ip_address="127.0.0.1", _temp_dir=sys.argv[2], log_to_driver=False)
@@ -54,7 +56,9 @@ def rate(count_rows):
 
 
 def our_rate(table, shuffle=True, **options):
-    return rate(lambda: sum(len(batch["x"]) for batch in table.loader(BATCH_SIZE, shuffle=shuffle, **options)))
+    return rate(
+        lambda: sum(len(batch["x"]) for batch in table.loader(BATCH_SIZE, None, shuffle, next(SEEDS), **options))
+    )
 
 
 def rays_rate(table, folder):
@@ -106,15 +110,15 @@ def slow_store(stack, folder, rounds):
 
 
 def first_batch_and_memory(files):
-    """In a new process: the seconds from the path to a batch, and by how many MiB an epoch raises the peak."""
+    """In a new process: the seconds to make a ParquetData and then to a batch, and an epoch's peak in MiB."""
     torch.set_num_threads(1)
     next(iter(ParquetData(files.parent / "tiny").loader(1)))  # For the imports.
     process = psutil.Process()
     before, start = process.memory_info().rss, time.perf_counter()
-    batches = iter(ParquetData(files).loader(BATCH_SIZE, shuffle=True))
-    next(batches)
-    seconds = time.perf_counter() - start
-    return seconds, (max(process.memory_info().rss for at, _ in enumerate(batches) if at % 50 == 0) - before) / MIB
+    table, made = ParquetData(files), time.perf_counter()
+    next(batches := iter(table.loader(BATCH_SIZE, shuffle=True)))
+    seconds = made - start, time.perf_counter() - made
+    return *seconds, (max(process.memory_info().rss for at, _ in enumerate(batches) if at % 50 == 0) - before) / MIB
 
 
 def ten_times(stack, folder, rounds):
@@ -125,11 +129,11 @@ def ten_times(stack, folder, rounds):
         runs = take_turns(
             rounds, **{name: lambda at=at: pool.apply(first_batch_and_memory, [at]) for name, at in sizes.items()}
         )
-        for at, (title, unit, most) in enumerate(
-            [("The first batch", "s", 1.5), ("A rank's extra memory", "MiB", 1.2)]
-        ):
-            small, large = show(title, {name: [run[at] for run in each] for name, each in runs.items()}, unit).values()
-            target("at ten times the rows", large / small, at_most=most)
+        for at, title in enumerate(["Making the ParquetData", "The first batch", "A rank's extra memory"]):
+            samples = {name: [run[at] for run in each] for name, each in runs.items()}
+            small, large = show(title, samples, ["s", "s", "MiB"][at]).values()
+            if at:
+                target("at ten times the rows", large / small, at_most=[None, 1.5, 1.2][at])
 
 
 def rerun(stack, folder, rounds):

@@ -17,7 +17,7 @@ import torch
 from helpers.tables import id_rows, ids_of, small_windows, write_ids
 
 from spark_torch_magic import ParquetData
-from spark_torch_magic.runtime.data.parquet import row_groups, windows
+from spark_torch_magic.runtime.data.parquet import row_groups
 from spark_torch_magic.runtime.protocol.frame_spec import DataError
 from spark_torch_magic.runtime.system.storage import LocalStorage
 
@@ -67,7 +67,7 @@ def test_the_types_of_other_writers_become_a_shards(tmp_path):
     assert stacked == {"x": (torch.float32, [[1, 1, 2, 1.5, 250], [0, 3, 4, 2, 1]]), "price": columns["price"]}
 
 
-def test_partition_folders_markers_and_empty_files(tmp_path, capsys):
+def test_partition_folders_markers_and_empty_files(tmp_path):
     write(tmp_path / "n=1/day=2026-01-02/city=S%C3%A3o%20Paulo%2F1/a.snappy.parquet", {"v": [1, 2]})
     write(tmp_path / "n=-20/day=1970-01-02/city=__HIVE_DEFAULT_PARTITION__/000000_0", {"v": [3]})
     write(tmp_path / "n=-30/day=1970-01-02/city=7/none.parquet", {"other": pa.array([], pa.string())})
@@ -86,12 +86,11 @@ def test_partition_folders_markers_and_empty_files(tmp_path, capsys):
         "city": [None, "São Paulo/1", "São Paulo/1"],
     }
     assert sorted(whole(ParquetData(tmp_path, "n"), shuffle=True)["n"][1]) == [-20, 1, 1]
-    assert not capsys.readouterr().err
-    (tmp_path / "_SUCCESS").unlink()
-    ParquetData(tmp_path)
-    assert "may lack rows" in capsys.readouterr().err
     write(tmp_path / "stray.parquet", {"v": [4]})
     with pytest.raises(DataError, match="not in one layout of partitions"):
+        ParquetData(tmp_path)
+    (tmp_path / "_SUCCESS").unlink()
+    with pytest.raises(DataError, match=r"may lack rows.*delete _temporary"):
         ParquetData(tmp_path)
 
 
@@ -202,7 +201,7 @@ def test_a_file_that_is_written_while_it_is_read_is_an_error(tmp_path):
 
     options = {"compression": "none", "use_dictionary": False, "data_page_size": 8192}
     write(tmp_path / "a", columns(0), **options)
-    with mock.patch.object(windows, "_BYTES_AHEAD", 0), mock.patch.object(row_groups, "BLOCK_BYTES", 8192):
+    with mock.patch.object(row_groups, "BLOCK_BYTES", 8192):
         batches = iter(small_windows(tmp_path, 1000).loader(100))
         next(batches)
         shutil.move(

@@ -16,6 +16,7 @@ from typing import Any
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _STANDARD_ZIP = os.path.join(os.path.dirname(_STANDARD_LIBRARY), "python{}{}.zip".format(*sys.version_info))
+_RUNTIME = "spark_torch_magic.runtime."
 _WATCH_INTERVAL = 0.5
 _loaded_sources: dict[str, tuple[str, object, bytes]] = {}  # By module: its path, that file's stamp, and its source.
 _known_files: dict[str, str] = {}  # By module.
@@ -46,7 +47,9 @@ def installed_modules_after(count: int) -> tuple[str, ...]:
         new = list(itertools.islice(reversed(sys.modules.items()), max(0, len(sys.modules) - count)))
     except RuntimeError:  # A thread is importing.
         return ()
-    return tuple(name for name, module in reversed(new) if name != "__mp_main__" and is_installed(file_of(module)))
+    # Our own count wherever they are: in a clone, or in an executor's zip.
+    installed = (name for name, module in reversed(new) if name.startswith(_RUNTIME) or is_installed(file_of(module)))
+    return tuple(name for name in installed if name != "__mp_main__")
 
 
 def watch_new_modules(count: int, tell: Callable[[tuple[str, ...]], None]) -> None:

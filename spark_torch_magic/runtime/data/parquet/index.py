@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from ..stats import RAGGED, ColumnStats, column_stats, is_array, merge_into
 from ..table import no_such_column
 from . import listing, schemas
 from .dealing import choose_mixing
-from .row_groups import BLOCK_BYTES, FileId, OpenFile, RowGroupReader
+from .row_groups import BLOCK_BYTES, Fetching, FileId, OpenFile, RowGroupReader
 from .sortedness import Sortedness
 
 REQUESTS_AT_ONCE = 32
@@ -58,12 +58,12 @@ class _Counts(NamedTuple):
     items_per_row: float | None  # None if it has null or empty rows, or sparse vectors of several sizes.
 
 
-def read_index(location: str, columns: Sequence[str] | None, notify: Callable[[str], None]) -> TableIndex:
+def read_index(location: str, columns: Sequence[str] | None) -> TableIndex:
     folder, only = listing.split_location(location)
     listing.refuse_part_of_a_table_format(folder)
     storage, pool = open_storage(folder), ThreadPoolExecutor(REQUESTS_AT_ONCE, "parquet")
     try:
-        if not (sizes := listing.list_files(storage, only, pool, notify)):
+        if not (sizes := listing.list_files(storage, only, pool, must_be_whole=True)):
             raise DataError(f"{location} has no Parquet files. Check the path, and that the table has been written.")
         survey = _Survey(location, columns, listing.partition_values(location, list(sizes)))
         for file in _open_all(storage, [FileId(*each) for each in sizes.items()], pool):
@@ -177,7 +177,7 @@ class _Survey:
 
         def scan(counts: _Counts, most_rows: float) -> None:
             file = OpenFile(storage, counts.file)
-            reader, rows = RowGroupReader(file, counts.group, [name], pool, 0), 0.0
+            reader, rows = RowGroupReader(file, counts.group, [name], Fetching(pool)), 0.0
             while rows < min(most_rows, file.metadata.row_group(counts.group).num_rows):
                 values = schemas.to_plain(reader.read(_SAMPLE_ROWS).column(0), kind)
                 merge_into(stats, name, column_stats(values, schemas.is_vector(kind)))

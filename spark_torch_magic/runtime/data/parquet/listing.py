@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Executor
 from typing import Any
 from urllib.parse import unquote
@@ -22,6 +22,7 @@ _LOGS = {
     "_spark_metadata": ("the output of a streaming query", "spark.read.parquet"),
 }
 _ICEBERG = "an Iceberg table", "spark.read.format('iceberg').load"
+_UNFINISHED = re.compile(r"_temporary$|_publishing-")  # Of Spark, and of --out-table.
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _PARTITION_TYPES = (
     (r"-?\d+", pa.int64()),
@@ -78,7 +79,7 @@ def _refuse_table_format(storage: Storage, folder: str, names: Collection[str]) 
         )
 
 
-def list_files(storage: Storage, only: str, pool: Executor, notify: Callable[[str], None]) -> dict[str, int]:
+def list_files(storage: Storage, only: str, pool: Executor, *, must_be_whole: bool) -> dict[str, int]:
     """The size of each data file, in the order of their names. `only` names the one file of a table that is a file."""
     if only:
         _refuse_table_format(storage, "", _names_if_allowed(storage))
@@ -88,8 +89,11 @@ def list_files(storage: Storage, only: str, pool: Executor, notify: Callable[[st
         listings, folders = list(zip(folders, pool.map(storage.list, folders), strict=True)), []
         for folder, entries in listings:
             _refuse_table_format(storage, folder, entries)
-            if "_temporary" in entries and "_SUCCESS" not in entries:
-                notify(f"{storage.location} may lack rows: Spark is still writing it, or has failed to.")
+            for name in filter(_UNFINISHED.match, entries) if must_be_whole and "_SUCCESS" not in entries else ():
+                raise DataError(
+                    f"{storage.location} may lack rows: a job is still writing it, or has failed to. Wait for that "
+                    f"job, or write the table again. If you know it to be whole, delete {folder}{name}."
+                )
             for name, size in entries.items():
                 if size is None and not _is_hidden(name):
                     folders.append(f"{folder}{name}/")

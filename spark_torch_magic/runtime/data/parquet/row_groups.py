@@ -114,6 +114,14 @@ class OpenFile:
 
 
 @dataclass
+class Fetching:
+    """The threads that fetch blocks, and how far ahead of its decoder each row group may be fetched at present."""
+
+    pool: Executor
+    bytes_ahead: float = 0
+
+
+@dataclass
 class _Block:
     """A range of a file that is fetched with one request, and dropped once its wanted bytes have been read."""
 
@@ -146,8 +154,8 @@ def _byte_range(chunk: Any) -> tuple[int, int]:
 class _Blocks(io.RawIOBase):
     """The file that pyarrow reads some columns of one row group from."""
 
-    def __init__(self, file: OpenFile, blocks: list[_Block], pool: Executor, bytes_ahead: int) -> None:
-        self._file, self._blocks, self._pool, self._bytes_ahead = file, blocks, pool, bytes_ahead
+    def __init__(self, file: OpenFile, blocks: list[_Block], fetching: Fetching) -> None:
+        self._file, self._blocks, self._fetching = file, blocks, fetching
         self._starts = [block.start for block in blocks]
         self._coming = iter(sorted(blocks, key=lambda block: block.needed_at))
         self._at = self._unread = 0  # The latter counts the blocks that have been asked for and not touched.
@@ -156,9 +164,9 @@ class _Blocks(io.RawIOBase):
         self._fetch_ahead()
 
     def _fetch_ahead(self) -> None:
-        while self._unread < self._bytes_ahead and (block := next(self._coming, None)):
+        while self._unread < self._fetching.bytes_ahead and (block := next(self._coming, None)):
             if block.data is None and block.wanted > 0:
-                block.data = self._pool.submit(self._file.read, block.start, block.stop)
+                block.data = self._fetching.pool.submit(self._file.read, block.start, block.stop)
                 self._untouched.add(block.start)
                 self._unread += block.stop - block.start
 
@@ -177,7 +185,7 @@ class _Blocks(io.RawIOBase):
         block = self._blocks[bisect.bisect_right(self._starts, self._at) - 1]
         if not block.start <= self._at < block.stop:  # pyarrow reads a little more of old writers' files.
             return self._file.read(self._at, stop)
-        data = block.data = block.data or self._pool.submit(self._file.read, block.start, block.stop)
+        data = block.data = block.data or self._fetching.pool.submit(self._file.read, block.start, block.stop)
         if block.start in self._untouched:
             self._untouched.remove(block.start)
             self._unread -= block.stop - block.start
@@ -201,10 +209,10 @@ class _Blocks(io.RawIOBase):
 class RowGroupReader:
     """Decodes some columns of one row group, from its first row on. Making one starts to fetch them."""
 
-    def __init__(self, file: OpenFile, group: int, names: Sequence[str], pool: Executor, bytes_ahead: int) -> None:
+    def __init__(self, file: OpenFile, group: int, names: Sequence[str], fetching: Fetching) -> None:
         self._file, self._group = file, group
         self._leaves = [leaf for name in names for leaf in file.leaves[name]]
-        self._source = _Blocks(file, _plan_blocks(file.metadata.row_group(group), self._leaves), pool, bytes_ahead)
+        self._source = _Blocks(file, _plan_blocks(file.metadata.row_group(group), self._leaves), fetching)
         self._reader: Any = None
         self._batches: Iterator[Any] = iter(())
 

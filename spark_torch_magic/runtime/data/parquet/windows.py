@@ -19,9 +19,8 @@ from . import listing, schemas
 from .dealing import Part, Segment
 from .held_rows import HeldRows, Window
 from .index import REQUESTS_AT_ONCE, TableIndex
-from .row_groups import FileId, OpenFile, RowGroupReader, changed
+from .row_groups import Fetching, FileId, OpenFile, RowGroupReader, changed
 
-_BYTES_AHEAD = 64 << 20  # Fetched and not yet decoded, over all lanes.
 _DECODE_BYTES = 16 << 20  # At one time, on each thread.
 _MOST_DECODERS = 4
 _FOOTERS_KEPT = 32
@@ -66,17 +65,17 @@ class RowStream:
         self._schema = pa.schema([schema.field(name) for name in names])
         self._in_files = [name for name in names if name not in index.partitions]
         self._fetchers = ThreadPoolExecutor(REQUESTS_AT_ONCE, "parquet fetch")
+        self._fetching, self._lanes = Fetching(self._fetchers), 1
         self._decoders = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_DECODERS), "parquet decode")
         self._footer = functools.lru_cache(_FOOTERS_KEPT)(functools.partial(_Footer, storage))
         self._footer_lock = threading.Lock()
         self._pieces: dict[tuple[int, int], Future[_PieceReader]] = {}
-        self._bytes_ahead = 0
         self._notices: set[str] = set()
         self._is_closed, self._pid = False, os.getpid()
 
     def windows(self, part: Part, served: int, filler: int | None, *, compares_files: bool) -> Iterator[Window]:
         """Yield a part's windows without its first `served` rows, and then the first row of the group `filler`."""
-        self._bytes_ahead = max(_BYTES_AHEAD // part.lanes, 1)
+        self._lanes = part.lanes
         numbers = range(part.window_at(served), part.windows) if served < part.rows else ()
         last = [] if filler is None else [([Segment((-1, 0), filler, range(1), True)], np.arange(1))]
         plans = itertools.chain((part.unserved(number, served) for number in numbers), last)
@@ -94,7 +93,8 @@ class RowStream:
         yield coming()
 
     def _start(self, segments: Sequence[Segment], order: Any, held: HeldRows) -> Callable[[], Window]:
-        """Begin to decode a window, and return the function that waits for it."""
+        """Begin to decode a window, and return the function that waits for it. The next one is fetched meanwhile."""
+        self._fetching.bytes_ahead = min(len(order), self._index.mixing[0]) * self._index.row_bytes / self._lanes
         starts, jobs = itertools.accumulate((len(segment.rows) for segment in segments), initial=0), []
         for segment, at in zip(segments, starts, strict=False):
             piece = self._open_early(segment)
@@ -122,7 +122,7 @@ class RowStream:
         with self._footer_lock:
             footer = self._footer(FileId(*self._index.files[file]))
         names, partitions = self._in_files, self._index.partitions
-        reader = RowGroupReader(footer.open(), number, names, self._fetchers, self._bytes_ahead) if names else None
+        reader = RowGroupReader(footer.open(), number, names, self._fetching) if names else None
         constants = {
             name: pa.scalar(values[file], self._schema.field(name).type)
             for name, values in partitions.items()
@@ -144,7 +144,7 @@ class RowStream:
         """Fail now, and not hours into the epoch, if a file has gone or has another size."""
         index, location = self._index, self._storage.location
         try:
-            sizes = listing.list_files(self._storage, index.only, self._fetchers, lambda _: None)
+            sizes = listing.list_files(self._storage, index.only, self._fetchers, must_be_whole=False)
         except FileNotFoundError:
             sizes = {}
         for name, size, _ in index.files:

@@ -43,7 +43,7 @@ class ParquetData(Table):
             raise ValueError("columns is empty. Name at least one, or leave it out for all.")
         location = _locate(os.fspath(url))
         index = storage.retrying(
-            lambda: read_index(location, names, uplink.notify_or_print),
+            lambda: read_index(location, names),
             uplink.notify_or_print,
             lambda seconds: seconds > (_PATIENCE if uplink.current is None else storage.OUTAGE_PATIENCE),
             comfort="",
