@@ -27,7 +27,7 @@ lab: .venv/demo.stamp
 	jupyter lab example_notebooks
 
 test: lint
-	$(NBVAL) --numprocesses 2 --dist loadscope $(wildcard example_notebooks/0[1-59]*.ipynb example_notebooks/1*.ipynb)
+	$(NBVAL) --numprocesses 2 --dist loadscope $(wildcard example_notebooks/0[1-59]*.ipynb example_notebooks/10*.ipynb)
 	$(PYTEST) -m "$(IN_TEST)"
 
 test-long: .venv/peers.stamp
@@ -52,7 +52,7 @@ soak: .venv/peers.stamp
 
 test-frameworks: .venv-frameworks/stamp .venv/peers.stamp
 	PATH="$(FRAMEWORKS):$$PATH" $(PYTEST) tests/frameworks -m "not in_repeats"
-	PATH="$(FRAMEWORKS):$$PATH" $(NBVAL) --numprocesses 2 --dist loadscope $(wildcard example_notebooks/0[6-8]*.ipynb)
+	PATH="$(FRAMEWORKS):$$PATH" $(NBVAL) --numprocesses 2 --dist loadscope $(wildcard example_notebooks/0[6-8]*.ipynb example_notebooks/11*.ipynb)
 
 bench: .venv/peers.stamp
 	$(ASIDE) .venv/ray ray==2.61.0 msgpack==1.2.4

@@ -72,6 +72,17 @@ def rays_rate(table, folder):
     return float(done.stdout.split()[-1])
 
 
+def bare_read(files):
+    """The least that gives shuffled tensors: pyarrow on one thread, and a shuffle within each file."""
+    count = 0
+    for file in files.iterdir():
+        column = pq.ParquetFile(file).read(use_threads=False)["x"].combine_chunks()
+        rows, order = column.flatten().to_numpy().reshape(-1, WIDTH), np.random.permutation(len(column))
+        batches = (rows.take(order[at : at + BATCH_SIZE], axis=0) for at in range(0, len(rows), BATCH_SIZE))
+        count += sum(len(torch.from_numpy(batch)) for batch in batches)
+    return count
+
+
 def local(stack, folder, rounds):
     files = write(folder / "t", 16)
     table = ParquetData(files)
@@ -79,15 +90,13 @@ def local(stack, folder, rounds):
         rounds,
         ours=lambda: [our_rate(table) for _ in range(3)],
         read_table=lambda: [rate(lambda: len(pq.read_table(files))) for _ in range(3)],
-        one_thread=lambda: rate(
-            lambda: sum(len(pq.ParquetFile(each).read(use_threads=False)) for each in files.iterdir())
-        ),
+        bare=lambda: [rate(lambda: bare_read(files)) for _ in range(3)],
         ray=lambda: rays_rate(files, folder),
     )
-    median = show(f"{len(table):,} rows of {WIDTH} floats; pyarrow neither shuffles nor batches", samples, "rows/s")
+    median = show(f"{len(table):,} rows of {WIDTH} floats; read_table neither shuffles nor batches", samples, "rows/s")
     target("times Ray Data", median["ours"] / median["ray"], at_least=8)
-    target("of pyarrow's read_table on all cores", median["ours"] / median["read_table"], at_least=0.8)
-    target("of pyarrow on one thread", median["ours"] / median["one_thread"], at_least=0.8)
+    target("of a bare shuffled read", median["ours"] / median["bare"], at_least=0.8)
+    target("of read_table on all cores", median["ours"] / median["read_table"], at_least=0.8)
 
 
 def slow_store(stack, folder, rounds):

@@ -148,3 +148,21 @@ def test_what_cannot_work_is_refused_before_the_launch(kernel):
         assert words in kernel.fail(f"%%torch_distribute --out-table {line}\n{body}", "LaunchError").message
     assert "To write: t, to there" in kernel.run(f"%%torch_distribute --dry-run --out-table t=there\n{write}").text
     assert not (kernel.folder / "there").exists()
+
+
+@ONCE
+def test_an_fsdp2_model_embeds_each_row_of_a_dataframe_once(spark_place):
+    kernel = spark_place.kernel
+    kernel.run("df, net = spark.range(9).selectExpr('id', 'array(float(id), 1F) as x'), nn.Linear(2, 3)")
+    kernel.run("""
+        %%torch_distribute --local -n 2 --data df --out-table embedded --timeout 2m
+        from torch.distributed.fsdp import fully_shard
+        sharded = fully_shard(net, mesh=dist.init_device_mesh("cpu", (2,)))
+        with torch.no_grad():
+            for batch in df.loader(4, pad=True):  # Unpadded, one rank would wait in a second step for ever.
+                embedded.write({"id": batch["id"], "vector": sharded(batch["x"])}, mask=batch["_valid"])
+    """)
+    ids, vectors = zip(*kernel.value("sorted(map(tuple, embedded.collect()))"), strict=True)
+    assert ids == tuple(range(9))
+    expected = kernel.value("net(torch.tensor([[each, 1.0] for each in range(9)])).tolist()")
+    assert list(vectors) == [pytest.approx(each, abs=1e-5) for each in expected]

@@ -322,4 +322,16 @@ def test_a_dataframe_trains_on_the_platforms_spark(package_set, notebook):
         errors = predict(model, df, "x").selectExpr("abs(prediction[0] - y) < 0.02 as is_close").groupBy("is_close")
     """)
     assert kernel.value("[tuple(row) for row in errors.count().collect()]") == [(True, 1000)]
+    kernel.run("""
+        from spark_torch_magic import ParquetData
+        df.selectExpr("id", "x", "timestamp_seconds(id) as at", "id % 2 as odd").write.partitionBy("odd").parquet("in")
+        table = ParquetData("in")
+    """)
+    kernel.run("""
+        %%torch_distribute --local -n 3 --out-table rows=out
+        for batch in table.loader(64, shuffle=True, pad=True, stack={"x": ["x", "odd"]}):
+            rows.write({name: batch[name] for name in ("id", "at", "x")}, mask=batch["_valid"])
+    """)
+    found = kernel.value("sorted((row.id, row.at, row.x[1:]) for row in rows.collect())")
+    assert found == [(each, each * 10**6, [1, each % 2]) for each in range(1000)]
     kernel.run("spark.stop()\n%config TorchDistribute.spark = False")

@@ -16,7 +16,7 @@ from ...runtime.protocol.frame_spec import DataError
 from ...runtime.protocol.table_requests import CheckTable
 from ...runtime.protocol.table_spec import PARTS_NAME, TablePart, TableSpec
 from ...runtime.system import log
-from ...runtime.system.checkpoint_folder import CheckpointFolder, UnusableCheckpoints
+from ...runtime.system.checkpoint_folder import RESUMABLE, CheckpointFolder, UnusableCheckpoints
 from ...runtime.system.storage import OUTAGE_PATIENCE, at_launch, explain_refusal, is_url, retrying
 from ...settings import Settings
 from ..record.job_record import JobRecord
@@ -67,7 +67,9 @@ class OutTables:
         """Forget the last attempt's rows, and say where this one writes."""
         self._schemas, self._sizes = {}, {name: {} for name in self._places}
         with log.ignoring(OSError, UnusableCheckpoints, doing="looking for checkpoints"), at_launch():
-            if self._places and checkpoints and checkpoints.checkpoints():
+            found = checkpoints.checkpoints() if self._places and checkpoints else []
+            # This job's own `resumable` loops have refused every write, so skipping their turns loses no row.
+            if any(attempt == 0 or each.manifest.get("kind") != RESUMABLE for each in found):
                 self._record.notify(_MAY_RESUME)
         return tuple(
             self._folders[name].begin(attempt) if place else TableSpec(name) for name, place in self._places.items()

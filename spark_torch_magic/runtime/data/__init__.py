@@ -1,4 +1,6 @@
-"""Implements `--data` on a node: `ShardWriter` writes Spark's rows to a file for each rank, and `Shard` reads one.
+"""Tables on a node: how columns become batches, and how a rank's values become columns.
 
-The agent's owner writes, and ranks read. May import `system` and `protocol`.
+For `--data`, the agent's owner writes Spark's rows to a file for each rank with `ShardWriter`, and `Shard` reads one.
+`parquet/` streams files instead. `outputs` and `table_columns` serve `predict` and `--out-table`.
+May import `system` and `protocol`.
 """

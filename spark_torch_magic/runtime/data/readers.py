@@ -21,7 +21,7 @@ from ..protocol.frame_spec import ColumnSpec, DataError
 from .files import MappedFile, MappedShard, write_file
 from .stats import SPARSE, is_array
 
-_TRANSPOSE_ROWS = 256  # So that they stay in the CPU's cache.
+_TILE_ROWS, _TILE_COLUMNS = 1024, 256  # What is transposed at once, so that it stays in the CPU's cache.
 
 
 class _MappedReader:
@@ -149,7 +149,7 @@ def write_stack(shard: MappedShard, widths: list[tuple[ColumnSpec, int]], dtype:
         """Each is made while the one before is written."""
         with ThreadPoolExecutor(1) as pool:
             coming: list[Future[Any]] = []
-            for batch in shard.batches():
+            for batch in filter(len, shard.batches()):
                 coming.append(pool.submit(matrix, batch))
                 if coming[1:]:
                     yield coming.pop(0).result()
@@ -161,17 +161,26 @@ def write_stack(shard: MappedShard, widths: list[tuple[ColumnSpec, int]], dtype:
 
 def copy_side_by_side(batch: Any, matrix: Any) -> None:
     """Copy a record batch's numbers and arrays, which have no nulls and no ragged rows, into a matrix."""
-    columns, rows, first, at = batch.columns, batch.num_rows, 0, 0
+    at = 0
+    for part in _matrices(batch):
+        for row in range(0, len(part), _TILE_ROWS):
+            matrix[row : row + _TILE_ROWS, at : at + part.shape[1]] = part[row : row + _TILE_ROWS]
+        at += part.shape[1]
+
+
+def _matrices(batch: Any) -> Iterator[Any]:
+    """Scalar columns are joined by Arrow, since a call on numpy for each would cost more than the copy."""
+    columns, rows = iter(batch.columns), batch.num_rows
     for kind, run in itertools.groupby(batch.schema.types):
-        count, dtype = len(list(run)), pa.from_numpy_dtype(storage_dtype(item_type(kind, False)))
-        same, first = columns[first : first + count], first + count
-        # Scalar columns are joined by Arrow, since a call for each would cost more than the copy.
-        for items in (flat_items(each, False) for each in same) if is_array(kind) else [pa.concat_arrays(same)]:
-            numbers = items.cast(dtype).to_numpy(zero_copy_only=False)
-            part = numbers.reshape(rows, len(items) // rows) if is_array(kind) else numbers.reshape(count, rows).T
-            for row in range(0, rows, _TRANSPOSE_ROWS):
-                matrix[row : row + _TRANSPOSE_ROWS, at : at + part.shape[1]] = part[row : row + _TRANSPOSE_ROWS]
-            at += part.shape[1]
+        same = list(itertools.islice(columns, len(list(run))))
+        dtype = pa.from_numpy_dtype(storage_dtype(item_type(kind, False)))
+        if is_array(kind):
+            for items in (flat_items(each, False).cast(dtype) for each in same):
+                yield items.to_numpy(zero_copy_only=False).reshape(rows, len(items) // rows)
+        else:
+            for first in range(0, len(same), _TILE_COLUMNS):
+                items = pa.concat_arrays(same[first : first + _TILE_COLUMNS]).cast(dtype)
+                yield items.to_numpy(zero_copy_only=False).reshape(-1, rows).T
 
 
 def item_type(kind: Any, is_vector: bool) -> Any:

@@ -21,7 +21,8 @@ from .held_rows import HeldRows, Window
 from .index import REQUESTS_AT_ONCE, TableIndex
 from .row_groups import Fetching, FileId, OpenFile, RowGroupReader, changed
 
-_DECODE_BYTES = 16 << 20  # At one time, on each thread.
+_DECODE_BYTES = 8 << 20  # The most at one time, unless that leaves a column less than the next.
+_COLUMN_BYTES = 128 << 10  # A call on pyarrow has a cost for each column.
 _MOST_DECODERS = 4
 _FOOTERS_KEPT = 32
 
@@ -29,25 +30,31 @@ _FOOTERS_KEPT = 32
 class _PieceReader:
     """Reads the segments of one piece, in their order."""
 
-    def __init__(self, group: RowGroupReader | None, constants: dict[str, Any], most_rows: int) -> None:
-        self._group, self._constants, self._most_rows = group, constants, most_rows
-        self._at = 0  # The row of the group that comes next.
+    def __init__(self, group: RowGroupReader | None, rows: int, constants: dict[str, Any], at_once: range) -> None:
+        self._group, self._rows, self._constants, self._at_once = group, rows, constants, at_once
+        # The rows that were decoded last. With no column in the files, they are only a count.
+        self._batch = pa.record_batch([pa.nulls(0 if group else rows)], [""])
+        self._start = 0
 
     def read(self, rows: Any) -> Iterator[Any]:
         """Yield record batches of these rows. Parquet cannot seek to a row, so any before them are decoded too."""
-        stop = int(rows[-1]) + 1
-        self._at = self._at if self._group else int(rows[0])
-        while self._at < stop:
-            count = min(stop - self._at, self._most_rows)
-            batch = self._group.read(count) if self._group else pa.record_batch([pa.nulls(count)], [""])
-            start, self._at = self._at, self._at + batch.num_rows
-            if self._at > rows[0]:
-                if isinstance(rows, range):
-                    batch = batch.slice(max(rows.start - start, 0))
-                else:
-                    batch = batch.take(rows[slice(*rows.searchsorted([start, self._at]))] - start)
-                if batch.num_rows:
-                    yield self._with_constants(batch) if self._constants else batch
+        while len(rows):
+            start, stop = self._start, self._start + self._batch.num_rows
+            count = min(max(stop - rows[0], 0), len(rows)) if isinstance(rows, range) else rows.searchsorted(stop)
+            if count:
+                here, rows = rows[:count], rows[count:]
+                batch = (
+                    self._batch.slice(here[0] - start, count) if type(here) is range else self._batch.take(here - start)
+                )
+                yield self._with_constants(batch) if self._constants else batch
+            else:
+                assert self._group is not None
+                wanted = min(max(int(rows[-1]) + 1 - stop, self._at_once.start), self._at_once.stop)
+                self._start, self._batch = stop, self._group.read(wanted)
+                if stop + self._batch.num_rows >= self._rows:
+                    self._group = None  # Its buffers may be as large as the rows.
+        if here[-1] + 1 == stop:
+            self._start, self._batch = stop, pa.record_batch([pa.nulls(0)], [""])
 
     def _with_constants(self, batch: Any) -> Any:
         added = [pa.repeat(value, batch.num_rows) for value in self._constants.values()]
@@ -118,7 +125,7 @@ class RowStream:
         return self._pieces[segment.piece]
 
     def _open(self, group: int) -> _PieceReader:
-        file, number, _ = self._index.groups[group]
+        file, number, rows = self._index.groups[group]
         with self._footer_lock:
             footer = self._footer(FileId(*self._index.files[file]))
         names, partitions = self._in_files, self._index.partitions
@@ -128,7 +135,8 @@ class RowStream:
             for name, values in partitions.items()
             if name in self._schema.names
         }
-        return _PieceReader(reader, constants, max(int(_DECODE_BYTES / self._index.row_bytes), 1))
+        fewest, most = (int(size / self._index.row_bytes) + 1 for size in (_COLUMN_BYTES * len(names), _DECODE_BYTES))
+        return _PieceReader(reader, rows, constants, range(fewest, max(fewest, most)))
 
     def _decode(self, piece: Future[_PieceReader], segment: Segment, held: HeldRows, at: int) -> None:
         for batch in piece.result().read(segment.rows):
