@@ -6,6 +6,7 @@ import textwrap
 
 import pytest
 from helpers.support import wait_until
+from helpers.tables import write_ids
 
 SETUP = """
     import lightning as L
@@ -250,3 +251,29 @@ def test_what_lightning_and_transformers_log_is_charted_with_no_report(local):
     assert kernel.value("sorted({name for m in job.metrics for name in m})") == sorted(
         ["rank", "step", "time", "loss", "grad_norm", "learning_rate"]
     )
+
+
+def test_lightning_finishes_an_epoch_of_parquet_on_more_ranks(kernel, tmp_path):
+    kernel.run(SETUP)
+    kernel.run(f"""
+        from spark_torch_magic import ParquetData
+        table = ParquetData({str(write_ids(tmp_path / "t", [[10]] * 6))!r})
+        def fit(epochs, start=None, **options):
+            seen, model = [[], []], Lit()
+            def step(batch):
+                seen[model.current_epoch] += batch["id"].tolist()
+                return model.net(batch["x"])["loss"]
+            model.training_step = step
+            saver = L.pytorch.callbacks.ModelCheckpoint(HERE, "{{step}}", every_n_train_steps=4, save_top_k=-1)
+            trainer = L.Trainer(max_epochs=epochs, logger=False, callbacks=[saver][: not start], **options)
+            trainer.fit(model, table.loader(5, shuffle=True), ckpt_path=start)
+            return seen
+    """)
+    kernel.run("%%torch_distribute -n 1 --out first\nfirst = fit(1)")
+    kernel.run("""
+        %%torch_distribute -n 2 --gather resumed,limited
+        resumed, limited = fit(2, f"{HERE}/step=4.ckpt"), fit(2, f"{HERE}/step=8.ckpt", limit_train_batches=5)
+    """)
+    first, (zero, one) = kernel.value("first[0], resumed")
+    assert sorted(first[:20] + zero[0] + one[0]) == sorted(zero[1] + one[1]) == list(range(60))
+    assert kernel.value("[len(each[1]) for each in limited]") == [25, 25]

@@ -4,12 +4,14 @@ import datetime
 import errno
 import itertools
 import os
+import pickle
 import re
 import shutil
 from decimal import Decimal
 from unittest import mock
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -235,3 +237,30 @@ def test_a_damaged_page_names_its_file(tmp_path):
         file.write(b"PAR1" + b"\xff" * 100)
     with pytest.raises(DataError, match=r"a\.parquet is not Parquet, or is damaged"):
         list(ParquetData(tmp_path).loader(100))
+
+
+def test_a_file_that_is_rewritten_with_the_same_size_and_end_fails_the_next_pass(tmp_path):
+    labels, noise = np.arange(50_000) % 2, np.random.default_rng(0).random(50_000)
+    os.utime(write(tmp_path / "a", {"y": labels, "x": noise}), (1, 1))
+    table = ParquetData(tmp_path)
+    write(tmp_path / "a", {"y": 1 - labels, "x": noise})
+    assert ParquetData(tmp_path)._index.files == table._index.files
+    with pytest.raises(DataError, match="a has changed"):
+        next(iter(pickle.loads(pickle.dumps(table)).loader(10)))
+
+
+def test_files_as_pandas_and_polars_write_them(tmp_path):
+    for number, note in enumerate([None, "note"]):
+        frame = pd.DataFrame(
+            {"note": [note] * 2, "bin": pd.IntervalIndex.from_breaks([0, 5, 10]), "id": [2 * number, 2 * number + 1]}
+        )
+        table = pa.Table.from_pandas(frame).append_column("view", [pa.array(["a", "b"], pa.string_view())])
+        word = pa.array([f"w{number}"] * 2).dictionary_encode()
+        pair = pa.StructArray.from_arrays([word], fields=[pa.field("w", word.type, nullable=bool(number))])
+        pq.write_table(table.append_column("pair", [pair]), tmp_path / str(number))
+    rows = whole(small_windows(tmp_path, 2), shuffle=True)
+    found = sorted(zip(rows["id"][1], rows["note"], rows["view"], rows["pair"], rows["bin"], strict=True))
+    assert found[::3] == [
+        (0, None, "a", {"w": "w0"}, {"left": 0, "right": 5}),
+        (3, "note", "b", {"w": "w1"}, {"left": 5, "right": 10}),
+    ]

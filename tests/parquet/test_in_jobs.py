@@ -162,3 +162,21 @@ def test_what_spark_writes_loads_as_its_shards_do(spark_place):
     assert [row["id"] for row in ours] == list(range(9))
     assert (ours[1]["x"], ours[1]["moment"], ours[8]["uneven"]) == ([1, 0, 1, 0, 1, 1], 10413792001000007, [1, 1])
     assert kernel.value("job.notices") == []
+
+
+@pytest.mark.parametrize(("wrap", "fails_at"), [("bare", 3), ("tqdm", 6), ("enumerate", 8)])
+def test_a_look_at_a_batch_and_another_batch_size_change_no_epochs_rows(run, tmp_path, wrap, fails_at, capsys):
+    def train(size, fails_at=None):
+        loader, seen = table.loader(size, shuffle=True), [[], []]
+        for epoch in resumable(range(2), seen=seen, every=1):
+            for item in resumable(WRAPPERS[wrap](loader)):
+                assert sum(map(len, seen)) != 10 * (fails_at or -1)
+                seen[epoch] += ids_of([item[1] if isinstance(item, tuple) else item])
+                next(iter(loader))
+        return list(map(sorted, seen))
+
+    table = ParquetData(write_ids(tmp_path / "t", [[60]]))
+    with pytest.raises(AssertionError):
+        run(train, 10, fails_at)
+    assert run(train, 7) == [list(range(60))] * 2
+    assert "may repeat" not in capsys.readouterr().err

@@ -1,5 +1,6 @@
 """Which rows a ParquetData's loader serves, in what order, and how it goes on from a state."""
 
+import hashlib
 import itertools
 import json
 import pickle
@@ -17,7 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spark_torch_magic import ParquetData
-from spark_torch_magic.runtime.data.parquet import held_rows, windows
+from spark_torch_magic.runtime.data.parquet import dealing, held_rows, windows
 from spark_torch_magic.runtime.protocol.frame_spec import DataError
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=25)
@@ -109,12 +110,11 @@ def test_the_same_ranks_go_on_in_the_same_order(tmp_path, workers):
     assert not workers or len({each[1] for each in whole}) == len(whole)
 
 
-def test_the_order_is_that_of_released_states_and_new_in_each_epoch(tmp_path):
+def test_the_order_is_new_in_each_epoch_whatever_the_columns_and_workers(tmp_path):
     table = small_windows(write_ids(tmp_path, [[10, 10, 10]] * 4), 16)
     with as_rank(1, 2):
         loader = table.loader(60, shuffle=True, seed=1)
         first, second = ids_of(loader), ids_of(loader)
-        assert first[:6] == [51, 70, 50, 80, 10, 81]
         assert set(first) != set(second)
         only_ids = small_windows(tmp_path, 16, columns="id").loader(60, shuffle=True, seed=1, num_workers=1)
         assert next(iter(only_ids))["id"].tolist() == first
@@ -164,8 +164,9 @@ def test_a_loader_that_was_made_before_it_reached_the_ranks_gives_each_its_part(
     assert on_ranks(2, lambda: ids_of(pickle.loads(sent))) == [[0, 1, 2, 3, 4], [5, 6, 7, 8, 9]]
 
 
-def test_an_interrupt_costs_no_row(tmp_path):
-    batches = iter(small_windows(write_ids(tmp_path, [[50, 50]]), 16).loader(10, shuffle=True))
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_interrupt_costs_no_row(tmp_path, workers):
+    batches = iter(small_windows(write_ids(tmp_path, [[50, 50]]), 16).loader(10, shuffle=True, num_workers=workers))
     seen = ids_of(itertools.islice(batches, 3))
     with mock.patch.object(held_rows.HeldRows, "take", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         next(batches)
@@ -200,3 +201,48 @@ def test_notices_and_errors_about_sizes(tmp_path, capsys):
         table.loader(1)
     with pytest.raises(ValueError, match="only one of them"):
         table.loader(1, pad=True, drop_last=True)
+
+
+@pytest.mark.parametrize(
+    ("groups", "sizes", "digest"),
+    [
+        ([1000, 10] * 20, (300, 1e7, 0), "f20d3ba8"),
+        ([9000], (1e5, 1e7, 0), "fb45bab9"),
+        ([700] * 30, (1e6, 3e7, 10), ""),
+    ],
+)
+def test_a_stored_state_still_means_the_same_rows(groups, sizes, digest):
+    """Each case has a table's row groups, and what `choose_mixing` is told of it."""
+    stages = [dealing.Stage(2, 1234), dealing.Stage(3, 0)]
+    part = dealing.deal(groups, dealing.choose_mixing(*sizes), (7, 3), stages, 1)
+    rows = [
+        np.concatenate([dealing.as_array(each.rows) + 10_000 * each.group for each in segments])[order].tolist()
+        for segments, order in (part.unserved(window, 0) for window in range(part.windows))
+        if segments
+    ]
+    assert hashlib.sha256(repr(rows).encode()).hexdigest()[:8] == digest
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_state_outlasts_an_unused_iterator_and_a_look_at_another_pass(tmp_path, workers):
+    table = ParquetData(write_ids(tmp_path, [[40]]))
+    first, second, third = (table.loader(5, shuffle=True, num_workers=workers) for _ in range(3))
+    batches = iter(first)
+    seen = ids_of([next(batches)])
+    next(iter(first))
+    seen += ids_of([next(batches)])
+    second.load_state_dict(first.state_dict()), third.load_state_dict(first.state_dict())
+    iter(second)
+    rebuilt = torch.utils.data.DataLoader(third.dataset, batch_sampler=third.batch_sampler, collate_fn=third.collate_fn)
+    rest = ids_of(batches)
+    assert ids_of(second) == ids_of(rebuilt) == rest  # Accelerate's `prepare` rebuilds it so.
+    assert sorted(seen + rest) == list(range(40))
+
+
+def test_long_texts_that_repeat_and_a_few_huge_rows_make_windows_small(tmp_path):
+    pq.write_table(pa.table({"text": ["a" * 5000, "b" * 5000] * 500}), tmp_path / "repeats")
+    assert ParquetData(tmp_path / "repeats")._index.mixing[0] * 5000 <= 64 << 20
+    blobs = [random.randbytes(100_000) for _ in range(50)] + [b"x"] * 50_000
+    with pq.ParquetWriter(tmp_path / "skewed", (table := pa.table({"blob": blobs})).schema) as writer:
+        writer.write_table(table[:50]), writer.write_table(table[50:])
+    assert ParquetData(tmp_path / "skewed")._index.mixing[0] * 100_000 <= 256 << 20

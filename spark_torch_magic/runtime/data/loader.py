@@ -111,12 +111,12 @@ class EpochSampler(PartSampler):
         # Gets a shuffled pass's seed and epoch, with True as it starts and with False if it reaches its end.
         self.on_pass: Callable[[tuple[int, int], bool], None] | None = None
         self.resumes_at: tuple[int, int] | None = None  # The next pass's epoch and first row, if it is not a new one.
-        self.epoch_of_pass = 0
+        self.began_at = 0  # The epoch of the newest pass.
 
     def __iter__(self) -> Iterator[int]:
-        (self.epoch_of_pass, start), self.resumes_at = self.resumes_at or (self.epoch, 0), None
-        rows, seeds = len(self.dataset), (self.seed, self.rank, self.epoch_of_pass)
-        self.set_epoch(self.epoch_of_pass + 1)
+        (self.began_at, start), self.resumes_at = self.resumes_at or (self.epoch, 0), None
+        rows, seeds = len(self.dataset), (self.seed, self.rank, self.began_at)
+        self.set_epoch(self.began_at + 1)
         passes = (order.shuffled(rows, seeds) if self.shuffle else [range(rows)] for _ in range(2))
         own, again = map(itertools.chain.from_iterable, passes)
         indices = itertools.islice(

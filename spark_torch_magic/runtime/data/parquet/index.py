@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from ...protocol.frame_spec import DataError
-from ...system.storage import Storage, open_storage
+from ...system.storage import open_storage
 from ..stats import RAGGED, ColumnStats, column_stats, is_array, merge_into
 from ..table import no_such_column
 from . import listing, schemas
 from .dealing import choose_mixing
-from .row_groups import BLOCK_BYTES, Fetching, FileId, OpenFile, RowGroupReader
+from .row_groups import BLOCK_BYTES, Fetching, FileId, Files, OpenFile, RowGroupReader
 from .sortedness import Sortedness
 
 REQUESTS_AT_ONCE = 32
@@ -26,6 +26,8 @@ _FILES_AT_ONCE = 256
 _SAMPLE_ROWS = 256
 _ITEM_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}  # Others take 8 or more.
 _GROUP_BYTES, _CHUNK_BYTES = 32 << 10, 1 << 10  # What it costs to hold a row group open, and each of its columns.
+_MOST_SKEW = 2
+_LONG_TEXT_BYTES = 8 << 10  # Writers leave out the extremes of a column if one has over 4 KiB.
 _PANDAS_INDEX = "__index_level_"
 
 
@@ -58,24 +60,25 @@ class _Counts(NamedTuple):
     items_per_row: float | None  # None if it has null or empty rows, or sparse vectors of several sizes.
 
 
-def read_index(location: str, columns: Sequence[str] | None) -> TableIndex:
+def read_index(location: str, columns: Sequence[str] | None) -> tuple[TableIndex, Files]:
     folder, only = listing.split_location(location)
     listing.refuse_part_of_a_table_format(folder)
     storage, pool = open_storage(folder), ThreadPoolExecutor(REQUESTS_AT_ONCE, "parquet")
     try:
         if not (sizes := listing.list_files(storage, only, pool, must_be_whole=True)):
             raise DataError(f"{location} has no Parquet files. Check the path, and that the table has been written.")
+        files = Files(storage, {})
         survey = _Survey(location, columns, listing.partition_values(location, list(sizes)))
-        for file in _open_all(storage, [FileId(*each) for each in sizes.items()], pool):
+        for file in _open_all(files, [FileId(*each) for each in sizes.items()], pool):
             survey.add(file)
-        return survey.finish(storage, only, pool)
+        return survey.finish(files, only, pool), files
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _open_all(storage: Storage, files: list[FileId], pool: Executor) -> Iterator[OpenFile]:
-    for start in range(0, len(files), _FILES_AT_ONCE):
-        yield from pool.map(lambda file: OpenFile(storage, file), files[start : start + _FILES_AT_ONCE])
+def _open_all(files: Files, ids: list[FileId], pool: Executor) -> Iterator[OpenFile]:
+    for start in range(0, len(ids), _FILES_AT_ONCE):
+        yield from pool.map(lambda file: OpenFile(files, file), ids[start : start + _FILES_AT_ONCE])
 
 
 class _Survey:
@@ -89,7 +92,7 @@ class _Survey:
         self._groups: list[tuple[int, int, int]] = []
         self._nulls = Counter[str]()
         self._counts: dict[str, dict[float | None, _Counts]] = {}  # One row group for each count that was seen.
-        self._bytes = self._bytes_open = 0.0
+        self._bytes = self._weighted_bytes = self._bytes_open = 0.0
         self._sortedness = Sortedness()
 
     def add(self, file: OpenFile) -> None:
@@ -111,10 +114,11 @@ class _Survey:
         return {field.name: schemas.plain_type(field.type) for field in file.schema if field.name in names}
 
     def _refuse_conflict(self, first: OpenFile, file: OpenFile) -> None:
-        ours, theirs = (
-            {name: schemas.type_name(kind) for name, kind in types.items()}
-            for types in (self._types, self._chosen_types(file))
-        )
+        types = self._chosen_types(file)
+        for name in self._types.keys() & types.keys():  # pandas gives no type to a column that has only None.
+            if pa.null() in (both := (self._types[name], types[name])) and not any(map(pa.types.is_nested, both)):
+                self._types[name] = types[name] = both[both[0] == pa.null()]
+        ours, theirs = ({name: schemas.type_name(kind) for name, kind in each.items()} for each in (self._types, types))
         for name in ours | theirs:
             if (one := ours.get(name, "missing")) != (other := theirs.get(name, "missing")):
                 raise DataError(
@@ -126,7 +130,8 @@ class _Survey:
     def _add_group(self, file: OpenFile, number: int, group: Any) -> None:
         chunks = [group.column(leaf) for leaf in range(group.num_columns)]
         # Of all columns, so that the order does not depend on which are loaded.
-        self._bytes += sum(map(_decoded_bytes, chunks)) + _GROUP_BYTES + _CHUNK_BYTES * len(chunks)
+        size = sum(map(_decoded_bytes, chunks)) + _GROUP_BYTES + _CHUNK_BYTES * len(chunks)
+        self._bytes, self._weighted_bytes = self._bytes + size, self._weighted_bytes + size * size / group.num_rows
         self._bytes_open += group.num_rows * sum(min(each.total_uncompressed_size, 2 * BLOCK_BYTES) for each in chunks)
         for name, leaves in file.leaves.items():
             if len(leaves) == 1 and chunks[leaves[0]].num_values == group.num_rows:
@@ -139,9 +144,10 @@ class _Survey:
                 count = _vector_size(own, group.num_rows) if schemas.is_vector(kind) else _items(own[0], group.num_rows)
                 self._counts.setdefault(name, {}).setdefault(count, _Counts(file.id, number, count))
             else:
-                self._nulls[name] += _null_count(own[0])
+                is_void = file.schema.field(name).type == pa.null()
+                self._nulls[name] += group.num_rows if is_void else _null_count(own[0])
 
-    def finish(self, storage: Storage, only: str, pool: Executor) -> TableIndex:
+    def finish(self, files: Files, only: str, pool: Executor) -> TableIndex:
         partitions = {name: values for name, values in self._partitions.items() if name not in self._types}
         types = self._types | {name: values.type for name, values in partitions.items()}
         for name in self._columns or ():
@@ -153,12 +159,14 @@ class _Survey:
         for name, values in partitions.items():
             self._nulls[name] = sum(rows for file, _, rows in self._groups if values[file] is None)
         stats = {name: ColumnStats(self._nulls[name], ()) for name in types if name not in self._counts}
-        stats |= {name: self._shape(storage, name, pool) for name in self._counts}
+        stats |= {name: self._shape(files, name, pool) for name in self._counts}
         rows = sum(group[2] for group in self._groups) or 1
-        row_bytes, sorted_by = self._bytes / rows, self._sortedness.sorted_columns(rows)
+        # The latter is the size of the rows that hold most of the bytes, of which a window must not have too many.
+        row_bytes = max(self._bytes / rows, self._weighted_bytes / (self._bytes or 1) / _MOST_SKEW)
+        sorted_by = self._sortedness.sorted_columns(rows)
         contents = [[file[1:] for file in self._files], [each.to_pylist() for each in self._partitions.values()]]
         return TableIndex(
-            storage.location,
+            files.storage.location,
             only,
             [(file.name, file.size, file.digest) for file in self._files],
             self._groups,
@@ -171,12 +179,12 @@ class _Survey:
             hashlib.sha256(repr(contents).encode()).hexdigest(),
         )
 
-    def _shape(self, storage: Storage, name: str, pool: Executor) -> ColumnStats:
+    def _shape(self, files: Files, name: str, pool: Executor) -> ColumnStats:
         """Take a column's shape from its first rows, and read those row groups whose footers contradict that."""
         kind, stats = self._types[name], dict[str, ColumnStats]()
 
         def scan(counts: _Counts, most_rows: float) -> None:
-            file = OpenFile(storage, counts.file)
+            file = OpenFile(files, counts.file)
             reader, rows = RowGroupReader(file, counts.group, [name], Fetching(pool)), 0.0
             while rows < min(most_rows, file.metadata.row_group(counts.group).num_rows):
                 values = schemas.to_plain(reader.read(_SAMPLE_ROWS).column(0), kind)
@@ -213,6 +221,9 @@ def _vector_size(chunks: list[Any], rows: int) -> float | None:
 def _decoded_bytes(chunk: Any) -> int:
     """Estimate a column's bytes in memory. A dictionary can make it far smaller in the file, even uncompressed."""
     width = _ITEM_BYTES.get(chunk.physical_type, 8)
-    if chunk.physical_type == "BYTE_ARRAY" and (statistics := chunk.statistics) and statistics.has_min_max:
-        width += min(len(statistics.min_raw), len(statistics.max_raw))
+    if chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page:
+        if (statistics := chunk.statistics) and statistics.has_min_max:
+            width += (len(statistics.min_raw) + len(statistics.max_raw)) // 2
+        else:
+            width += min(chunk.total_uncompressed_size, _LONG_TEXT_BYTES)
     return int(max(chunk.total_uncompressed_size, chunk.num_values * width))

@@ -45,14 +45,23 @@ def changed(location: str, name: str, how: str) -> DataError:
     )
 
 
+class Files(NamedTuple):
+    """A table's folder, with the stamp that each large file had when this machine first opened it."""
+
+    storage: Storage
+    stamps: dict[str, tuple[int, str]]
+
+
 class OpenFile:
     """A Parquet file with its footer. Each read proves that it is still the same file."""
 
-    def __init__(self, storage: Storage, file: FileId) -> None:
+    def __init__(self, files: Files, file: FileId) -> None:
+        storage = files.storage
         self._storage, self.name, self.size = storage, file.name, file.size
         self._tail, self._stamp = b"", None
         if file.size > _TAIL_BYTES:
-            self._stamp = self._attempt(lambda: storage.stamp(file.name))
+            self._stamp = files.stamps.get(file.name) or self._attempt(lambda: storage.stamp(file.name))
+            files.stamps[file.name] = self._stamp
         self._tail = self._fetch(max(file.size - _TAIL_BYTES, 0), file.size, extra=1)
         has_footer = len(self._tail) >= 12 and self._tail.endswith(b"PAR1")
         footer = struct.unpack("<I", self._tail[-8:-4])[0] + 8 if has_footer else 0

@@ -42,11 +42,18 @@ def plain_type(kind: Any) -> Any:
         return pa.duration("us")
     if is_array(kind) and (item := plain_type(kind.value_type)) != kind.value_type:
         return pa.list_(item, kind.list_size) if pa.types.is_fixed_size_list(kind) else pa.large_list(item)
-    return {"string_view": pa.string(), "binary_view": pa.binary()}.get(str(kind), kind)
+    if pa.types.is_map(kind):
+        return pa.map_(plain_type(kind.key_type), plain_type(kind.item_type))
+    if pa.types.is_struct(kind) and not is_vector(kind):
+        return pa.struct([(field.name, plain_type(field.type)) for field in kind])
+    # The large kinds can hold over 2 GiB.
+    return {"string": pa.large_string(), "binary": pa.large_binary()}.get(type_name(kind), kind)
 
 
 def to_plain(values: Any, kind: Any) -> Any:
     """Convert a column to a type that has the same `type_name`."""
+    if isinstance(values, pa.DictionaryArray):
+        return to_plain(values.dictionary, kind).take(values.indices)
     values = values.storage if isinstance(values, pa.ExtensionArray) else values
     return values if values.type == kind else values.cast(kind, safe=False)  # Nanoseconds are dropped.
 
@@ -55,6 +62,8 @@ def type_name(kind: Any) -> str:
     """A plain type as Spark would show it. Files agree on a column if this is the same."""
     if is_vector(kind):
         return "vector"
+    if pa.types.is_fixed_size_list(kind):
+        return f"array<{type_name(kind.value_type)},{kind.list_size}>"
     if is_array(kind):
         return f"array<{type_name(kind.value_type)}>"
     if pa.types.is_map(kind):

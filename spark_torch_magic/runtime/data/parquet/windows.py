@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,13 +14,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ...system.storage import Storage
+from ...protocol.frame_spec import DataError
 from ..columns import Output
-from . import listing, schemas
+from . import listing
 from .dealing import Part, Segment
 from .held_rows import HeldRows, Window
 from .index import REQUESTS_AT_ONCE, TableIndex
-from .row_groups import Fetching, FileId, OpenFile, RowGroupReader, changed
+from .piece_reader import PieceReader
+from .row_groups import Fetching, FileId, Files, OpenFile, RowGroupReader, changed
 
 _DECODE_BYTES = 8 << 20  # The most at one time, unless that leaves a column less than the next.
 _COLUMN_BYTES = 128 << 10  # A call on pyarrow has a cost for each column.
@@ -27,56 +29,21 @@ _MOST_DECODERS = 4
 _FOOTERS_KEPT = 32
 
 
-class _PieceReader:
-    """Reads the segments of one piece, in their order."""
-
-    def __init__(self, group: RowGroupReader | None, rows: int, constants: dict[str, Any], at_once: range) -> None:
-        self._group, self._rows, self._constants, self._at_once = group, rows, constants, at_once
-        # The rows that were decoded last. With no column in the files, they are only a count.
-        self._batch = pa.record_batch([pa.nulls(0 if group else rows)], [""])
-        self._start = 0
-
-    def read(self, rows: Any) -> Iterator[Any]:
-        """Yield record batches of these rows. Parquet cannot seek to a row, so any before them are decoded too."""
-        while len(rows):
-            start, stop = self._start, self._start + self._batch.num_rows
-            count = min(max(stop - rows[0], 0), len(rows)) if isinstance(rows, range) else rows.searchsorted(stop)
-            if count:
-                here, rows = rows[:count], rows[count:]
-                batch = (
-                    self._batch.slice(here[0] - start, count) if type(here) is range else self._batch.take(here - start)
-                )
-                yield self._with_constants(batch) if self._constants else batch
-            else:
-                assert self._group is not None
-                wanted = min(max(int(rows[-1]) + 1 - stop, self._at_once.start), self._at_once.stop)
-                self._start, self._batch = stop, self._group.read(wanted)
-                if stop + self._batch.num_rows >= self._rows:
-                    self._group = None  # Its buffers may be as large as the rows.
-        if here[-1] + 1 == stop:
-            self._start, self._batch = stop, pa.record_batch([pa.nulls(0)], [""])
-
-    def _with_constants(self, batch: Any) -> Any:
-        added = [pa.repeat(value, batch.num_rows) for value in self._constants.values()]
-        return pa.record_batch([*batch.columns, *added], [*batch.schema.names, *self._constants])
-
-
 class RowStream:
     """A part's rows from some place on. Only its threads read files, and `close` stops them."""
 
     def __init__(
-        self, index: TableIndex, storage: Storage, outputs: dict[str, Output], notify: Callable[[str], None]
+        self, index: TableIndex, files: Files, outputs: dict[str, Output], notify: Callable[[str], None]
     ) -> None:
-        self._index, self._storage, self._outputs, self._notify = index, storage, outputs, notify
+        self._index, self._storage, self._outputs, self._notify = index, files.storage, outputs, notify
         names, schema = {each.column.key: 0 for output in outputs.values() for each in output.members}, index.schema
         self._schema = pa.schema([schema.field(name) for name in names])
-        self._in_files = [name for name in names if name not in index.partitions]
         self._fetchers = ThreadPoolExecutor(REQUESTS_AT_ONCE, "parquet fetch")
         self._fetching, self._lanes = Fetching(self._fetchers), 1
         self._decoders = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_DECODERS), "parquet decode")
-        self._footer = functools.lru_cache(_FOOTERS_KEPT)(functools.partial(_Footer, storage))
+        self._footer = functools.lru_cache(_FOOTERS_KEPT)(functools.partial(_Footer, files))
         self._footer_lock = threading.Lock()
-        self._pieces: dict[tuple[int, int], Future[_PieceReader]] = {}
+        self._pieces: dict[tuple[int, int], Future[PieceReader]] = {}
         self._notices: set[str] = set()
         self._is_closed, self._pid = False, os.getpid()
 
@@ -119,34 +86,35 @@ class RowStream:
 
         return wait
 
-    def _open_early(self, segment: Segment) -> Future[_PieceReader]:
+    def _open_early(self, segment: Segment) -> Future[PieceReader]:
         if segment.piece not in self._pieces:
             self._pieces[segment.piece] = self._fetchers.submit(self._open, segment.group)
         return self._pieces[segment.piece]
 
-    def _open(self, group: int) -> _PieceReader:
-        file, number, rows = self._index.groups[group]
+    def _open(self, group: int) -> PieceReader:
+        index = self._index
+        file, number, rows = index.groups[group]
         with self._footer_lock:
-            footer = self._footer(FileId(*self._index.files[file]))
-        names, partitions = self._in_files, self._index.partitions
+            footer = self._footer(FileId(*index.files[file]))
+        constants = {name: values[file] for name, values in index.partitions.items()}
+        names = [name for name in self._schema.names if name not in constants]
         reader = RowGroupReader(footer.open(), number, names, self._fetching) if names else None
-        constants = {
-            name: pa.scalar(values[file], self._schema.field(name).type)
-            for name, values in partitions.items()
-            if name in self._schema.names
-        }
-        fewest, most = (int(size / self._index.row_bytes) + 1 for size in (_COLUMN_BYTES * len(names), _DECODE_BYTES))
-        return _PieceReader(reader, rows, constants, range(fewest, max(fewest, most)))
+        fewest, most = (int(size / index.row_bytes) + 1 for size in (_COLUMN_BYTES * len(names), _DECODE_BYTES))
+        return PieceReader(reader, rows, self._schema, constants, range(fewest, max(fewest, most)))
 
-    def _decode(self, piece: Future[_PieceReader], segment: Segment, held: HeldRows, at: int) -> None:
-        for batch in piece.result().read(segment.rows):
-            if self._is_closed:
-                return
-            if not batch.schema.equals(self._schema):
-                plain = [schemas.to_plain(batch.column(field.name), field.type) for field in self._schema]
-                batch = pa.record_batch(plain, schema=self._schema)
-            held.put(at, batch, self._index.files[self._index.groups[segment.group][0]][0])
-            at += batch.num_rows
+    def _decode(self, piece: Future[PieceReader], segment: Segment, held: HeldRows, at: int) -> None:
+        file = self._index.files[self._index.groups[segment.group][0]][0]
+        try:
+            for batch in piece.result().read(segment.rows):
+                if self._is_closed:
+                    return
+                held.put(at, batch, file)
+                at += batch.num_rows
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
+            raise DataError(
+                f"A column of {self._storage.location}/{file} cannot be converted ({error}). Leave it out of columns=, "
+                "or cast it and write the table again."
+            ) from None
 
     def _compare_files(self) -> None:
         """Fail now, and not hours into the epoch, if a file has gone or has another size."""
@@ -161,9 +129,10 @@ class RowStream:
         for name in sizes:
             raise changed(location, name, "is new")
 
-    def close(self) -> None:
+    def close(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         self._is_closed = True
-        if self._pid == os.getpid():  # A fork has the pools' locks, and none of their threads.
+        # A fork has the pools' locks, and none of their threads.
+        if not is_finalizing() and self._pid == os.getpid():
             for pool in (self._decoders, self._fetchers):
                 pool.shutdown(wait=False, cancel_futures=True)
 
@@ -171,11 +140,11 @@ class RowStream:
 class _Footer:
     """A file that is opened once, by the first of its row groups to need it."""
 
-    def __init__(self, storage: Storage, file: FileId) -> None:
-        self._storage, self._id, self._lock = storage, file, threading.Lock()
+    def __init__(self, files: Files, file: FileId) -> None:
+        self._files, self._id, self._lock = files, file, threading.Lock()
         self._file: OpenFile | None = None
 
     def open(self) -> OpenFile:
         with self._lock:
-            self._file = self._file or OpenFile(self._storage, self._id)
+            self._file = self._file or OpenFile(self._files, self._id)
             return self._file

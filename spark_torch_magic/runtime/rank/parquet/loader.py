@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...data.parquet.dealing import Stage
-from ...data.stateful_loader import StatefulLoader
+from ...data.stateful_loader import Progress, StatefulLoader
 from .sampler import ParquetSampler, Place, RowBatches
 
 
@@ -20,9 +20,28 @@ class ParquetLoader(StatefulLoader):
         if isinstance(self.sampler, ParquetSampler):
             self.__dict__["batch_sampler"] = RowBatches(self.sampler, self.batch_size, self.drop_last)
 
-    def state_dict(self) -> dict[str, Any]:
-        """The epoch, and how many rows each rank has served of it. After its last batch, that is the next epoch."""
-        sampler, place = self.sampler, self._place()
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Have the next batches hold exactly the rows of that epoch which no rank had served."""
+        if state.get("version") != 1 or "stages" not in state:
+            raise ValueError("This is not the state of a ParquetData's loader, or it is from a newer release.")
+        self.sampler.table._require_same_files(state["files"])
+        if state["stages"] and state["seed"] != self._describe(Progress())["seed"]:
+            was = "shuffle=False" if state["seed"] is None else f"shuffle=True, seed={state['seed']}"
+            raise ValueError(f"This state is from the middle of an epoch with {was}. Make the loader with that.")
+        self.sampler.set_epoch(state["epoch"])
+        # The sampler has it too, since Accelerate's `prepare` builds a loader of its own around that.
+        self._loaded, self.sampler.resumes_at = dict(state), _place_in(state)
+
+    def _steps_done(self) -> int:
+        """How many batches to count as served, so that the pass of the present state ends at the loader's length."""
+        sampler = self.sampler
+        return len(self) - sampler.steps(_place_in(self.state_dict()).on(sampler.num_replicas), sampler.rank)
+
+    def _describe(self, progress: Progress) -> dict[str, Any]:
+        sampler, began_at, place = self.sampler, progress.began_at, Place(self.sampler.epoch)
+        # Rank 0's steps count, so that a rank which has one fewer gives the same state.
+        if began_at is not None and not progress.is_exhausted and progress.served < sampler.steps(began_at, 0):
+            place = began_at.after(progress.served * self.batch_size)
         return {
             "version": 1,
             "files": sampler.table._index.fingerprint,
@@ -31,32 +50,11 @@ class ParquetLoader(StatefulLoader):
             "stages": [list(stage) for stage in place.stages if stage.served],
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Have the next batches hold exactly the rows of that epoch which no rank had served."""
-        if state.get("version") != 1 or "stages" not in state:
-            raise ValueError("This is not the state of a ParquetData's loader, or it is from a newer release.")
-        self.sampler.table._require_same_files(state["files"])
-        if state["stages"] and state["seed"] != self.state_dict()["seed"]:
-            was = "shuffle=False" if state["seed"] is None else f"shuffle=True, seed={state['seed']}"
-            raise ValueError(f"This state is from the middle of an epoch with {was}. Make the loader with that.")
-        self.sampler.set_epoch(state["epoch"])
-        self._loaded = dict(state)
-
-    def _steps_left(self) -> int:
-        return self.sampler.steps(self._place().on(self.sampler.num_replicas), self.sampler.rank)
-
-    def _place(self) -> Place:
-        sampler, began_at = self.sampler, self.sampler.began_at
+    def _start_pass(self, progress: Progress) -> Any:
         if self._loaded is not None:
-            return Place(self._loaded["epoch"], tuple(Stage(*each) for each in self._loaded["stages"]))
-        # Rank 0's steps count, so that a rank which has one fewer gives the same state.
-        if began_at is not None and not self._is_exhausted and self._served < sampler.steps(began_at, 0):
-            return began_at.after(self._served * self.batch_size)
-        return sampler.resumes_at or Place(sampler.epoch)
+            self.sampler.resumes_at = _place_in(self._loaded)
+        return self._iterate(is_resumed=bool(self._loaded and self._loaded["stages"]))
 
-    def _start_pass(self) -> Any:
-        place = None if self._loaded is None else self._place()
-        self._loaded, self._served = None, 0
-        if isinstance(self.sampler, ParquetSampler):  # Not in the copy that Lightning's `predict` makes.
-            self.sampler.resumes_at, self.sampler.began_at = place, None
-        return self._iterate(is_resumed=bool(place and place.stages))
+
+def _place_in(state: dict[str, Any]) -> Place:
+    return Place(state["epoch"], tuple(Stage(*each) for each in state["stages"]))

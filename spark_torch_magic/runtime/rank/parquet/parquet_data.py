@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import socket
 from collections import deque
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ from ..uplink import uplink
 if TYPE_CHECKING:
     from ...data.columns import ColumnTypes, Output
     from ...data.parquet.index import TableIndex
+    from ...data.parquet.row_groups import Files
 
 _PATIENCE = 10.0  # The user is waiting.
 _FORMAT = 1  # Of its pickle, which a saved script holds.
@@ -42,15 +44,15 @@ class ParquetData(Table):
         if names == []:
             raise ValueError("columns is empty. Name at least one, or leave it out for all.")
         location = _locate(os.fspath(url))
-        index = storage.retrying(
+        index, files = storage.retrying(
             lambda: read_index(location, names),
             uplink.notify_or_print,
             lambda seconds: seconds > (_PATIENCE if uplink.current is None else storage.OUTAGE_PATIENCE),
             comfort="",
         )
-        self._set_up(location, index)
+        self._set_up(location, index, files.stamps)
 
-    def _set_up(self, location: str, index: TableIndex) -> None:
+    def _set_up(self, location: str, index: TableIndex, stamps: dict[str, tuple[int, str]]) -> None:
         from ...data.parquet import schemas
 
         columns = (
@@ -59,6 +61,7 @@ class ParquetData(Table):
         )
         super().__init__(FrameSpec(location, tuple(columns)), uplink.notify_or_print)
         self._index, self._rows = index, sum(rows for _, _, rows in index.groups)
+        self._stamps = stamps
         self._storage: storage.Storage | None = None
         self._passes: deque[tuple[int, ...]] = deque(maxlen=2)  # The task, seed and epoch, as a pass starts and ends.
 
@@ -76,14 +79,19 @@ class ParquetData(Table):
 
     def __getstate__(self) -> dict[str, Any]:
         index = {field.name: getattr(self._index, field.name) for field in dataclasses.fields(self._index)}
-        return {"format": _FORMAT, "location": self._spec.name, "index": index}
+        return {"format": _FORMAT, "location": self._spec.name, "index": index, "stamps": {self._host(): self._stamps}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         from ...data.parquet.index import TableIndex
 
         if state["format"] != _FORMAT:
             raise DataError(f"The ParquetData of {state['location']} is from a newer release. Make it again.")
-        self._set_up(state["location"], TableIndex(**state["index"]))
+        self._set_up(state["location"], TableIndex(**state["index"]), {})
+        self._stamps = state["stamps"].get(self._host(), {})
+
+    def _host(self) -> str:
+        """Another machine may have a copy of a folder, or a mount that rounds times, so its stamps are its own."""
+        return "" if storage.is_url(self._index.folder) else socket.gethostname()
 
     if not TYPE_CHECKING:
 
@@ -93,9 +101,11 @@ class ParquetData(Table):
                 "a DataLoader."
             )
 
-    def _open_storage(self) -> storage.Storage:
+    def _open_files(self) -> Files:
+        from ...data.parquet.row_groups import Files
+
         self._storage = self._storage or storage.open_storage(self._index.folder)
-        return self._storage
+        return Files(self._storage, self._stamps)
 
     def _require_same_files(self, fingerprint: str) -> None:
         """Raise unless a checkpoint that has this fingerprint was taken on these very files."""

@@ -130,7 +130,15 @@ class Rows:
     """The values of one batch, and the numbers that seed a worker for it."""
 
     def __init__(self, columns: dict[str, Any], count: int, seeds: tuple[int, ...]) -> None:
-        self.columns, self._count, self.seeds = columns, count, seeds
+        self._columns, self._count, self.seeds = columns, count, seeds
+
+    def hand_over(self) -> dict[str, Any]:
+        """Give the values away, since Lightning's `predict` keeps all that it takes for indices."""
+        columns, self._columns = self._columns, {}
+        return columns
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Rows, (self.hand_over(), self._count, self.seeds)  # To a worker.
 
     def __len__(self) -> int:
         return self._count
@@ -228,7 +236,7 @@ def _read(sampler: ParquetSampler, place: Place, rank: int) -> Generator[Rows, N
     group_rows, own = [rows for _, _, rows in index.groups], sampler.own_rows(place, rank)
     part = deal(group_rows, Mixing(*index.mixing), seeds if batching.shuffle else None, place.stages, rank)
     filler = (rank + place.epoch) % len(group_rows) if length > own else None
-    stream = RowStream(index, sampler.table._open_storage(), sampler.outputs, uplink.notify_or_print)
+    stream = RowStream(index, sampler.table._open_files(), sampler.outputs, uplink.notify_or_print)
     with contextlib.closing(stream):
         cursor = Cursor(stream.windows(part, served, filler, compares_files=rank == 0))
         for start in range(0, length, batching.batch_size):
@@ -258,5 +266,4 @@ class ParquetDataset(Dataset):
             seed = hash(rows.seeds) % 2**32
             for reseed in (torch.default_generator.manual_seed, random.seed, np.random.seed):
                 reseed(seed)
-        columns, rows.columns = rows.columns, {}  # Lightning's `predict` keeps what it takes for indices.
-        return as_batch(columns, self._dtypes, self._as_samples)
+        return as_batch(rows.hand_over(), self._dtypes, self._as_samples)

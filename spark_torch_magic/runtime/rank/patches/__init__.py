@@ -15,6 +15,7 @@ from . import (
     ipython_display,
     lightning,
     lightning_checkpoints,
+    lightning_loaders,
     pandas,
     python_environ,
     python_prompts,
@@ -46,6 +47,7 @@ def install(*, on_gpu: bool, shares_gpu: bool, folder: str | None) -> None:
     accelerate.install(on_gpu)
     lightning.install(on_gpu, shares_gpu)
     lightning_checkpoints.install()
+    lightning_loaders.install()
     transformers.install()
     transformers_checkpoints.install()
     if folder is not None:

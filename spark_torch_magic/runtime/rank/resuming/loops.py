@@ -21,6 +21,7 @@ from .streams import Captured, Streams
 Place = dict[str, Any]
 END = object()
 _DIGEST = "#"
+_OUR_LOADERS = "spark_torch_magic.runtime.data.stateful_loader"
 _MOST_PARTS_SHOWN, _MOST_PARTS_HASHED = 16, 1000
 
 
@@ -71,7 +72,7 @@ def _parquet_loader_within(iterable: Any) -> Any:
             iterable = iterable.__reduce__()[1][0]
         elif is_a(iterable, "tqdm.std", "tqdm"):
             iterable = iterable.iterable
-        elif is_a(iterable, "spark_torch_magic.runtime.data.stateful_loader", "LoaderIterator"):
+        elif is_a(iterable, _OUR_LOADERS, "LoaderIterator"):
             iterable = iterable._loader
         elif (frame := getattr(iterable, "gi_frame", None)) and is_a(frame.f_locals.get("self"), "tqdm.std", "tqdm"):
             iterable = frame.f_locals["self"]
@@ -86,10 +87,11 @@ class Loop:
     def __init__(self, iterable: Any, ordinal: int, streams: Streams, every: int | float | None) -> None:
         self.iterable, self.ordinal, self.streams, self.every = iterable, ordinal, streams, every
         self._loader = iterable if is_loader(iterable) else _parquet_loader_within(iterable)
-        self._has_loaded_state = False
+        self._is_our_loader = is_a(self._loader, _OUR_LOADERS, "StatefulLoader")
+        self._progress: Any = None  # Of our pass over it. The loop's code may start others.
         self.length: int | None = None
         with contextlib.suppress(TypeError):
-            self.length = len(iterable)
+            self.length = len(iterable if self._loader is None else self._loader)
         self.done = 0
         self.inner_loops = 0  # In this turn.
         self.inner_names: list[str] = []  # The state that those were given.
@@ -116,11 +118,14 @@ class Loop:
         self.inner_loops, self.has_saving_inner_loop = 0, False
         if is_noted:
             self._before_item = self.streams.capture()
-            # tqdm starts a pass only with its first item. Until then, the loader's state is that of the last pass.
-            if self._loader is not None and (self._loader is self.iterable or self.done or self._has_loaded_state):
+            if self._is_our_loader:
+                self._loader_state = pickle.dumps(self._loader._state_of_pass(self._progress))
+            elif self._loader is not None:
                 with contextlib.suppress(AttributeError):  # Accelerate's loaders have the method, and mostly no state.
                     self._loader_state = pickle.dumps(self._loader.state_dict())
         self.item = next(self._iterator, END)
+        if self._is_our_loader:
+            self._progress = self._loader._progress
         if is_noted:
             self._after_item = self.streams.capture()
             self.first_label = self.first_label or self.item_label
@@ -171,7 +176,7 @@ class Loop:
     def share_out(self, place: Place, checkpoint: str) -> Any:
         """Go to this rank's first item of that rest. The turns are counted so that the pass ends at its length."""
         self._loader.load_state_dict(pickle.loads(place["loader_state"]))
-        return self.go_to(place | {"done": len(self._loader) - self._loader._steps_left()}, checkpoint)
+        return self.go_to(place | {"done": self._loader._steps_done()}, checkpoint)
 
     def go_to(self, place: Place, checkpoint: str) -> Any:
         """Go to a place, by the loader's own state or by reading the items before it, and return its item or END."""
@@ -179,7 +184,6 @@ class Loop:
         skipped = place["done"]
         if place["loader_state"] is not None and self._loader is not None:
             self._loader.load_state_dict(pickle.loads(place["loader_state"]))
-            self._has_loaded_state = True
             if self._loader is self.iterable:
                 skipped = 0
             else:
