@@ -208,7 +208,7 @@ def test_notices_and_errors_about_sizes(tmp_path, capsys):
     [
         ([1000, 10] * 20, (300, 1e7, 0), "f20d3ba8"),
         ([9000], (1e5, 1e7, 0), "fb45bab9"),
-        ([700] * 30, (1e6, 3e7, 10), ""),
+        ([700] * 30, (1e6, 3e7, 10), "5f6a2e58"),
     ],
 )
 def test_a_stored_state_still_means_the_same_rows(groups, sizes, digest):
