@@ -277,5 +277,8 @@ def _remedy(error: payload.Unsendable, name: str) -> str:
     if not type(error.culprit).__module__.startswith("pyspark."):
         return "Create it in the code that the ranks run, or remove it from what that code uses."
     if type(error.culprit).__name__ == "DataFrame":
-        return f"To give each rank its share of the rows, add --data {name} (in Python, data={{{name!r}: {name}}})."
+        return (
+            f"To give each rank its share of the rows, add --data {name} (in Python, data={{{name!r}: {name}}}). To "
+            f"write a new table of that name, add --out-table {name}."
+        )
     return "Do the Spark work in an ordinary cell, and use its plain result here."

@@ -5,15 +5,17 @@ from __future__ import annotations
 import ast
 import difflib
 from collections.abc import Collection, Mapping, Sequence
+from types import CodeType
 from typing import Any
 
 from ..errors import LaunchError
+from ..runtime.data.table import VALID
 from ..runtime.protocol.table_spec import IN_RESUMABLE_LOOP
 from ..runtime.rank.prologue import RANK_NAMES
 from ..runtime.rank.results.collect import TRAINER_REMEDY
 from ..settings import Settings
 from . import names
-from .bytecode import references
+from .bytecode import references, with_nested
 from .capture import Capture
 from .scopes import dotted_name
 
@@ -71,6 +73,15 @@ def check_table_names(
         for loop in ast.walk(tree) if settings.checkpoint_dir else ():
             if isinstance(loop, ast.For) and _calls("resumable", loop.iter) and _calls(f"{name}.write", *loop.body):
                 raise LaunchError(IN_RESUMABLE_LOOP.format(name=name))
+
+
+def filler_notices(settings: Settings, codes: list[CodeType]) -> list[str]:
+    """Return a notice if code that writes a table pads a loader, and never looks at which rows are filler."""
+    constants = [each for code in with_nested(codes) for each in code.co_consts] if settings.out_table else []
+    pads = any(isinstance(each, tuple) and "pad" in each for each in constants)  # A call's keywords are such a tuple.
+    if not pads or VALID in constants or not any("loader" in code.co_names for code in with_nested(codes)):
+        return []
+    return [f"pad=True adds filler rows, which would be written too. Call write(columns, mask=batch[{VALID!r}])."]
 
 
 def _calls(function: str, *nodes: ast.AST) -> bool:

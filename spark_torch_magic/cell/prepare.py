@@ -35,7 +35,7 @@ from .capture import Capture
 from .mirror import Mirror
 from .namespace_diff import NamespaceDiff
 from .notebook import Notebook
-from .output_names import check_output_names, check_table_names, suggest
+from .output_names import check_output_names, check_table_names, filler_notices, suggest
 from .process_notices import ProcessInspection
 from .submission import Submission
 from .syntax import parse_cell
@@ -138,7 +138,7 @@ def from_cell(
             if imports.is_a(value := notebook.namespace[name], "torch", "Tensor") and value.grad_fn is not None
         ]
     inspection = ProcessInspection(notebook, [code, *capture.codes], capture.modules, source, diff)
-    notices += inspection.notices(plan, settings)
+    notices += inspection.notices(plan, settings) + filler_notices(settings, [code, *capture.codes])
     submission = _from_capture(task, file, capture, {title: (source, title)}, notices)
     classes = tuple(node.name for node in tree.body if isinstance(node, ast.ClassDef))
     return _complete(replace(submission, classes=classes), inspection, plan, settings, diff)
@@ -170,7 +170,9 @@ def from_function(
     wanted: dict[str, Any] = {"gather" if every_rank else "out": (RESULT_NAME,)}
     task = Task("function", f"{name}()", script.function_script(name), **wanted, **module_fields(capture.modules))
     inspection = ProcessInspection(notebook, capture.codes, capture.modules, "", diff)
-    submission = _from_capture(task, file, capture, {}, inspection.notices(plan, settings))
+    submission = _from_capture(
+        task, file, capture, {}, inspection.notices(plan, settings) + filler_notices(settings, capture.codes)
+    )
     submission = replace(submission, label=describe_call(function, args, kwargs))
     return _complete(submission, inspection, plan, settings, diff)
 

@@ -166,3 +166,9 @@ def test_an_fsdp2_model_embeds_each_row_of_a_dataframe_once(spark_place):
     assert ids == tuple(range(9))
     expected = kernel.value("net(torch.tensor([[each, 1.0] for each in range(9)])).tolist()")
     assert list(vectors) == [pytest.approx(each, abs=1e-5) for each in expected]
+
+
+@pytest.mark.parametrize(("mask", "is_told"), [("", True), (", batch['_valid']", False)])
+def test_filler_rows_that_would_be_written_draw_a_notice(kernel, mask, is_told):
+    cell = f"for batch in load().loader(2, pad=True): t.write({{'id': batch['id']}}{mask})"
+    assert ("filler rows" in kernel.run(f"%%torch_distribute --dry-run --out-table t\n{cell}").text) == is_told

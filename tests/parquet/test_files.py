@@ -166,7 +166,7 @@ def test_bad_places_and_names(tmp_path):
         ([" "], ValueError, "empty"),
         (["s3://key:secret@bucket/x"], ValueError, "^(?!.*secret).*password"),
         (["dbfs:/x"], ValueError, "/dbfs/folder"),
-        ([[1]], TypeError, "write.parquet"),
+        ([[1]], TypeError, "files' folder"),
         ([tmp_path, ["Label"]], DataError, "Did you mean 'label'"),
         ([tmp_path, []], ValueError, "columns is empty"),
     ]:
@@ -264,3 +264,12 @@ def test_files_as_pandas_and_polars_write_them(tmp_path):
         (0, None, "a", {"w": "w0"}, {"left": 0, "right": 5}),
         (3, "note", "b", {"w": "w1"}, {"left": 5, "right": 10}),
     ]
+
+
+def test_a_folder_beside_data_files_is_left_out_as_by_spark_and_may_appear_later(tmp_path, capsys):
+    write(tmp_path / "train/part-0", {"id": [1, 2]})
+    table = ParquetData(tmp_path)
+    write(tmp_path / "train/val/part-0", {"id": [3], "other": [0]})
+    assert (whole(table)["id"][1], "".join(capsys.readouterr())) == ([1, 2], "")
+    assert len(ParquetData(tmp_path)) == 2
+    assert "leaves out train/val" in "".join(capsys.readouterr())

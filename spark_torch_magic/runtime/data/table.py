@@ -144,7 +144,7 @@ def point_out_unevenness(
     elif repeats > 0 and not (batching.shuffle or batching.pad):  # Training can bear a row twice.
         notify(
             f"{frame}: even=True repeats {repeats:,} of {rows:,} rows, so that all ranks take the same "
-            "steps. For evaluation, pass even=False, or pad=True."
+            "steps. For evaluation, pass even=False, or pad=True and mask by batch['_valid']."
         )
 
 

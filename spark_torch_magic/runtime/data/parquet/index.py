@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -60,12 +60,12 @@ class _Counts(NamedTuple):
     items_per_row: float | None  # None if it has null or empty rows, or sparse vectors of several sizes.
 
 
-def read_index(location: str, columns: Sequence[str] | None) -> tuple[TableIndex, Files]:
+def read_index(location: str, columns: Sequence[str] | None, notify: Callable[[str], None]) -> tuple[TableIndex, Files]:
     folder, only = listing.split_location(location)
     listing.refuse_part_of_a_table_format(folder)
     storage, pool = open_storage(folder), ThreadPoolExecutor(REQUESTS_AT_ONCE, "parquet")
     try:
-        if not (sizes := listing.list_files(storage, only, pool, must_be_whole=True)):
+        if not (sizes := listing.list_files(storage, only, pool, must_be_whole=True, notify=notify)):
             raise DataError(f"{location} has no Parquet files. Check the path, and that the table has been written.")
         files = Files(storage, {})
         survey = _Survey(location, columns, listing.partition_values(location, list(sizes)))

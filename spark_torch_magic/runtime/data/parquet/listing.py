@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Executor
 from typing import Any
 from urllib.parse import unquote
@@ -13,6 +13,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from ...protocol.frame_spec import DataError
+from ...system import log
 from ...system.storage import Storage, StoreUnavailable, is_url, open_storage
 
 # These formats keep files that are deleted, replaced or uncommitted among the live ones. Each has its Spark reader.
@@ -79,12 +80,14 @@ def _refuse_table_format(storage: Storage, folder: str, names: Collection[str]) 
         )
 
 
-def list_files(storage: Storage, only: str, pool: Executor, *, must_be_whole: bool) -> dict[str, int]:
+def list_files(
+    storage: Storage, only: str, pool: Executor, *, must_be_whole: bool, notify: Callable[[str], None] = log.debug
+) -> dict[str, int]:
     """The size of each data file, in the order of their names. `only` names the one file of a table that is a file."""
     if only:
         _refuse_table_format(storage, "", _names_if_allowed(storage))
         return {only: storage.stamp(only)[0]}
-    sizes, folders = {}, [""]
+    sizes, folders, skipped = dict[str, int](), [""], []
     while folders:
         listings, folders = list(zip(folders, pool.map(storage.list, folders), strict=True)), []
         for folder, entries in listings:
@@ -94,11 +97,18 @@ def list_files(storage: Storage, only: str, pool: Executor, *, must_be_whole: bo
                     f"{storage.location} may lack rows: a job is still writing it, or has failed to. Wait for that "
                     f"job, or write the table again. If you know it to be whole, delete {folder}{name}."
                 )
-            for name, size in entries.items():
-                if size is None and not _is_hidden(name):
+            visible = {name: size for name, size in entries.items() if not _is_hidden(name)}
+            sizes |= (files := {folder + name: size for name, size in visible.items() if size})
+            for name in (name for name, size in visible.items() if size is None):
+                if files and "=" not in name:  # Such as `backup`, or a validation set.
+                    skipped.append(folder + name)
+                else:
                     folders.append(f"{folder}{name}/")
-                elif size and not _is_hidden(name):
-                    sizes[folder + name] = size
+    if skipped:
+        notify(
+            f"{storage.location}: like Spark, this leaves out {min(skipped)}{' and others' * bool(skipped[1:])}, since "
+            "a folder that lies beside data files is no part of their table."
+        )
     return dict(sorted(sizes.items()))
 
 

@@ -36,16 +36,15 @@ class ParquetData(Table):
         from ...data.parquet.index import read_index
 
         if not isinstance(url, str | os.PathLike):
-            raise TypeError(
-                f"ParquetData takes a path or a URL, not a {type(url).__name__}. Write a DataFrame first: "
-                "df.write.parquet(url)."
-            )
+            is_many = isinstance(url, list | tuple)
+            remedy = "Give the files' folder." if is_many else "Write a DataFrame first: df.write.parquet(url)."
+            raise TypeError(f"ParquetData takes a path or a URL, not a {type(url).__name__}. {remedy}")
         names = None if columns is None else list(dict.fromkeys([columns] if isinstance(columns, str) else columns))
         if names == []:
             raise ValueError("columns is empty. Name at least one, or leave it out for all.")
         location = _locate(os.fspath(url))
         index, files = storage.retrying(
-            lambda: read_index(location, names),
+            lambda: read_index(location, names, uplink.notify_or_print),
             uplink.notify_or_print,
             lambda seconds: seconds > (_PATIENCE if uplink.current is None else storage.OUTAGE_PATIENCE),
             comfort="",
