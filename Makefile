@@ -67,6 +67,7 @@ bench: .venv/peers.stamp
 	python benchmarks/waiting.py
 	python benchmarks/resuming.py
 	python benchmarks/restarts.py
+	python benchmarks/detached.py
 
 faults: .venv/peers.stamp
 	$(PYTEST) --quiet tests/campaigns/faults.py

@@ -17,6 +17,7 @@ if _TYPE_CHECKING:
     from .errors import LaunchError as LaunchError
     from .errors import RankError as RankError
     from .handles.job import Job as Job
+    from .handles.job import attach as attach
     from .handles.profile import Profile as Profile
     from .runtime.data.shard import Shard as Shard
     from .runtime.rank.parquet.parquet_data import ParquetData as ParquetData
@@ -32,6 +33,7 @@ _HOMES = {
     "DeepspeedTorchDistributor": "distributors.deepspeed",
     "MirroredStrategyRunner": "distributors.tensorflow",
     "Job": "handles.job",
+    "attach": "handles.job",
     "Profile": "handles.profile",
     "DistributeError": "errors",
     "LaunchError": "errors",

@@ -12,6 +12,12 @@ from .runtime.system.urls import checked_url
 # One slash is enough, as in dbfs:/x, and as pathlib leaves s3://x. fsspec chains schemes with "::".
 _URL = re.compile(r"\s*((?:\w+::)*[A-Za-z][\w+.-]+):/")
 _FILE_URL = re.compile(r"file:(?://(?:localhost)?|(?!//))(/.*)", re.IGNORECASE)
+_WRITTEN_AT = os.stat(__file__).st_mtime_ns
+
+
+def package_has_changed() -> bool:
+    """Whether this package has been installed anew, or removed, since it was imported."""
+    return not os.path.exists(__file__) or os.stat(__file__).st_mtime_ns != _WRITTEN_AT
 
 
 def local_path(given: str, option: str) -> str:

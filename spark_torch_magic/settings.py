@@ -178,6 +178,13 @@ class Settings:
     profile: bool = _setting(
         False, "switch", "[Profile](checks.md#where-the-time-goes) the whole job, and show it at the end.", "--profile"
     )
+    detach: bool = _setting(
+        False,
+        "switch",
+        "The job, or with `--on` the ranks, [outlive the kernel](detached.md). `%torch_attach` gets it back.",
+        "--detach",
+        is_fixed=True,
+    )
     data: Mapping[str, Any] = field(default_factory=dict, repr=False)  # Spark DataFrames by name.
     out_table: Mapping[str, str] = field(default_factory=dict)  # As `read_tables` gives them.
     tables_session: Any = field(default=None, repr=False)  # The SparkSession for those, if not the active one.

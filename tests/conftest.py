@@ -127,6 +127,9 @@ def pytest_terminal_summary(terminalreporter):
     if runs := [value for report in reports for name, value in report.user_properties if name == "killed run"]:
         counts = sum(map(collections.Counter, runs), collections.Counter())
         terminalreporter.write_line(f"{len(runs)} killed runs ended with the right weights: {dict(counts)}")
+    if runs := [value for report in reports for name, value in report.user_properties if name == "struck kernel"]:
+        counts = sum(map(collections.Counter, runs), collections.Counter())
+        terminalreporter.write_line(f"{len(runs)} detached jobs lost nothing: {dict(counts)}")
     for line in summary([value for report in reports for name, value in report.user_properties if name == "notebook"]):
         terminalreporter.write_line(line)
 

@@ -4,6 +4,8 @@ import random
 
 import pytest
 from helpers.faults import open_arena, strike, strike_a_job
+from helpers.kernels import Kernel
+from helpers.struck_kernels import strike_a_kernel
 
 pytestmark = [pytest.mark.namespaces, pytest.mark.long]
 
@@ -19,3 +21,8 @@ def test_local_jobs_that_are_struck_at_random(tmp_path):
             assert place.kernel.finish(reply).error == error
             place.assert_idle()
     assert {seed: outcome for seed, outcome in outcomes.items() if outcome[2]} == {}
+
+
+def test_a_detached_job_whose_kernel_is_struck_at_random(tmp_path):
+    with Kernel(tmp_path) as kernel:
+        assert strike_a_kernel(kernel, 0)["whole"]

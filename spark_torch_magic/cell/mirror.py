@@ -7,18 +7,21 @@ their copy.
 
 from __future__ import annotations
 
+import copy
 import itertools
 import os
 import threading
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from ..paths import working_folder
+from ..runtime.protocol.control import Holdings
 from ..runtime.rank.kept import training_state
 from ..runtime.system.imports import is_a
-from . import fingerprint, forward_writes, history
+from . import definitions, fingerprint, forward_writes, history
 from .fingerprint import Fingerprint
 from .notebook import Notebook
 
@@ -27,6 +30,9 @@ if TYPE_CHECKING:
 
 # No value has this fingerprint.
 _NEVER_SENT = Fingerprint(b"")
+# What another kernel takes over with detached ranks.
+_SETS = ("names", "trained", "globals_read", "classes")
+_PLAIN = ("labels", "texts", "cwd", "may_pause")
 
 
 @dataclass(eq=False)
@@ -39,6 +45,8 @@ class Baseline:
     is_copy: bool  # The ranks' value is a copy of this object, so variables that contain it can share it there.
     is_from_ranks: bool = False  # The ranks' own code bound the name.
     is_fetched: bool = False  # The notebook got this value through `--out`.
+    is_inherited: bool = False  # The ranks' value is from an earlier kernel, may differ, and has won over this one.
+    portable_digest: str = ""  # Of a definition or constant that detached ranks have too.
     is_void: bool = False  # A queued cell was expected to send or bind the name, and did not.
     edited: set[str] = field(default_factory=set)  # Attributes that both a forward pass and a cell write.
 
@@ -91,6 +99,8 @@ class Mirror:
         self.globals_read: set[str] = set()  # By any function on the ranks.
         self.globals_read_by: dict[str, set[str]] = {}  # The same, for each named function or class.
         self.classes: set[str] = set()  # Classes defined by cells that ran on the ranks.
+        # Names from an earlier kernel that this notebook has not had yet, and whether each was a copy of that one's.
+        self.inherited: dict[str, bool] = {}
         self.originals: list[Any] = []
         self.first_lines: dict[str, set[int]] = {}  # By cell file name, where each function sent so far begins.
         self.labels: dict[str, str] = {}
@@ -100,6 +110,9 @@ class Mirror:
         self.known_facts: set[Hashable] = set()  # See `NamespaceDiff.is_news`.
         self.pending: list[NamespaceDiff] = []  # Of the tasks that are queued or running.
         self.lock = threading.RLock()
+        self.is_detached = False
+        self._digests: dict[str, str] = {}  # Of the inherited values.
+        self._may_have_trained = False  # A task of the earlier kernel was still running.
         self._set_in_this_cell: set[str] = set()
         self._stop_watching: Callable[[], None] = lambda: None
 
@@ -108,6 +121,43 @@ class Mirror:
 
     def close(self) -> None:
         self._stop_watching()
+
+    def export(self) -> dict[str, Any]:
+        """Describe the ranks' namespace in JSON's types, for a later kernel to `inherit`."""
+        with self.lock:
+            copies = {**self.inherited, **{name: each.is_copy for name, each in self.baselines.items()}}
+            unsure = {name for each in self.pending for name in each.assumed_names}
+            return {
+                **{name: sorted(getattr(self, name)) for name in _SETS},
+                **{name: copy.copy(getattr(self, name)) for name in _PLAIN},
+                "holds": self.holds,
+                "globals_read_by": {name: sorted(reads) for name, reads in self.globals_read_by.items()},
+                "copies": [name for name, is_copy in copies.items() if is_copy],
+                "digests": {name: self._digests.get(name, "") for name in self.inherited}
+                | {name: each.portable_digest for name, each in self.baselines.items() if name not in unsure},
+            }
+
+    def inherit(self, exported: dict[str, Any], holdings: Collection[Holdings], *, is_busy: bool) -> None:
+        """Take over an earlier kernel's account, and correct it by what the ranks last reported."""
+        vars(self).update({name: set(exported[name]) for name in _SETS} | {name: exported[name] for name in _PLAIN})
+        self.holds = {name: tuple(others) for name, others in exported["holds"].items()}
+        self.globals_read_by = {name: set(reads) for name, reads in exported["globals_read_by"].items()}
+        self.names = set(self.names if is_busy else ()).union(*(each.names for each in holdings))
+        self.trained = self.trained.union(*(each.trained for each in holdings))
+        self.holds |= {name: others for each in holdings for name, others in each.holds.items()}
+        self.inherited = {name: name in exported["copies"] for name in self.names}
+        self._may_have_trained, self._digests = is_busy, exported["digests"]
+
+    def match_inherited(self) -> None:
+        """Let the ranks' values win over the first that this notebook gives the same names, by rerunning its cells."""
+        with self.lock:
+            for name, is_copy in list(self.inherited.items()):
+                if self.notebook.has(name) and not isinstance(value := self.notebook.namespace[name], ModuleType):
+                    self.set(name, baseline := self.baseline_of(value, is_copy=is_copy))
+                    baseline.portable_digest = theirs = self._digests.pop(name, "")
+                    baseline.is_inherited = not theirs or theirs != definitions.portable_digest(value)
+                    if self._may_have_trained and baseline.trainable_parts:
+                        self.trained.add(name)
 
     def unique_title(self, source: str, cell: str) -> str:
         """Return the file name for this source in tracebacks: `cell`, or `cell #2` and so on if another source has it.
@@ -126,6 +176,7 @@ class Mirror:
                 self.baselines.pop(name, None)
             else:
                 self.baselines[name] = baseline
+                self.inherited.pop(name, None)
                 self._set_in_this_cell.add(name)
 
     def record_fetched(self, copies: Collection[str], lists: Iterable[str]) -> None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import secrets
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import LaunchError
 from ..runtime.pickling.manifest import Part
@@ -14,7 +15,7 @@ from ..runtime.protocol.control import Holdings
 from ..runtime.rank.kept import training_state
 from ..runtime.rank.script.notebook_objects import own_object
 from ..runtime.system.imports import is_a
-from . import fingerprint, model_edits
+from . import definitions, fingerprint, model_edits
 from .bytecode import references
 from .fingerprint import Fingerprint
 from .mirror import Baseline, Mirror
@@ -34,6 +35,24 @@ class _RankReference:
         return own_object, (self.name, self.path)
 
 
+class Expected(NamedTuple):
+    """A name that a task relies on, and that an earlier one, which has not ended, is to give the ranks."""
+
+    task: str
+    name: str
+    needs_loading: bool  # The ranks lack it if that task's variables never arrive,
+    needs_binding: bool  # or if they do, and its code does not bind the name.
+
+
+class Outline(NamedTuple):
+    """What a detached process needs of a `NamespaceDiff`, so that queued tasks are checked without the kernel."""
+
+    task: str
+    surely_binds: list[str]
+    missing: list[str]
+    expected: list[Expected]
+
+
 class NamespaceDiff:
     """The variables that one task sends to kept ranks, and those that it expects them to have already.
 
@@ -43,6 +62,7 @@ class NamespaceDiff:
 
     def __init__(self, mirror: Mirror, forced: Collection[str] = ()) -> None:
         self.mirror = mirror
+        mirror.match_inherited()
         self.edits: dict[str, dict[Part, Any]] = {}  # Changes to apply in place to the ranks' objects.
         self.changed_in_place: list[str] = []  # Sent again because the notebook mutated them.
         self.notices: list[str] = []
@@ -64,6 +84,7 @@ class NamespaceDiff:
         self._codes: list[CodeType] = []
         self._definitions: list[str] = []
         self._facts: set[Hashable] = set()
+        self._key = secrets.token_hex(8)
 
     def is_news(self, fact: Hashable) -> bool:
         """Whether no earlier task on these ranks has met this fact, such as the text of a notice that stays true."""
@@ -155,6 +176,7 @@ class NamespaceDiff:
         if earlier and name not in self._forced:
             self._warn_of_older_weights(name, earlier, now)
         self._sent[name] = Baseline.of(value, now, is_copy=True)
+        self._sent[name].portable_digest = definitions.portable_digest(value) if self.mirror.is_detached else ""
         self.replaced.append(name)
         self._reads[name] = _globals_read_by(value)
         if name in self._forced:
@@ -178,6 +200,12 @@ class NamespaceDiff:
                 f"Both the notebook and the ranks have changed {shown} since the last sync, and sending the "
                 "notebook's would undo the ranks' training. Nothing was sent. To take the notebook's, add "
                 f"--in {listed}. To take the ranks', run an empty cell on them with --out {listed}."
+            )
+        relied_on = self._relied_on.items()
+        if names := [name for name, each in relied_on if each.is_inherited and self.is_news(("inherited", name))]:
+            self.notices.append(
+                f"The ranks keep their own `{'`, `'.join(names)}` from before this kernel started. To send the "
+                f"notebook's instead, add --in {','.join(names)}."
             )
         self.notices += [
             f"The notebook has changed `{name}`, but this cell does not name it, so the ranks keep the one that they "
@@ -256,20 +284,44 @@ class NamespaceDiff:
         """List the names that this task needs, and that an earlier queued task failed to send or bind."""
         return sorted(name for name, baseline in self._relied_on.items() if baseline.is_void)
 
+    @property
+    def assumed_names(self) -> list[str]:
+        """The names whose baselines `commit` has set, and which hold only if the task runs."""
+        return list(self._previous)
+
+    def outline(self) -> Outline:
+        with self.mirror.lock:
+            expected = [
+                Expected(
+                    earlier._key,
+                    name,
+                    needs_loading=_differs(earlier._previous[name], baseline),
+                    needs_binding=_differs(earlier._sent.get(name, earlier._previous[name]), baseline),
+                )
+                for name, baseline in self._relied_on.items()
+                for earlier in self.mirror.pending
+                if (earlier._written.get(name) or earlier._sent.get(name)) is baseline
+            ]
+            return Outline(self._key, list(self._surely_binds), self.missing(), expected)
+
+    def _outcome(self, holdings: Collection[Holdings], is_whole: bool) -> tuple[bool, set[str]]:
+        """Return whether the task's variables arrived on every rank, and the names that its code has bound."""
+        bound = set(self._surely_binds if is_whole else ()).union(*(each.rebound for each in holdings))
+        return bool(holdings) and all(each.has_loaded for each in holdings), bound
+
     def settle(self, holdings: Collection[Holdings], *, is_whole: bool) -> None:
         """Correct the mirror from what the ranks report when the task ends.
 
         `holdings` is empty if the task never ran. `is_whole` says that it ran to its end on every rank.
         """
-        mirror, bound = self.mirror, set(self._surely_binds if is_whole else ()).union(*(h.rebound for h in holdings))
-        has_loaded = bool(holdings) and all(each.has_loaded for each in holdings)
+        mirror, (has_loaded, bound) = self.mirror, self._outcome(holdings, is_whole)
         with mirror.lock:
             mirror.pending.remove(self)
             for name, previous in self._previous.items():
                 assumed = self._written.get(name) or self._sent[name]
                 actual = assumed if name in bound else self._sent.get(name, previous) if has_loaded else previous
                 if actual is not assumed:
-                    assumed.is_void = actual is None or actual.fingerprint != assumed.fingerprint
+                    assumed.is_void = _differs(actual, assumed)
                     if mirror.baselines.get(name) is assumed:
                         mirror.set(name, None if actual is None or actual.is_void else actual)
             if not holdings:
@@ -288,6 +340,11 @@ class NamespaceDiff:
             for name in mirror.baselines.keys() - mirror.names:
                 del mirror.baselines[name]
             mirror.trained &= mirror.names
+            mirror.inherited = {name: mirror.inherited[name] for name in mirror.inherited.keys() & mirror.names - bound}
+
+
+def _differs(actual: Baseline | None, assumed: Baseline) -> bool:
+    return actual is None or actual.fingerprint != assumed.fingerprint
 
 
 def _globals_read_by(value: object) -> set[str]:

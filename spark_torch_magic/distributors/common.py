@@ -101,7 +101,7 @@ def launch(make: Callable[[], tuple[Submission, Placement]], settings: Settings,
         if made is not None and not interrupts.count:
             return handle_of(job)
         if made is not None:
-            job.cancel()
+            job.interrupt("")
             view.wait_for(job)
         raise plain_interrupt()  # Not JobCancelled, which an `except Exception` in the caller's loop would swallow.
 

@@ -64,6 +64,10 @@ class TorchDistributor:
         """Return a context manager with `run`, `submit` and `close`, whose ranks last until it closes."""
         if self._settings.restarts:
             raise ValueError("keep() cannot be used with restarts: new ranks would lack what these hold.")
+        if self._settings.detach:
+            raise ValueError(
+                "keep() cannot be used with detach: its ranks have no name to find them by. Use --on NAME."
+            )
         settings = self._settings.for_kept_ranks(is_grace_given=self._is_grace_given)
         return KeptDistributor(self._place(settings), settings, self._adjust)
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import copy
+import os
 import sys
 import weakref
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 from .. import view
@@ -14,8 +15,9 @@ from ..errors import DistributeError
 from ..job import registry
 from ..job.record.job_record import RESULT_RAISES, JobRecord, Status, prefixed_output
 from ..job.record.profile import ProfileData
+from ..job.remote.remote_job import RemoteJob, why_no_results
 from ..job.runner import returned_values
-from ..job.runner.runner import Runner
+from ..job.runner.control import JobControl, OnSuccess
 from ..job.storage import history
 from ..runtime.system.durations import parse_duration
 from .profile import Profile
@@ -26,7 +28,7 @@ _handles: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
 class Job:
     """A distributed run. `%%torch_distribute --job NAME`, `%torch_job` and `TorchDistributor.submit` give one."""
 
-    def __init__(self, record: JobRecord, runner: Runner | None) -> None:
+    def __init__(self, record: JobRecord, runner: JobControl | None) -> None:
         self._record = record
         self._runner = runner  # None for a job that ended while nothing held it. Its results went with its runner.
         self._is_error_shown = runner is None
@@ -80,8 +82,12 @@ class Job:
     def results(self) -> list[Any]:
         """Wait, then every rank's value. If only some names could not come back, this has the others."""
         self._wait()
-        if (runner := self._runner) and runner.values is not None:
-            return [returned_values.return_value(runner.submission.task, values) for values in runner.values]
+        if (runner := self._runner) and (by_rank := runner.returned_values()) is not None:
+            return [returned_values.return_value(runner.task, values) for values in by_rank]
+        if self._record.has_values and isinstance(runner, RemoteJob):
+            raise DistributeError(why_no_results(self._record))
+        if self._record.has_values and self._record.is_detached:
+            raise DistributeError(f"Job {self.id}'s results are on disk: attach({self._record.address!r}) loads them.")
         if self._record.has_values:
             raise DistributeError(
                 f"Job {self.id}'s results were let go, since nothing held the job. To keep a job's results, "
@@ -145,7 +151,7 @@ class Job:
         return self.status
 
 
-def handle_of(runner: Runner) -> Job:
+def handle_of(runner: JobControl) -> Job:
     return _handles.get(runner.record.id) or Job(runner.record, runner)
 
 
@@ -154,3 +160,18 @@ def find(job: int) -> Job | None:
     if runner := registry.runners.get(job):
         return handle_of(runner)
     return _handles.get(job) or (Job(record, None) if (record := history.find(job)) else None)
+
+
+def attach(name: str | os.PathLike[str]) -> Job:
+    """Return a job of any of this user's kernels, running or ended, by its name, id or folder. It binds no names."""
+    return attach_with(os.fspath(name), None)
+
+
+def attach_with(given: str, make_binder: Callable[[RemoteJob], OnSuccess] | None) -> Job:
+    if isinstance(found := registry.attach(given, make_binder), JobControl):
+        if found.placement is None:  # Otherwise this kernel has launched it, and prepared for it then.
+            view.prepare_for(found, in_background=True)
+        return handle_of(found)
+    if (job := find(found)) is None:
+        raise DistributeError(f"Job {found} has made room for newer ones.")
+    return job

@@ -45,6 +45,8 @@ class KeptRanks:
     To a job it is a `Placement`.
     """
 
+    outlives_kernel = False
+
     def __init__(self, label: str | None, placement: Placement, settings: Settings, notebook: Notebook) -> None:
         if settings.on_spark and settings.link == "none":
             raise LaunchError(
@@ -108,6 +110,9 @@ class KeptRanks:
 
     def slots(self) -> int | None:
         return self._placement.slots()
+
+    def refresh(self) -> None:
+        """Bring `plan`, `ranks`, `idle_since` and `ending` up to date, if another process has the ranks."""
 
     def _new_states(self, count: int) -> list[RankState]:
         return [RankState(rank, RankLog(self.settings.max_log_bytes)) for rank in range(count)]
@@ -247,7 +252,7 @@ def living() -> list[KeptRanks]:
 @atexit.register
 def _stop_at_exit() -> None:
     """Stop all kept ranks. Agents notice our exit by themselves, but a Spark Connect server would not."""
-    everyone = living()
+    everyone = [ranks for ranks in living() if not ranks.outlives_kernel]
     for ranks in everyone:
         ranks.stop(Ending("Python exited"))
     for ranks in everyone:

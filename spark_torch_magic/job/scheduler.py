@@ -14,7 +14,7 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -69,6 +69,7 @@ class Scheduler:
         self._waiting: dict[Lease, Client] = {}
         self._granted: list[Lease] = []
         self._kept: dict[str, Placement] = {}  # Running kept ranks by label. They hold GPUs and slots between jobs.
+        self.gpus_used_elsewhere: Callable[[], list[str]] = list  # Lists those of detached processes.
         self._timer: threading.Timer | None = None
         self._timer_due = math.inf
 
@@ -118,9 +119,10 @@ class Scheduler:
         choices, plan = placement.gpu_choices, placement.plan
         if not 0 < len(plan.smallest.gpus) < len(choices):
             return
+        users = Counter(map(_uuid_of, self.gpus_used_elsewhere()))
         with self._lock:
             in_use = {each.placement for each in self._granted if not each.is_shutting_down} | {*self._kept.values()}
-            users = Counter(gpu for other in in_use for gpu in _gpus_of(other))
+            users.update(gpu for other in in_use for gpu in _gpus_of(other))
             ending = {gpu for each in self._granted if each.is_shutting_down for gpu in _gpus_of(each.placement)}
         ranked = sorted(choices, key=lambda gpu: (users[_uuid_of(gpu)], _uuid_of(gpu) in ending))
         chosen = ranked[: len(plan.gpus)]
@@ -176,7 +178,7 @@ class Scheduler:
         if obstacle is not None:
             obstacle[0].followers.append(lease)
             return client.wait_behind(obstacle[0].job, obstacle[1])
-        notices = [] if lease.kept_as in self._kept else self._sharing_notices(lease)
+        notices = [] if lease.kept_as in self._kept else self.sharing_notices(lease)
         self.withdraw(lease)
         self._granted.append(lease)
         return client.launch(notices)
@@ -197,7 +199,8 @@ class Scheduler:
                 return other, Phase.WAITING_FOR_ANOTHER_JOB
         return None
 
-    def _sharing_notices(self, lease: Lease) -> list[str]:
+    def sharing_notices(self, lease: Lease) -> list[str]:
+        """Say with whom a job that is about to launch shares its GPUs."""
         gpus = set(map(_uuid_of, lease.placement.plan.smallest.gpus))
         kept = [label for label, each in self._kept.items() if _gpus_of(each) & gpus]
         notices = [_describe_kept(kept, "memory on this job's GPUs")] if kept else []
@@ -207,6 +210,11 @@ class Scheduler:
             notices.append(
                 f"Too few GPUs are free, so this job shares with job{'s' * (len(jobs) > 1)} {', '.join(jobs)}. "
                 "That is slower, and may run out of memory. To avoid it, wait for those jobs, or pass a lower -n."
+            )
+        if gpus and gpus & set(map(_uuid_of, self.gpus_used_elsewhere())):
+            notices.append(
+                "This job shares GPUs with a detached job or detached ranks, and either may run out of memory. "
+                "`%torch_attach` lists them."
             )
         return notices
 

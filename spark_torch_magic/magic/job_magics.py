@@ -1,10 +1,10 @@
-"""`%torch_job`, `%torch_jobs` and `%torch_cancel`."""
+"""`%torch_job`, `%torch_jobs`, `%torch_attach` and `%torch_cancel`."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from IPython.core.error import UsageError
 
@@ -12,9 +12,13 @@ from .. import view
 from ..handles import job as handles
 from ..handles.job import Job
 from ..job import registry
+from ..job.remote.remote_job import RemoteJob
+from ..job.runner.control import OnSuccess
 from ..job.storage import history
-from ..view import formatting
+from ..view import formatting, listing
 from ..view.charts import plot
+from . import binding
+from .tokens import expand, split
 
 Found = TypeVar("Found")
 
@@ -34,6 +38,20 @@ def find(line: str) -> Job:
             return _look_up(int(word), handles.find)
         case _:
             raise UsageError("Write %torch_job for the newest job, or %torch_job ID. %torch_jobs lists the ids.")
+
+
+def attach(line: str, namespace: dict[str, Any]) -> Job | None:
+    def make_binder(job: RemoteJob) -> OnSuccess:
+        if job.task.kind == "function":
+            return lambda _: []
+        return binding.binder(namespace, job.task, [each.name for each in job.task.tables], None, job.path.parent)
+
+    if not (given := " ".join(expand(word, namespace) for word in split(line))):
+        print(listing.table())
+        return None
+    if given.isdecimal() and len(given) < 10 and (record := history.find(int(given))):
+        given = record.address
+    return handles.attach_with(given, make_binder)
 
 
 def _look_up(number: int, finder: Callable[[int], Found | None]) -> Found:
@@ -77,11 +95,12 @@ def _shortened(name: str) -> str:
 
 def cancel(line: str) -> None:
     running = registry.running()
+    own = [job for job in running if job.placement is not None]  # One that is only attached must be named.
     match _words(line):
         case []:
-            chosen = running[-1:]
+            chosen = own[-1:]
         case ["--all"]:
-            chosen = running
+            chosen = own
         case [word] if word.isdecimal() and len(word) < 10:
             chosen = [job for job in running if job.record.id == int(word)]
             if not chosen:
@@ -91,7 +110,9 @@ def cancel(line: str) -> None:
                 return
         case _:
             raise UsageError("Write %torch_cancel, %torch_cancel ID or %torch_cancel --all.")
-    if not chosen:
+    if not chosen and running:
+        print(f"No job of this kernel is running. For an attached one, run %torch_cancel {running[-1].record.id}.")
+    elif not chosen:
         print("No job is running.")
     have_failed = {job for job in chosen if job.record.done}
     for job in reversed(chosen):  # Newest first, so that none gets its turn in between.

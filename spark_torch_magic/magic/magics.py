@@ -15,6 +15,7 @@ from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class
 
 from ..errors import JobCancelled, LaunchError
 from ..job.interrupts import Interrupts
+from ..job.storage import home
 from ..paths import working_folder
 from ..rank_range import parse_range
 from ..runtime.system import log
@@ -29,7 +30,15 @@ if TYPE_CHECKING:
 
 _DEFAULTS = Settings()
 TRAIT_NAMES = {"on_spark": "spark"}
-_LINE_MAGICS = ("torch_distribute", "torch_job", "torch_jobs", "torch_cancel", "torch_ranks", "torch_doctor")
+_LINE_MAGICS = (
+    "torch_distribute",
+    "torch_job",
+    "torch_jobs",
+    "torch_attach",
+    "torch_cancel",
+    "torch_ranks",
+    "torch_doctor",
+)
 
 
 class _Duration(AnyTrait):
@@ -156,6 +165,15 @@ class TorchDistribute(Magics):
 
         job_magics.show(line)
 
+    @no_var_expand
+    @line_magic
+    @_with_help
+    def torch_attach(self, line: str) -> Job | None:
+        """%torch_attach [NAME | ID | FOLDER]: return a job of any of your kernels, and bind its names, or list them."""
+        from . import job_magics
+
+        return job_magics.attach(line, self.shell.user_ns)
+
     @line_magic
     @_with_help
     def torch_cancel(self, line: str) -> None:
@@ -194,10 +212,22 @@ def load(shell: Any) -> None:
     plain_cells.install(shell, lambda: magics.settings({}).checkpoint_policy if magics.checkpoint_dir else None)
     if sparkmagic.is_kernel_of(shell):
         print(sparkmagic.WARNING, file=sys.stderr)
+    for line in home.unless_slow(_reminder):
+        print(line)
     if magics.warm_on_load and not (magics.cold or magics.spark):
         # On a thread, since asking for the machine's GPUs can take a second.
         magics.warming = threading.Thread(target=_warm_up, args=(magics,), name="warm up", daemon=True)
         magics.warming.start()
+
+
+def _reminder() -> list[str]:
+    """Say what is detached. Most users have nothing, and need not wait for the imports that saying it takes."""
+    kernels = home.current().kernels()
+    if not any((each / home.PROCESS_FILE).exists() for each in kernels):
+        return []
+    from ..view import listing
+
+    return listing.reminder()
 
 
 def _warm_up(magics: TorchDistribute) -> None:

@@ -9,6 +9,7 @@ from ..cell.output_names import suggest
 from ..errors import LaunchError
 from ..job import kept_ranks
 from ..job.kept_ranks import KeptRanks
+from ..job.remote import detached_ranks
 from ..placement.choice import place
 from ..rank_range import RankRange
 from ..settings import OPTIONS, Settings
@@ -28,14 +29,16 @@ def ranks_for(options: Options, settings: Settings, notebook: Notebook) -> tuple
         raise LaunchError("--restarts cannot be used with --on: new ranks would lack what these hold.")
     settings = settings.for_kept_ranks(is_grace_given="grace" in options.settings)
     ranks = kept_ranks.by_label.get(options.on)
+    if ranks is not None and ranks.plan.least_nodes:
+        ranks.refresh()
+    news: list[str] = []
+    if ranks is None or ranks.gone.is_set():
+        adopted, news = detached_ranks.look_for(options.on, notebook)
+        ranks = adopted or ranks
     if ranks is None:
-        others = [each.label for each in kept_ranks.living()]
-        hint = suggest(options.on, others)
-        return (
-            KeptRanks(options.on, place(settings), settings, notebook),
-            settings,
-            [f"Starting new ranks as `{options.on}`.{hint}"] * bool(hint),
-        )
+        hint = suggest(options.on, [each.label for each in kept_ranks.living()])
+        notices = news or [f"Starting new ranks as `{options.on}`.{hint}"] * bool(hint)
+        return _new_ranks(options.on, settings, notebook), settings, notices
     fixed = {name: getattr(ranks.settings, name) for name in _FIXED}
     if ranks.ending is None:
         _refuse_conflicts(options, settings, ranks)
@@ -45,7 +48,7 @@ def ranks_for(options: Options, settings: Settings, notebook: Notebook) -> tuple
             f"other ranks, or first run `%torch_ranks stop {ranks.label}`, which loses what these hold."
             for name in stale
         ]
-        return ranks, dataclasses.replace(settings, **fixed, data=ranks.settings.data), notices
+        return ranks, dataclasses.replace(settings, **fixed, data=ranks.settings.data), news + notices
     ranks.gone.wait()
     if options.settings.keys().isdisjoint(_FIXED) and not options.data:  # Or `--on gpus` would run on local CPUs.
         data = {name: namespace.get(name, frame) for name, frame in ranks.settings.data.items()}
@@ -54,7 +57,11 @@ def ranks_for(options: Options, settings: Settings, notebook: Notebook) -> tuple
         f"The earlier ranks last printed:\n{text[-2000:].rstrip()}" for text in [ranks.printed_since()] if text
     ]
     notices = [f"{ranks.end_message} This cell runs on new, empty ones.", *last_words] if ranks.has_run else []
-    return KeptRanks(options.on, place(settings), settings, notebook), settings, notices
+    return _new_ranks(options.on, settings, notebook), settings, notices
+
+
+def _new_ranks(label: str, settings: Settings, notebook: Notebook) -> KeptRanks:
+    return (detached_ranks.DetachedRanks if settings.detach else KeptRanks)(label, place(settings), settings, notebook)
 
 
 def _refuse_conflicts(options: Options, settings: Settings, ranks: KeptRanks) -> None:
@@ -85,5 +92,5 @@ def _as_typed(name: str, value: object) -> str:
 
 
 def describe(ranks: KeptRanks) -> str:
-    devices = "GPU" if ranks.plan.gpus_per_node else "CPU"
-    return f"{formatting.count(ranks.plan.world_size, 'rank')}, {ranks.name}, {devices}"
+    devices, detached = "GPU" if ranks.plan.gpus_per_node else "CPU", ", detached" * ranks.outlives_kernel
+    return f"{formatting.count(ranks.plan.world_size, 'rank')}, {ranks.name}, {devices}{detached}"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from .. import view
@@ -16,23 +15,22 @@ from ..cell.save import save_script
 from ..cell.submission import Submission
 from ..errors import LaunchError
 from ..handles.job import handle_of
-from ..job import kept_ranks, registry
+from ..job import registry
 from ..job.interrupts import Interrupts, plain_interrupt
 from ..job.kept_ranks import KeptRanks
-from ..job.runner import returned_values
-from ..job.runner.runner import Runner
+from ..job.remote import detaching
+from ..job.runner.control import JobControl
 from ..job.scheduler import scheduler
 from ..placement.choice import place
 from ..placement.gang import Placement
 from ..placement.planning import describe
 from ..placement.spark import session
 from ..rank_range import RankRange
-from ..runtime.rank.script.notebook_objects import find_stale_holders
 from ..runtime.system import disk
 from ..runtime.system.sizes import format_size
 from ..settings import Settings
 from ..view.formatting import ranges
-from . import on_option, sparkmagic
+from . import binding, on_option, sparkmagic
 from .options import Options
 
 
@@ -52,7 +50,7 @@ class _Origin(NamedTuple):
     run: int
 
 
-_origins: weakref.WeakKeyDictionary[Runner, _Origin] = weakref.WeakKeyDictionary()
+_origins: weakref.WeakKeyDictionary[JobControl, _Origin] = weakref.WeakKeyDictionary()
 
 
 def prepare_job(shell: Any, options: Options, settings: Settings, cell: str | None) -> Prepared | None:
@@ -102,6 +100,8 @@ def prepare_job(shell: Any, options: Options, settings: Settings, cell: str | No
         submission.notices.append(f"Saved as {folder / 'train.py'}.")
     if options.dry_run:
         submission.payload.close()
+        if settings.detach:
+            detaching.check(placement, settings)
         if not (isinstance(placement, KeptRanks) and placement.has_started):
             scheduler.choose_gpus(placement)
         print(_dry_run_report(submission, placement, settings))
@@ -112,33 +112,13 @@ def prepare_job(shell: Any, options: Options, settings: Settings, cell: str | No
 def launch(shell: Any, prepared: Prepared, interrupts: Interrupts) -> None:
     options, submission, placement, settings = prepared
     namespace = shell.user_ns
-    wanted = (*options.out, *options.gather, *options.out_table)
-    at_launch = {name: _reference_to(namespace[name]) for name in wanted if name in namespace}
 
-    def bind_job(runner: Runner) -> None:
+    def bind_job(runner: JobControl) -> None:
         view.prepare_for(runner, in_background=options.background)
         if options.job:
             namespace[options.job] = handle_of(runner)
 
-    def bind_results(values: list[dict[str, Any]]) -> list[str]:
-        out, gather = returned_values.names_to_bind(submission.task, values)
-        bound = {name: values[0][name] for name in out} | {name: [each[name] for each in values] for name in gather}
-        bound |= {name: values[0][name] for name in options.out_table if name in values[0]}
-        notices = [
-            f"`{name}` was assigned while this job ran, and the job's result has replaced that newer value. To keep "
-            "both, use two names."
-            for name in bound
-            if name in namespace and not (name in at_launch and at_launch[name]() is namespace[name])
-        ]
-        at_launch.clear()
-        notices += _stale_holder_notices(namespace, bound, submission.diff.mirror.names if submission.diff else ())
-        namespace.update(bound)
-        for ranks in kept_ranks.living():
-            ranks.mirror.record_other_results(bound)
-        if submission.diff:
-            submission.diff.mirror.record_fetched(out, gather)
-        return notices
-
+    bind_results = binding.binder(namespace, submission.task, options.out_table, submission.diff)
     origin = _origin(shell, submission)
     submission.notices.extend(_still_running(origin))
     runner = registry.start(submission, placement, settings, bind_job, bind_results)
@@ -147,7 +127,7 @@ def launch(shell: Any, prepared: Prepared, interrupts: Interrupts) -> None:
         view.watch_in_background(runner, settings.display)
         if not interrupts.count:
             return
-        job.cancel()
+        runner.interrupt("")
     else:
         view.watch(runner, settings.display, interrupts)
     job.result()
@@ -169,26 +149,6 @@ def _still_running(origin: _Origin) -> list[str]:
         return []
     jobs = f"Jobs {ranges(ids)} from this cell still run" if ids[1:] else f"Job {ids[0]} from this cell still runs"
     return [f"{jobs}. `%torch_job {ids[0]}` shows job {ids[0]}, and `%torch_cancel {ids[0]}` ends it."]
-
-
-def _reference_to(value: object) -> Callable[[], object]:
-    """Refer to an object, weakly if possible, since it may be a model that the user deletes."""
-    try:
-        return weakref.ref(value)
-    except TypeError:
-        return lambda: value
-
-
-def _stale_holder_notices(namespace: dict[str, Any], bound: dict[str, Any], on_ranks: Collection[str]) -> list[str]:
-    return [
-        f"The notebook's `{name}` still holds the parameters of the old `{model}`. The ranks' own is not affected, and "
-        f"`--out {model},{name}` fetches both."
-        if name in on_ranks
-        else f"`{name}` still holds the parameters of the old `{model}`, and would not train the new one. "
-        f"Make it again, and next time use `--out {model},{name}`."
-        for model, holders in find_stale_holders(namespace, bound).items()
-        for name in holders
-    ]
 
 
 def _dry_run_report(submission: Submission, placement: Placement, settings: Settings) -> str:

@@ -17,8 +17,7 @@ import cloudpickle
 
 from ..errors import LaunchError
 from ..runtime.protocol.messages import Task
-from ..runtime.system import imports
-from ..runtime.system.processes import PACKAGE_FOLDER
+from ..runtime.system import imports, processes
 
 # Platforms put these on sys.path by hand, and every executor has its own.
 _NEVER_SENT = {"cloudpickle", "py4j", "pyspark", "spark_torch_magic", "tensorflow", "torch"}
@@ -35,10 +34,10 @@ def runtime() -> dict[str, Path]:
 
     Payloads refer to cloudpickle's internals, so the kernel's version of cloudpickle is included.
     """
-    pickler = Path(cloudpickle.__file__).parent
-    ours = [PACKAGE_FOLDER / "__init__.py", *sorted((PACKAGE_FOLDER / "runtime").rglob("*.py"))]
+    pickler, package = Path(cloudpickle.__file__).parent, processes.PACKAGE_FOLDER
+    ours = [package / "__init__.py", *sorted((package / "runtime").rglob("*.py"))]
     return {
-        **{str(file.relative_to(PACKAGE_FOLDER.parent)): file for file in ours},
+        **{str(file.relative_to(package.parent)): file for file in ours},
         **{f"cloudpickle/{file.name}": file for file in sorted(pickler.glob("*.py"))},
     }
 

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from ..job.diagnosis import hints
 from ..job.interrupts import Interrupts, plain_interrupt, wait_with_callback
 from ..job.record.job_record import JobRecord
-from ..job.runner.runner import Runner
+from ..job.runner.control import JobControl
 from . import background, formatting, kernel_hook
 from .charts import chart
 from .debugger import attending, shell_hook
@@ -31,7 +31,7 @@ from .watcher import View, Watcher
 _PAUSE_CHECK_SECONDS = 0.2
 
 
-def watch(job: Runner, mode: str, interrupts: Interrupts | None = None) -> bool:
+def watch(job: JobControl, mode: str, interrupts: Interrupts | None = None) -> bool:
     """Show the job until it ends, and return whether the user interrupted. Never raises the job's error.
 
     The first interrupt cancels the job; a later one kills it without grace. `interrupts` has those so far.
@@ -42,16 +42,23 @@ def watch(job: Runner, mode: str, interrupts: Interrupts | None = None) -> bool:
     watcher = Watcher(job, _view(job, mode, blocking=True), in_this_cell=True)
     watcher.start()
     attending.follow(job, Console(job), interrupts, lambda: watcher.finished, watcher.wait_a_moment)
+    _raise_if_left_running(job)
     watcher.join()
     return interrupts.count > 0
 
 
-def watch_in_background(job: Runner, mode: str) -> None:
+def _raise_if_left_running(job: JobControl) -> None:
+    """End a cell that waits for a detached job while its kernel exits."""
+    if job.is_left_running and not job.record.done:
+        raise plain_interrupt(f"The kernel is ending, and the job goes on. {hints.how_to_attach(job.record.address)}")
+
+
+def watch_in_background(job: JobControl, mode: str) -> None:
     """Show the job, and return at once. Another thread keeps the view up to date until the job ends."""
     background.start(Watcher(job, _view(job, mode, blocking=False), in_this_cell=False))
 
 
-def wait_for(job: Runner, timeout: float | None = None) -> None:
+def wait_for(job: JobControl, timeout: float | None = None) -> None:
     """Block until the job ends or `timeout` seconds pass. Meanwhile panels hear clicks, and its prompts are shown."""
     pump = kernel_hook.pump if kernel_hook.needs_pump() else None
     try:
@@ -62,12 +69,13 @@ def wait_for(job: Runner, timeout: float | None = None) -> None:
         wait_with_callback(pump, job.ended, timeout)
     except KeyboardInterrupt:
         number = job.record.id
+        _raise_if_left_running(job)
         raise plain_interrupt(
             f"Job {number} is still {job.record.status}. {hints.how_to_show_or_cancel(number)}"
         ) from None
 
 
-def display(state: JobRecord, job: Runner | None) -> None:
+def display(state: JobRecord, job: JobControl | None) -> None:
     """Show a job in the running cell: its live view, or its record."""
     frontend = Frontend.current()
     if not frontend.in_kernel:
@@ -80,7 +88,7 @@ def display(state: JobRecord, job: Runner | None) -> None:
         watch_in_background(job, "auto")
 
 
-def prepare_for(job: Runner, *, in_background: bool) -> None:
+def prepare_for(job: JobControl, *, in_background: bool) -> None:
     """Let the breakpoints of a job that is about to start, and `%debug` on it, reach the user."""
     attending.allow_prompts(job, in_background=in_background)
     shell_hook.install(Frontend.current().shell)
@@ -106,7 +114,7 @@ def uninstall() -> None:
         shell_hook.uninstall(shell)
 
 
-def _view(job: Runner, mode: str, *, blocking: bool) -> View:
+def _view(job: JobControl, mode: str, *, blocking: bool) -> View:
     frontend = Frontend.current()
     if frontend.in_kernel and (mode == "widgets" or (mode == "auto" and frontend.in_browser)):
         return LiveView(job, frontend, blocking=blocking)

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..cell.notebook import current_shell
 from ..job.poller import Poller
-from ..job.runner.runner import Runner
+from ..job.runner.control import JobControl
 from .watcher import Watcher
 
 _MOST_WAITING_DRAWN = 20  # Later ones are drawn from their launch on. A thousand panels would stall the browser.
@@ -43,7 +43,7 @@ def _on_launch(number: int, has_waited: bool) -> None:
         _poller.add(watcher.tick_while_waiting, now=True)  # That finishes the view, or takes it off the poller.
 
 
-def watcher_of(job: Runner) -> Watcher | None:
+def watcher_of(job: JobControl) -> Watcher | None:
     return _waiting.get(job.record.id) or next((watcher for watcher in _watchers.copy() if watcher.job is job), None)
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from ..job.poller import NextCall
-from ..job.runner.runner import Runner
+from ..job.runner.control import JobControl
 
 JOIN_SLICE = 0.05
 
@@ -38,7 +38,7 @@ class View(Protocol):
 class Watcher:
     """Runs a view on a thread of its own, from `start` on. With `in_this_cell`, output goes to the running cell."""
 
-    def __init__(self, job: Runner, view: View, *, in_this_cell: bool) -> None:
+    def __init__(self, job: JobControl, view: View, *, in_this_cell: bool) -> None:
         self.job = job
         self.view = view
         self.finished = False

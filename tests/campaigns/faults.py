@@ -1,11 +1,16 @@
-"""`make faults`: 1,000 local jobs and 100 on Spark, each struck once. To replay one, pass `-k "local and seed17-"`."""
+"""`make faults`: 1,000 local jobs and 100 on Spark, each struck once, and 200 detached ones whose kernel is struck.
+
+To replay one, pass `-k "local and seed17-"`, or `-k "detached and seed17-"`.
+"""
 
 import contextlib
 import functools
 
 import pytest
 from helpers.faults import open_arena, strike_a_job
+from helpers.kernels import Kernel
 from helpers.kills import assert_survives
+from helpers.struck_kernels import strike_a_kernel
 
 # Each part has a kernel of its own, so that two run at once.
 PARTS = [("local", range(500)), ("spark", range(50)), ("local", range(500, 1000)), ("spark", range(50, 100))]
@@ -44,3 +49,11 @@ def test_a_struck_job(arena_for, place_name, seed, record_property):
 @pytest.mark.parametrize("seed", range(8))
 def test_a_restart_ends_with_the_same_weights(place, seed):
     assert_survives(place, seed, ["rank", "agent", *["executor"] * (place.name != "local")])
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, id=f"seed{seed}-", marks=pytest.mark.part(f"kernels{seed % 2}")) for seed in range(200)]
+)
+def test_a_detached_job_whose_kernel_is_struck(tmp_path, seed, record_property):
+    with Kernel(tmp_path) as kernel:
+        record_property("struck kernel", dict(strike_a_kernel(kernel, seed)))

@@ -36,7 +36,10 @@ class HeldGang:
         self._follow(lambda: len(self.of(task, m.Returned | m.Raised)) == self.placement.plan.world_size)
         returned = {event.rank: event for event in self.of(task, m.Returned)}
         ranks = [RankState(rank, None) for rank in range(self.placement.plan.world_size)]
-        values, _ = read_values(self._submissions[task], returned, self.gang.folder, JobRecord(0, "", ranks))
+        submission = self._submissions[task]
+        values, _ = read_values(
+            submission.task, submission.context, returned, self.gang.folder, JobRecord(0, "", ranks)
+        )
         raised = {event.rank: event.summary for event in self.of(task, m.Raised)}
         return [raised.get(rank, each) for rank, each in enumerate(values)]
 

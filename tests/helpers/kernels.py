@@ -5,6 +5,7 @@ import contextlib
 import os
 import queue
 import re
+import signal
 import sys
 import textwrap
 import time
@@ -59,13 +60,16 @@ class Kernel:
         # With this set, ipykernel does not capture descriptors, as it does for users.
         inherited = {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
         self.manager.start_kernel(cwd=str(folder), env={**inherited, **variables, **(env or {})})
+        self._connect()
+        if load:
+            self.run("%load_ext spark_torch_magic")
+
+    def _connect(self):
         self.client = self.manager.client()
         self.client.start_channels()
         self.client.wait_for_ready(120)
         self._replies = {}
         self.pid = self.value("__import__('os').getpid()")
-        if load:
-            self.run("%load_ext spark_torch_magic")
 
     def start(self, code, in_browser=False):
         code = textwrap.dedent(code).lstrip("\n")
@@ -142,6 +146,15 @@ class Kernel:
         while (reply := self.client.get_shell_msg(timeout=180))["parent_header"]["msg_id"] != request:
             pass
         return reply["content"]["matches"]
+
+    def restart(self, *, kill=False, load=True):
+        """Restart it as Jupyter does, which interrupts it first. With `kill`, its process group gets SIGKILL."""
+        if kill:
+            os.killpg(self.pid, signal.SIGKILL)
+        self.client.stop_channels()
+        self.manager.restart_kernel(now=kill)
+        self._connect()
+        return self.run("%load_ext spark_torch_magic") if load else None
 
     def interrupt(self):
         self.manager.interrupt_kernel()

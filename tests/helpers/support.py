@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import time
 
 import psutil
@@ -87,7 +88,7 @@ def executor_of(pid):
 
 
 def _is_runtime(process):
-    return any("spark_torch_magic.runtime." in word for word in process.cmdline())
+    return any(re.search(r"spark_torch_magic\.(runtime\.|job\.detached)", word) for word in process.cmdline())
 
 
 def _is_warm_or_scout(process):

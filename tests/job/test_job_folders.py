@@ -14,7 +14,7 @@ from helpers.kernels import Kernel
 from helpers.support import wait_until
 
 from spark_torch_magic import DistributeError, RankError
-from spark_torch_magic.job.storage import job_folder
+from spark_torch_magic.job.storage import folder_reader
 
 WITHOUT_IPYTHON = """
 import os, sys, time
@@ -51,11 +51,11 @@ def test_a_runner_needs_no_ipython_and_another_process_reads_its_job(tmp_path):
         try:
             wait_until(lambda: folders(home) or process.poll() is not None, 60)
             (folder,) = folders(home)
-            wait_until(lambda: job_folder.read(folder).metrics.point_count == 2, 120)
-            wait_until(lambda: job_folder.read(folder).status == "running")
+            wait_until(lambda: folder_reader.read(folder).metrics.point_count == 2, 120)
+            wait_until(lambda: folder_reader.read(folder).status == "running")
         finally:
             (tmp_path / "go").touch()
-    record = job_folder.read(folder)
+    record = folder_reader.read(folder)
     assert (process.returncode, record.title, record.status, record.failed_rank) == (0, "far away", "failed", 1)
     assert (type(record.error), "KeyError: 'lost'" in str(record.error)) == (RankError, True)
     assert [rank.log.text().count(f"{rank.rank} é\n") for rank in record.ranks] == [30_000] * 2
@@ -67,7 +67,7 @@ def test_a_runner_needs_no_ipython_and_another_process_reads_its_job(tmp_path):
     assert status["format"] == 1
     (folder / "status.json").write_text(json.dumps(status | {"format": 2}))
     with pytest.raises(DistributeError, match="newer"):
-        job_folder.read(folder)
+        folder_reader.read(folder)
 
 
 @pytest.mark.long
@@ -80,7 +80,7 @@ def test_the_next_kernel_cleans_up_after_a_dead_one_and_leaves_a_living_one_alon
             folder.mkdir()
             other.run(note.format(str(folder)))
         other.run("%%torch_distribute -n 1 --background\nimport time; time.sleep(600)")
-        wait_until(lambda: [job_folder.read(each).status for each in folders(home)] == ["succeeded", "running"], 60)
+        wait_until(lambda: [folder_reader.read(each).status for each in folders(home)] == ["succeeded", "running"], 60)
         ended, running = folders(home)
 
         def run_a_job_in(name, most_bytes):
@@ -105,7 +105,7 @@ def test_the_next_kernel_cleans_up_after_a_dead_one_and_leaves_a_living_one_alon
         assert [each.exists() for each in (ended, running, left)] == [True] * 3
         os.kill(other.pid, signal.SIGKILL)
         wait_until(lambda: not other.manager.is_alive())
-    assert "was lost" in job_folder.read(running).failure
+    assert "was lost" in folder_reader.read(running).failure
     (running / ".status.json").touch()
     run_a_job_in("second", 200_000)
     assert [each.exists() for each in (ended, running, running / ".status.json", left, own)] == [

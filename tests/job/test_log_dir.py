@@ -13,7 +13,7 @@ from helpers.places import Place
 from helpers.sparks import classic_kernel
 from helpers.support import wait_until
 
-from spark_torch_magic.job.storage import job_folder
+from spark_torch_magic.job.storage import folder_reader
 
 
 def status(folder):
@@ -93,4 +93,4 @@ def test_a_kernels_shutdown_leaves_the_status_cancelled_though_the_ranks_outlast
     assert (left["status"], left["ranks"]) == ("cancelled", ["stopped"])
     assert "the exit of Python cancelled it" in left["error"]
     (folder,) = tmp_path.glob(".home/jobs/*/1")
-    assert job_folder.read(folder).status == "cancelled"
+    assert folder_reader.read(folder).status == "cancelled"

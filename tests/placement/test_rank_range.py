@@ -10,7 +10,7 @@ import pytest
 from helpers.support import assert_gone, executor_of, marked_processes, wait_until
 
 from spark_torch_magic import LaunchError, TorchDistributor
-from spark_torch_magic.job.storage import job_folder
+from spark_torch_magic.job.storage import folder_reader
 from spark_torch_magic.magic import options
 from spark_torch_magic.placement.planning import Cluster, plan_local, plan_spark
 from spark_torch_magic.runtime.system import devices
@@ -144,8 +144,8 @@ def test_a_job_goes_on_without_a_lost_executor_and_grows_back(place):
         assert "1 ranks" in kernel.value("repr(job)")
         assert "attempt 0: 5 rows" in kernel.value("job.logs(1)")
         (folder,) = kernel.folder.glob(f".home/jobs/*/{kernel.value('job.id')}")
-        wait_until(lambda: job_folder.read(folder).metrics.point_count == 3)
-        stored = job_folder.read(folder)
+        wait_until(lambda: folder_reader.read(folder).metrics.point_count == 3)
+        stored = folder_reader.read(folder)
         assert ([rank.phase for rank in stored.all_ranks], len(stored.ranks)) == (["running", "stopped"], 1)
         assert stored.metrics.curves(1)[0].latest == [1]
     os.kill(alone, signal.SIGKILL)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 from helpers import killed_runs, package_sets
+from helpers.detached import GATE, open_gate, reach
 from helpers.kept import REFERENCE, Kept, training
 from helpers.kernels import Kernel
 from helpers.places import Place
@@ -281,6 +282,18 @@ def test_a_breakpoint_and_a_failed_ranks_copy_have_prompts(notebook):
     assert "x: float32 (2,) on cpu" in reply.traceback
     kernel.converse(reply := kernel.start("%debug", in_browser=True), "x.sum()", "list", "q")
     assert ("tensor(42.)" in reply.plain, "x = torch.ones(2)" in reply.plain) == (True, True)
+
+
+def test_a_restart_leaves_a_detached_job_running(notebook):
+    kernel, definition = notebook.kernel, "class Outcome(int): pass"
+    kernel.run(f"{GATE}{definition}")
+    kernel.start("%%torch_distribute --detach --name night --out outcome\ngate('a')\noutcome = Outcome(7)")
+    reach(kernel, "a")
+    assert "Still running: `night`" in kernel.restart().text
+    kernel.run(definition)
+    kernel.run("job = %torch_attach night")
+    open_gate(kernel, "a")
+    assert kernel.value("str(job.wait()), type(outcome) is Outcome") == ("succeeded", True)
 
 
 def test_the_real_torchrun_starts_the_ranks(notebook):

@@ -120,3 +120,25 @@ def test_reruns_name_the_jobs_that_go_on_and_a_restart_leaves_nothing_that_claim
     expect(output.get_by_role("button", name="Cancel")).to_be_hidden()
     # A kernel that is given the time cancels its jobs, and leaves their records.
     expect(output.locator(".stm-title:visible")).to_contain_text(re.compile("was running at|was cancelling|cancelled"))
+
+
+@pytest.mark.repeat("ipykernel6")
+def test_a_detached_job_outlives_a_restart_and_its_whole_panel_comes_back(lab, expect, start):
+    cell = TICKS.format("--detach --name night --out tick") + "    report(step=tick, loss=1 / (1 + tick))"
+    start(
+        cell.replace("import os", "from spark_torch_magic import report\nimport os"), "%torch_attach night", "tick > 5"
+    )
+    expect(lab.output(1).locator(".stm-snapshot")).to_contain_text("[rank 1] tick")
+    lab.restart_kernel()
+    expect(lab.output(1).locator(".stm-snapshot:visible")).to_contain_text("%torch_attach")
+    lab.run(0)
+    expect(lab.output(0)).to_contain_text("Still running: `night`")
+    lab.run(2)
+    assert_is_live(output := lab.output(2), expect)
+    expect(output.locator("svg").first).to_be_visible()
+    output.get_by_role("button", name="Stacks").click()
+    expect(output.locator(".stm-stacks")).to_contain_text("Cell In[2]")
+    output.get_by_role("button", name="Stop & keep").click()
+    expect(output.locator(".stm-title:visible")).to_contain_text(re.compile("succeeded|stopped early"))
+    lab.run(3)
+    expect(lab.output(3)).to_contain_text("True")

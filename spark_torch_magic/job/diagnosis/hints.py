@@ -92,6 +92,10 @@ def how_to_reach(job: int, member: str = "") -> str:
     return "run " + ", then ".join(f"`{step}`" for step in steps)
 
 
+def how_to_attach(address: str) -> str:
+    return f"`%torch_attach {address}` shows it in any kernel."
+
+
 def how_to_show_or_cancel(job: int) -> str:
     if current_shell() is None:
         return "Its cancel() ends it."

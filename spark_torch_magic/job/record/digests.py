@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Hashable
 
 _MOST_KEPT = 2000
+_MOST_EXPORTED = 8
 
 
 class Digests:
@@ -23,6 +24,15 @@ class Digests:
         count, digest = self.last
         self._hashes.append(digest := hash((digest, item)))
         self.last = count + 1, digest
+
+    def export(self) -> tuple[int, list[int]]:
+        """Return the length and the latest hashes, for another process to `load`."""
+        return self.count, list(self._hashes.copy())[-_MOST_EXPORTED:]
+
+    def load(self, count: int, hashes: list[int]) -> None:
+        if count != self.count:
+            self._hashes.extend(hashes)
+            self.last = count, hashes[-1]
 
     def has_passed(self, point: tuple[int, int]) -> bool:
         """Whether this sequence begins with the one whose `last` is given. False too if that is long past."""

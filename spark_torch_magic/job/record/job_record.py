@@ -121,6 +121,8 @@ class JobRecord:
     can_finish: bool = False  # Whether Stop & keep would have anything to keep.
     is_finishing: bool = False  # Stop & keep has been asked for, and not turned down.
     stopped_early: bool = False
+    address: str = ""  # Its id among the jobs of all kernels, if it has a folder.
+    is_detached: bool = False
     interrupted: str = ""  # What an Interrupt is doing, and what another would.
     profile: ProfileData | None = None  # That of `--profile`, or else the last that was taken.
     metrics: Metrics = field(default_factory=Metrics)

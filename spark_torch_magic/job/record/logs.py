@@ -36,14 +36,28 @@ class RankLog:
         self._copy: Path | None = None
         self._lock = threading.Lock()
 
-    @classmethod
-    def from_file(cls, path: Path) -> RankLog:
-        log = cls(0)
-        with path.open("rb") as file:
+    def catch_up(self, copy: Path) -> None:
+        """Take in what another process has added to its copy of this log. All but the tail is read from there."""
+        with copy.open("rb") as file:
+            file.seek(self.size)
             while data := file.read(1 << 20):
-                log.append(data)
-        log.disk_bytes, log._copy = log.size - len(log._tail), path
-        return log
+                with self._lock:
+                    self._add_to_tail(data)
+                    self._copy = copy
+                    self._limit = self.disk_bytes = self.size - len(self._tail)
+
+    def export_end(self, copied: int) -> bytes:
+        """Describe the log to a reader whose copy has its first `copied` bytes: a line of figures, and the tail."""
+        with self._lock:
+            return (
+                f"{min(copied, self.disk_bytes)} {self.size} {self._newlines} {self.checksum}\n".encode() + self._tail
+            )
+
+    def load_end(self, copy: Path, exported: bytes) -> None:
+        figures, _, tail = exported.partition(b"\n")
+        with self._lock:
+            self.disk_bytes, self.size, self._newlines, self.checksum = map(int, figures.split())
+            self._copy, self._limit, self._tail = copy, self.disk_bytes, tail
 
     @property
     def kept_bytes(self) -> int:
@@ -64,13 +78,17 @@ class RankLog:
 
     def append(self, data: bytes) -> None:
         with self._lock:
-            recent = self._tail + data
-            self._tail = recent[-TAIL_BYTES:]
-            self.size += len(data)
-            self.checksum = zlib.crc32(data, self.checksum)
-            self._newlines += data.count(b"\n")
-            if overflow := recent[:-TAIL_BYTES][: self._limit - self.disk_bytes]:
+            if overflow := self._add_to_tail(data)[: self._limit - self.disk_bytes]:
                 self._store(overflow)
+
+    def _add_to_tail(self, data: bytes) -> bytes:
+        """Count new output, and return what it pushes out of the tail."""
+        recent = self._tail + data
+        self._tail = recent[-TAIL_BYTES:]
+        self.size += len(data)
+        self.checksum = zlib.crc32(data, self.checksum)
+        self._newlines += data.count(b"\n")
+        return recent[:-TAIL_BYTES]
 
     def _store(self, data: bytes) -> None:
         try:

@@ -49,6 +49,20 @@ class ProfileData:
     def memory_bytes(self) -> int:
         return _STRETCH_BYTES * len(self.stretches)
 
+    def export(self) -> dict[str, Any]:
+        """Return the profile as JSON's types, for another process to `load`."""
+        stretches, remarks = self.stretches.copy(), list(self.remarks)
+        return {"ranks": self.rank_count, "rows": self.rows, "stretches": stretches, "remarks": remarks}
+
+    @classmethod
+    def load(cls, exported: dict[str, Any]) -> ProfileData:
+        profile = cls(exported["ranks"])
+        for row in exported["rows"]:
+            profile._seconds[row["rank"], (row["location"], row["source"], row["kind"])] = row["seconds"]
+        profile.stretches = [(rank, Stretch(*fields)) for rank, fields in exported["stretches"]]
+        profile.remarks = dict.fromkeys(exported["remarks"])
+        return profile
+
     def as_text(self) -> str:
         ranks, lines = range(min(self.rank_count, _RANKS_IN_TEXT)), self.lines()
         table = ["".join(f"rank {rank}".rjust(9) for rank in ranks) + "  kind     line"] if lines else []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from dataclasses import dataclass
-from typing import IO
+from io import BufferedReader
 
 from ...runtime.pickling.payload import Context
 from ...runtime.protocol.prompts import FramesCopy
@@ -18,7 +18,7 @@ class HeldCopy:
 
     job: int
     index: FramesCopy
-    file: IO[bytes]  # Open, since its name goes with the gang's folder.
+    file: BufferedReader  # Open, since its name goes with the gang's folder.
     context: Context
     labels: dict[str, str]
 

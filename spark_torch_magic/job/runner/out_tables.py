@@ -7,7 +7,7 @@ import functools
 import importlib.util
 import tempfile
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...errors import DistributeError, LaunchError
 from ...placement.spark import session as sessions
@@ -29,7 +29,15 @@ _MAY_RESUME = (
 )
 
 
-class _Unfinished(Exception):
+class FinishedTable(NamedTuple):
+    """A table that the ranks have written whole: Parquet files in a place, or else its rows."""
+
+    place: str
+    files: list[str]
+    rows: Any  # A `pyarrow.Table`. If there are files, it has only their schema.
+
+
+class Unfinished(Exception):
     """A table has not become a DataFrame. The message says why, and where its rows are."""
 
 
@@ -42,7 +50,8 @@ class OutTables:
         self._folders: dict[str, TableFolder] = {}
         self._schemas: dict[str, Any] = {}
         self._sizes: dict[str, dict[int, int]] = {}
-        self._session = _find_session(settings) if self._places else None
+        self._is_detached = settings.detach  # Then the kernel that fetches the results makes the DataFrames.
+        self._session = find_session(settings) if self._places and not settings.detach else None
         on_refusal.callback(self.unlock)
         on_refusal.callback(self.tidy)
         for name, place in self._places.items():
@@ -102,8 +111,9 @@ class OutTables:
                 each.get(name) or TablePart(problem="the process left without handing in its rows") for each in by_rank
             ]
             try:
-                values[0][name] = self._finish_table(name, parts, has_failed, retry)
-            except _Unfinished as problem:
+                table = self._finish_table(name, parts, has_failed, retry)
+                values[0][name] = table if self._is_detached else open_table(name, table, self._session)
+            except Unfinished as problem:
                 problems.append(f"`{name}` was not bound: {problem}")
         for text in problems if has_failed or self._record.stopped_early else ():
             self._record.notify(text)
@@ -111,7 +121,11 @@ class OutTables:
             rest = ["Its other results have come back as usual, and are in the job's `results`."] * any(values)
             self.error = DistributeError(" ".join([f"Job {self._record.id} ran to its end, but", *problems, *rest]))
 
-    def _finish_table(self, name: str, parts: list[TablePart], has_failed: bool, retry: Retry) -> Any:
+    def _finish_table(self, name: str, parts: list[TablePart], has_failed: bool, retry: Retry) -> FinishedTable:
+        import pyarrow as pa
+
+        from ...runtime.data.table_columns import joined
+
         folder = self._folders.get(name)
         try:
             schema = self._schema_of(name, parts)
@@ -125,16 +139,18 @@ class OutTables:
                 raise DataError("the job failed after all its rows were written.")
             if folder:
                 folder.publish(files, retry)
+            inline = [pa.ipc.open_stream(part.rows).read_all() for part in parts if part.rows]
+            rows = joined(inline or [schema.empty_table()], schema)
         except Exception as error:  # Whatever it is, the job's other results must still be bound.
             reason = explain_refusal(error) if isinstance(error, OSError) else str(error)
             if folder and any(part.files for part in parts):
                 folder.keeps_staging = True
                 staged = f"{self._shown(name)}/{folder.staging}"
                 reason += f" The rows that were written are in {staged}, until a later job puts a table there."
-            raise _Unfinished(reason) from None
+            raise Unfinished(reason) from None
         if folder and folder.remove_leftovers():
             self._record.notify(f"{self._shown(name)}/_staging has another job's files. Delete it once that has ended.")
-        return self._open(name, parts, schema, files)
+        return FinishedTable(self._shown(name), files, rows)
 
     def _schema_of(self, name: str, parts: list[TablePart]) -> Any:
         from ...runtime.data.table_columns import settled
@@ -148,32 +164,6 @@ class OutTables:
             hint = skipped * (_MAY_RESUME in self._record.notices)
             raise DataError(next((f"{p.problem}." for p in parts if p.problem), f"no rank called {name}.write.{hint}"))
         return settled(self._schemas[name])
-
-    def _open(self, name: str, parts: list[TablePart], schema: Any, files: list[str]) -> Any:
-        import pyarrow as pa
-
-        from ...runtime.data.table_columns import joined, to_bytes
-
-        rows = [pa.ipc.open_stream(part.rows).read_all() for part in parts if part.rows]
-        place = self._shown(name)
-        try:
-            # Wrapped again, since a session that has been stopped would still make a DataFrame.
-            if (session := sessions.wrap(self._session.spark) if self._session else sessions.active()) is None:
-                raise OSError("there is no SparkSession")
-            if files:
-                return tables.from_files(session, place, schema, files)
-            return tables.from_rows(session, joined(rows, schema))
-        except Exception as error:
-            cause = stage_errors.first_cause(log.describe(error)).removeprefix("LaunchError: ").rstrip(".")
-        if not files:
-            try:
-                descriptor, place = tempfile.mkstemp(".parquet", f"{name}-")
-                with open(descriptor, "wb") as file:
-                    file.write(to_bytes(joined(rows, schema), as_parquet=True))
-            except OSError as error:
-                raise _Unfinished(f"Spark could not take it ({cause}), nor could it be saved ({error}).") from None
-        needs = " Spark needs that store's connector and credentials, and for S3 mostly s3a://." * is_url(place)
-        raise _Unfinished(f"Spark could not read it ({cause}). The table is whole, as Parquet, in {place}.{needs}")
 
     def _shown(self, name: str) -> str:
         """A table's absolute path, or its URL with the scheme as it was typed."""
@@ -189,7 +179,30 @@ class OutTables:
             folder.tidy()
 
 
-def _find_session(settings: Settings) -> sessions.Session | None:
+def open_table(name: str, table: FinishedTable, chosen: sessions.Session | None) -> Any:
+    """Make a table's DataFrame, by default in the active session. Raises `Unfinished` if Spark cannot."""
+    from ...runtime.data.table_columns import to_bytes
+
+    place, files, rows = table
+    try:
+        # Wrapped again, since a session that has been stopped would still make a DataFrame.
+        if (session := sessions.wrap(chosen.spark) if chosen else sessions.active()) is None:
+            raise OSError("there is no SparkSession")
+        return tables.from_files(session, place, rows.schema, files) if files else tables.from_rows(session, rows)
+    except Exception as error:
+        cause = stage_errors.first_cause(log.describe(error)).removeprefix("LaunchError: ").rstrip(".")
+    if not place:
+        try:
+            descriptor, place = tempfile.mkstemp(".parquet", f"{name}-")
+            with open(descriptor, "wb") as file:
+                file.write(to_bytes(rows, as_parquet=True))
+        except OSError as error:
+            raise Unfinished(f"Spark could not take it ({cause}), nor could it be saved ({error}).") from None
+    needs = " Spark needs that store's connector and credentials, and for S3 mostly s3a://." * is_url(place)
+    raise Unfinished(f"Spark could not read it ({cause}). The table is whole, as Parquet, in {place}.{needs}")
+
+
+def find_session(settings: Settings) -> sessions.Session | None:
     """Return the session that the DataFrames will belong to. None if the job itself is about to start one."""
     if importlib.util.find_spec("pyarrow") is None:
         raise LaunchError("--out-table needs pyarrow: %pip install pyarrow")

@@ -51,7 +51,10 @@ class Pauses:
             self._record.error_mark = last_error_mark()
             self._set({**self.waiting, prompt.rank: prompt})
         if not self.is_attended:
-            self._record.notify(f"Job {self._record.id} has paused {prompt.where}. `%debug` attaches to it.")
+            self.announce(prompt)
+
+    def announce(self, prompt: Prompt) -> None:
+        self._record.notify(f"Job {self._record.id} has paused {prompt.where}. `%debug` attaches to it.")
 
     def answer(self, rank: int, line: str) -> None:
         with self._lock:

@@ -11,14 +11,13 @@ import itertools
 import math
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
 
 from ...cell.submission import Submission
 from ...errors import DistributeError, JobCancelled, JobTimeout, LaunchError, RankError
 from ...placement.gang import Placement
 from ...placement.planning import describe
-from ...runtime.protocol.messages import Lost, MakeRoom, Phase, Raised
+from ...runtime.protocol.messages import Lost, MakeRoom, Phase, Raised, Task
 from ...runtime.protocol.prompts import OfferCopy
 from ...runtime.protocol.table_requests import CheckTable
 from ...runtime.system import disk, log
@@ -38,6 +37,7 @@ from . import frames_copy, returned_values
 from .attempt import Attempt, JobContext
 from .checkpoints import CheckpointService, check_metric, make_folder
 from .clock import STACKS_PATIENCE, Clock
+from .control import JobControl, OnSuccess, Values, job_ids
 from .out_tables import OutTables
 from .pauses import Pauses, last_error_mark
 from .rank_sources import BorrowedRanks, FreshRanks, RankSource
@@ -45,37 +45,33 @@ from .requests import Answer
 from .restarts import Restarts
 
 _LAUNCH_CHECK_SECONDS = 0.02
-# Takes each rank's values, and returns notices to show.
-OnSuccess = Callable[[list[dict[str, Any]]], list[str]]
-_ids = itertools.count(1)
 
 
-class Runner:
-    """Drives one job. Its public methods may be called from any thread."""
+class Runner(JobControl):
+    """Drives one job in this process. `number` is its id, if that has been chosen already."""
 
-    def __init__(self, submission: Submission, placement: Placement, settings: Settings, *, has_folder: bool) -> None:
+    placement: Placement
+
+    def __init__(
+        self, submission: Submission, placement: Placement, settings: Settings, *, has_folder: bool, number: int = 0
+    ) -> None:
         self._checkpoints = folder = make_folder(policy) if (policy := settings.checkpoint_policy) else None
         submission = _with_task(submission, checkpoints=folder.policy) if folder else submission
         path = policy.location if policy else None
-        self.record = record = _new_record(submission, placement, settings)
+        record = _new_record(number or next(job_ids), submission, placement, settings)
+        super().__init__(record, Pauses(record))
         record.notices += [folder.write_problem] if folder and folder.write_problem else []
         self.placement = placement
         self.submission = submission
-        self.pauses = Pauses(record)
         self.attempt: Attempt | None = None
-        self.values: list[dict[str, Any]] | None = None  # What each rank returned, by name.
-        self.error: DistributeError | None = None
-        self.launched = _milestone()  # Its turn has come, or it has ended while it waited.
-        self.ended = threading.Event()
-        self.ended_future = _milestone()  # The same, for `await`.
-        self.gone = _milestone()  # Later than `ended` if a failed job's ranks use their grace period.
+        self.values: Values | None = None
         self._settings = settings
         with contextlib.ExitStack() as on_refusal:
             self._tables = OutTables(settings, record, on_refusal)
             self._log_dir = LogDir(settings.log_dir, record) if settings.log_dir else None
             on_refusal.pop_all()
-        self._folder = JobFolder(record) if has_folder else None
-        self._files = [each for each in (self._log_dir, self._folder) if each]
+        self.folder = JobFolder(record) if has_folder else None
+        self._files = [each for each in (self._log_dir, self.folder) if each]
         self._lease = Lease(
             record.id, placement, record.kept_as, path, record.started_at + (settings.timeout or math.inf)
         )
@@ -88,8 +84,8 @@ class Runner:
             BorrowedRanks(placement, self._context()) if isinstance(placement, KeptRanks) else FreshRanks(placement)
         )
         log.add_secrets(settings.env.values())
-        if self._folder:
-            history.add(record, self._folder)
+        if self.folder:
+            history.add(record, self.folder)
 
     def start(self, on_success: OnSuccess | None = None) -> None:
         if self.submission.task.may_pause and not self.pauses.takes_input:
@@ -101,9 +97,16 @@ class Runner:
         if self._stop_reason is not None:
             self.stop(self._stop_reason)
 
-    def wait(self, timeout: float | None = None) -> bool:
-        """Block until the job ends or `timeout` seconds pass, and return whether it has ended."""
-        return self.ended.wait(timeout)
+    @property
+    def task(self) -> Task:
+        return self.submission.task
+
+    @property
+    def has_ranks(self) -> bool:
+        return self.attempt is not None
+
+    def returned_values(self) -> Values | None:
+        return self.values
 
     def stop(self, reason: DistributeError) -> None:
         """Have the ranks stopped, and the job end with the first such reason. Returns at once."""
@@ -132,7 +135,6 @@ class Runner:
             files.note_exit(reason)
 
     def interrupt(self, acknowledgement: str) -> None:
-        """Cancel the job for an Interrupt, and have views show these words."""
         self.record.interrupted = acknowledgement
         self.cancel()
         self.pauses.drop_all()
@@ -145,7 +147,6 @@ class Runner:
         self.cancel()
 
     def finish(self) -> None:
-        """Ask for a Stop & keep."""
         record = self.record
         if record.done:
             return
@@ -160,7 +161,6 @@ class Runner:
             attempt.gang.wake()
 
     def stacks(self) -> dict[int, str]:
-        """Return each rank's stack, or its phase if it gives none."""
         dumps = attempt.dump_stacks(STACKS_PATIENCE) if (attempt := self.attempt) else {}
         return {
             rank.rank: diagnosis.format_stack(dumps[rank.rank], self.submission.labels, self.submission.texts)
@@ -170,7 +170,6 @@ class Runner:
         }
 
     def profile(self, seconds: float, wait: Callable[[float], object] | None = None) -> ProfileData:
-        """Sample the ranks once they run, using `wait` to pass the time. An ended job gives the profile that it has."""
         record, wait = self.record, wait or self.wait
         if not (record.done or record.is_live):
             raise DistributeError(f"Job {record.id} has no live link, so it cannot be sampled. Run it with --profile.")
@@ -220,11 +219,14 @@ class Runner:
         finally:
             self.submission.payload.close()
             self._release()
-            if self._log_dir:
-                self._log_dir.write()
-            for files in self._files:
-                files.follow(None)
+            self._close_files()
             self.gone.set_result(None)
+
+    def _close_files(self) -> None:
+        if self._log_dir:
+            self._log_dir.write()
+        for files in self._files:
+            files.follow(None)
 
     def _run_attempt(self, number: int) -> None:
         record, may_restart = self.record, number < self._settings.restarts
@@ -268,8 +270,8 @@ class Runner:
     def _follow(self, attempt: Attempt, may_restart: bool) -> DistributeError | None:
         """Run an attempt to its end, passing on requests to stop, and return its error."""
         record, grace_given, cancelled_first = self.record, None, False
-        if self._folder and self.placement.plan.on_spark:  # No keeper has the kernel's side of a Spark gang.
-            self._folder.home.note_temporary(attempt.gang.folder)
+        if self.folder and self.placement.plan.on_spark:  # No keeper has the kernel's side of a Spark gang.
+            self.folder.home.note_temporary(attempt.gang.folder)
         attempt.begin()
         while not attempt.ended:
             if record.is_finishing:
@@ -288,7 +290,7 @@ class Runner:
         return self.error or (self._stop_reason if cancelled_first else self._judge(attempt))
 
     def _check_home(self) -> None:
-        if self._folder and not self.record.done and (notice := self._folder.home.take_notice()):
+        if self.folder and not self.record.done and (notice := self.folder.home.take_notice()):
             self.record.notify(notice)
 
     def _judge(self, attempt: Attempt) -> DistributeError | None:
@@ -302,11 +304,19 @@ class Runner:
         if unfinished := [rank.rank for rank in record.ranks if rank.phase != "finished"]:
             return DistributeError(f"Job {record.id} ended early: {name_ranks(unfinished)} did not finish.")
         record.stage = Phase.FETCHING_RESULTS
+        return self._take_values(attempt)
+
+    def _take_values(self, attempt: Attempt) -> DistributeError | None:
         self.values, error = returned_values.read_values(
-            submission, attempt.returned, attempt.gang.folder, record, attempt.result_files
+            self.submission.task,
+            self.submission.context,
+            attempt.returned,
+            attempt.gang.folder,
+            self.record,
+            attempt.result_files,
         )
         self._tables.finish(self.values, has_failed=error is not None, is_stopped=lambda: self._stop_reason is not None)
-        record.has_values = any(self.values)
+        self.record.has_values = any(self.values)
         return error
 
     def _release(self) -> None:
@@ -344,21 +354,22 @@ class Runner:
         record.close(error)
         if self._log_dir:
             self._log_dir.write()
-        if self._folder:
-            self._folder.follow("soon")
-            history.note_ending(record, self._folder, self._settings.max_history_bytes)
+        if self.folder:
+            self.folder.follow("soon")
+            history.note_ending(record, self.folder, self._settings.max_history_bytes)
         log.debug(f"job {record.id} {record.status}")
         self.ended_future.set_result(None)
         self.ended.set()
 
 
-def _new_record(submission: Submission, placement: Placement, settings: Settings) -> JobRecord:
+def _new_record(number: int, submission: Submission, placement: Placement, settings: Settings) -> JobRecord:
     task, plan, payload = submission.task, placement.plan.smallest, submission.payload
     ranks = [RankState(rank, RankLog(settings.max_log_bytes)) for rank in range(plan.world_size)]
     title = " ".join((settings.name or "").split()) or submission.label or task.title
-    record = JobRecord(next(_ids), title, ranks, placement.name, plan.nodes, script=task.script)
+    record = JobRecord(number, title, ranks, placement.name, plan.nodes, script=task.script)
     record.notices += submission.not_yet_shown([*placement.notices, *submission.notices])
     record.can_finish = task.kind != "function" and bool(task.out or task.gather)
+    record.is_detached = settings.detach
     record.kept_as = placement.label if isinstance(placement, KeptRanks) else ""
     if payload.pieces and not plan.on_spark:
         record.note_transfer(payload.size - payload.reused, payload.reused)
@@ -367,9 +378,3 @@ def _new_record(submission: Submission, placement: Placement, settings: Settings
 
 def _with_task(submission: Submission, **changes: Any) -> Submission:
     return dataclasses.replace(submission, task=dataclasses.replace(submission.task, **changes))
-
-
-def _milestone() -> Future[None]:
-    future: Future[None] = Future()
-    future.set_running_or_notify_cancel()  # So that a cancelled `await` leaves it alone.
-    return future

@@ -17,8 +17,8 @@ from typing import NamedTuple
 from ...runtime.system import disk
 from ..record.job_record import JobRecord
 from ..record.logs import TAIL_BYTES
-from . import home, job_folder
-from .job_folder import JobFolder
+from . import folder_reader, home
+from .job_folder import JobFolder, displayed_bytes
 
 _MOST_JOBS = 1000
 _MOST_MEMORY_BYTES = 256 << 20
@@ -56,9 +56,10 @@ _entries: dict[int, _Entry] = {}  # By id, oldest first.
 _to_delete: deque[Path] = deque()
 
 
-def add(record: JobRecord, folder: JobFolder) -> None:
+def add(record: JobRecord, folder: JobFolder | None) -> None:
+    """List a job. One that another process runs has no folder of this kernel's."""
     with _lock:
-        _entries[record.id] = _Entry(record, weakref.ref(record), folder.path)
+        _entries[record.id] = _Entry(record, weakref.ref(record), folder.path if folder else None)
 
 
 def ids() -> list[int]:
@@ -82,16 +83,16 @@ def find(job: int) -> JobRecord | None:
     if (entry := _entries.get(job)) is None:
         return None
     with contextlib.suppress(OSError):
-        return entry.weak_record() or (job_folder.read(entry.folder) if entry.folder else None)
+        return entry.weak_record() or (folder_reader.read(entry.folder) if entry.folder else None)
     return None
 
 
-def note_ending(record: JobRecord, folder: JobFolder, max_disk_bytes: int) -> None:
+def note_ending(record: JobRecord, folder: JobFolder | None = None, max_disk_bytes: int = 0) -> None:
     """Weigh a job that has ended, and drop the oldest until the rest fit. This one always stays."""
     with _lock:
         if entry := _entries.get(record.id):
             entry.summary = _summarise(record)
-            entry.disk_bytes, entry.memory_bytes = folder.expected_bytes, _memory_bytes(record)
+            entry.disk_bytes, entry.memory_bytes = folder.expected_bytes if folder else 0, _memory_bytes(record)
         older = [each for each in _entries.values() if each.summary and each is not entry]
         for each in older[: max(0, len(older) + 1 - _MOST_JOBS)]:
             assert each.summary is not None
@@ -100,6 +101,8 @@ def note_ending(record: JobRecord, folder: JobFolder, max_disk_bytes: int) -> No
         for each in older:
             if memory > _MOST_MEMORY_BYTES and each.record and each.summary and each.summary.id in _entries:
                 each.record, memory = None, memory - each.memory_bytes
+        if folder is None:
+            return
         _fit_disk(folder.home, older, max_disk_bytes)
     home.poller.add(functools.partial(_delete_folders, folder.home, max_disk_bytes))
 
@@ -134,7 +137,16 @@ def _delete_folders(place: home.Home, most_bytes: int) -> None:
     with _lock:
         _fit_disk(place, [], most_bytes)
     while _to_delete:
-        shutil.rmtree(_to_delete.popleft(), ignore_errors=True)
+        _delete(_to_delete.popleft())
+
+
+def _delete(folder: Path) -> bool:
+    """Delete a job's folder, unless the job is detached and has results that nobody has loaded, or may get some."""
+    is_marked = os.path.exists(folder / home.UNFETCHED_FILE)
+    if is_marked and (home.has_unfetched_results(folder) or not home.has_died(folder.parent)):
+        return False
+    shutil.rmtree(folder, ignore_errors=True)
+    return True
 
 
 def free_disk_of(path: str | Path) -> bool:
@@ -152,9 +164,7 @@ def free_disk_of(path: str | Path) -> bool:
             if entry.folder and (entry.disk_bytes or running_logs) > _LARGE_FOLDER_BYTES:
                 folders.append(entry.folder)
                 entry.folder = None
-    for folder in folders:
-        shutil.rmtree(folder, ignore_errors=True)
-    return bool(folders)
+    return sum(map(_delete, folders)) > 0
 
 
 def _summarise(record: JobRecord) -> Summary:
@@ -165,7 +175,7 @@ def _summarise(record: JobRecord) -> Summary:
 
 
 def _memory_bytes(record: JobRecord) -> int:
-    shown = sum(len(text) for rank in record.all_ranks for each in rank.displays.current for text in each.data.values())
+    shown = displayed_bytes(record)
     logs = sum(_OPEN_LOG_BYTES if rank.log.size > TAIL_BYTES else rank.log.size for rank in record.all_ranks)
     return shown + logs + record.metrics.memory_bytes + (record.profile.memory_bytes if record.profile else 0)
 

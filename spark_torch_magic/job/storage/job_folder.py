@@ -1,26 +1,35 @@
-"""A job's own folder in the home: writes the job's record there, and reads it back in any process."""
+"""Writes a job's record to its own folder in the home, from which any process can read it."""
 
 from __future__ import annotations
 
 import errno
 import json
 import time
-from pathlib import Path
+from collections.abc import Callable
 
-from ... import errors
+from ...errors import RankError
 from ...runtime.system import disk
 from ..record.job_record import JobRecord, RankState, Status
-from ..record.logs import TAIL_BYTES, RankLog
+from ..record.logs import TAIL_BYTES
 from ..record.metrics import Cursor
 from . import home
-from .record_files import RecordFiles, log_name
+from .record_files import RecordFiles, log_name, replace_text
 
 FORMAT = 1
-_SCRIPT_FILE = "train.py"
+SCRIPT_FILE = "train.py"
+TAIL_SUFFIX = ".tail"
+PROFILE_FILE = "profile.json"
 _STATUS_BYTES = 2048
 _BYTES_PER_NUMBER = 20
-# The fields of a record that `status.json` has under their own names.
-_PLAIN_FIELDS = ("id", "nodes", "kept_as", "route", "failed_rank", "stopped_early", "has_values")
+# The fields of a record, and of each of its ranks, that `status.json` has under their own names.
+PLAIN_FIELDS = (
+    *("nodes", "kept_as", "route", "failed_rank", "stopped_early", "has_values", "has_raised", "address"),
+    *("is_detached", "stall", "waits_for", "spark_ui", "sent", "transfer", "can_finish", "is_finishing"),
+)
+RANK_FIELDS = (
+    *("attempt_start", "cpu_percent", "memory_bytes", "gpu_memory_bytes", "paused_at", "rows", "bars"),
+    *("cleared_at", "has_cleared"),
+)
 
 
 class JobFolder(RecordFiles):
@@ -32,6 +41,12 @@ class JobFolder(RecordFiles):
     def __init__(self, record: JobRecord) -> None:
         self.home = home.current()
         super().__init__(self.home.path / str(record.id), record)
+        record.address = f"{home.key_of(self.home.path)}-{record.id}"
+        self.more_status: Callable[[], dict[str, object]] = dict  # What a detached job adds to `status.json`.
+        self.stored_bytes = 0  # Of a detached job's results.
+        self._start_time = time.time()
+        self._displays: set[str] = set()  # The files that are there.
+        self._tails: dict[int, tuple[int, int]] = {}
         self._is_created = False
 
     @property
@@ -39,39 +54,82 @@ class JobFolder(RecordFiles):
         """About how large the folder is once it is up to date."""
         record = self._record
         text = sum(rank.log.kept_bytes for rank in record.all_ranks) + len(record.script) + len(record.failure_in_full)
-        return _STATUS_BYTES + text + _BYTES_PER_NUMBER * record.metrics.number_count
+        numbers = _BYTES_PER_NUMBER * record.metrics.number_count
+        return _STATUS_BYTES + text + numbers + displayed_bytes(record) + self.stored_bytes
+
+    def write_and_describe(self) -> dict[str, object]:
+        """Bring the files up to date, and return the status, which a full disk may have kept out of them."""
+        status = self._describe() | {"seconds": self._record.elapsed}
+        self.write()
+        return status
 
     def _write(self) -> None:
-        is_last = self._next_call is None and self._record.done
+        record = self._record
+        is_last = self._next_call is None and record.done
+        if record.is_detached and not self.has_final_status and not self.path.exists():  # Its results need a place.
+            self._is_created, self._copied, self._cursor, self._displays = False, {}, Cursor(), set()
         if not self._is_created:
             self.home.open()
             disk.private_folder(str(self.path))
             self._create_files()
-            (self.path / _SCRIPT_FILE).write_text(self._record.script, "utf-8", "replace")
+            if record.is_detached:
+                (self.path / home.UNFETCHED_FILE).touch()
+            (self.path / SCRIPT_FILE).write_text(record.script, "utf-8", "replace")
             self._is_created = True
         super()._write()
-        for rank in self._record.all_ranks if is_last else ():
+        for rank in record.all_ranks if is_last else ():
             if self._copied[rank.rank] == rank.log.size:
                 rank.log.move_to(self.path / log_name(rank.rank))
 
     def _write_log(self, rank: RankState, up_to: int | None = None) -> None:
+        self._write_displays(rank)
         # Of a log that is past its limit, the end is copied only once it is final.
         up_to = rank.log.disk_bytes if rank.log.truncated and not self._record.done else rank.log.size
         more = up_to - self._copied[rank.rank]
-        if more > 0 and up_to > TAIL_BYTES and disk.shortfall(str(self.path)) + more > 0:
+        is_short = more > 0 and up_to > TAIL_BYTES and disk.shortfall(str(self.path)) + more > 0
+        if is_short:
             self._report(OSError(errno.ENOSPC, "too little space is left for long logs"))  # Checkpoints may need it.
         else:
             super()._write_log(rank, up_to)
+        if is_short or rank.log.truncated or rank.rank in self._tails:
+            self._write_tail(rank, self._copied[rank.rank])
+
+    def _write_tail(self, rank: RankState, copied: int) -> None:
+        """Keep the end of a log that is not copied whole in a file of its own, so that readers see new output."""
+        if self._tails.get(rank.rank) != (state := (rank.log.size, copied)):
+            (draft := self.path / ".tail").write_bytes(rank.log.export_end(copied))
+            draft.replace((self.path / log_name(rank.rank)).with_suffix(TAIL_SUFFIX))
+            self._tails[rank.rank] = state
+
+    def _write_displays(self, rank: RankState) -> None:
+        current = {display_name(rank.rank, shown.number): shown.data for shown in rank.displays.current}
+        for name in current.keys() - self._displays:
+            replace_text(self.path / name, json.dumps(current[name]))
+            self._displays.add(name)
+        for name in [each for each in self._displays - current.keys() if each.startswith(f"display-{rank.rank}-")]:
+            (self.path / name).unlink(missing_ok=True)
+            self._displays.remove(name)
 
     def _describe(self) -> dict[str, object]:
         record, status = self._record, super()._describe()
         is_cancelled = status["status"] == Status.CANCELLED  # At an exit, that is said before the record has its error.
+        error = record.error
         return {
             "format": FORMAT,
+            "id": record.id,
             **status,
-            **{name: getattr(record, name) for name in _PLAIN_FIELDS},
-            "error_class": type(record.error).__name__ if record.error else "JobCancelled" if is_cancelled else None,
+            **{name: getattr(record, name) for name in PLAIN_FIELDS},
+            "start_time": self._start_time,
+            "stage": record.stage.name,
+            "stopping": record.stopping and record.stopping.name,
+            "error_class": type(error).__name__ if error else "JobCancelled" if is_cancelled else None,
+            "error": str(error) if error else status["error"],
+            "error_details": {name: vars(error)[name] for name in ("rank", "host", "exit_code", "_rendered")}
+            if isinstance(error, RankError)
+            else {},
             "devices": [[rank.host, rank.device] for rank in record.all_ranks],
+            "rank_details": [_describe_rank(rank) for rank in record.all_ranks],
+            **self.more_status(),
         }
 
     def _format_metrics(self, start: Cursor, most: int) -> tuple[list[object], Cursor]:
@@ -83,31 +141,17 @@ class JobFolder(RecordFiles):
             self.home.report(error)
 
 
-def read(path: Path) -> JobRecord:
-    """Return the record in a job's folder, as it stands. A job whose kernel died under it reads as failed."""
-    has_died = home.has_died(path.parent)  # Asked first, since the job may end and its kernel exit in between.
-    status = json.loads((path / "status.json").read_text())
-    if status["format"] > FORMAT:
-        raise errors.DistributeError(f"{path} was written by a newer spark_torch_magic. Upgrade this one to open it.")
-    ranks = [
-        RankState(rank, RankLog.from_file(path / log_name(rank)), host, device, phase=phase)
-        for rank, (phase, (host, device)) in enumerate(zip(status["ranks"], status["devices"], strict=False))
-    ]
-    record = JobRecord(
-        title=status["name"], ranks=ranks, place=status["place"], **{name: status[name] for name in _PLAIN_FIELDS}
-    )
-    record.script, record.notices = (path / _SCRIPT_FILE).read_text("utf-8"), status["notices"]
-    record.started_at = time.monotonic() - status["seconds"]
-    with (path / JobFolder.metrics_file).open() as batches:
-        for line in batches:
-            if line.endswith("\n"):  # Otherwise it is still being written.
-                record.metrics.load(json.loads(line))
-    record.ranks = ranks[: status.get("world_size")]
-    record.metrics.leave_out_of_latest(len(record.ranks))
-    if status["status"] not in (Status.STARTING, Status.RUNNING):
-        record.close(status["error_class"] and getattr(errors, status["error_class"])(status["error"]))
-    elif has_died:
-        record.close(errors.DistributeError(f"Job {record.id} was lost: the Python process that ran it has ended."))
-    else:
-        record.status = Status(status["status"])
-    return record
+def display_name(rank: int, number: int) -> str:
+    return f"display-{rank}-{number}.json"
+
+
+def displayed_bytes(record: JobRecord) -> int:
+    return sum(len(text) for rank in record.all_ranks for each in rank.displays.current for text in each.data.values())
+
+
+def _describe_rank(rank: RankState) -> dict[str, object]:
+    return {
+        **{name: getattr(rank, name) for name in RANK_FIELDS},
+        "displays": [[each.number, each.place, each.offset, each.display_id] for each in rank.displays.current],
+        "display_history": rank.displays.history.export(),
+    }

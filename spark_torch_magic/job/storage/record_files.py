@@ -52,6 +52,10 @@ class RecordFiles(ABC):
         self._exit_reason = reason
         self.poller.add(self._update, now=True)
 
+    @property
+    def has_final_status(self) -> bool:
+        return self._status.get("status") not in (None, Status.STARTING, Status.RUNNING)
+
     def write(self) -> None:
         """Bring the files up to date. After a failure, the next call goes on from where this one stopped."""
         with self._lock:
@@ -76,9 +80,7 @@ class RecordFiles(ABC):
             self._append(self.metrics_file, lines)
             self._cursor = after
         if status != self._status or time.monotonic() > self._status_due:
-            draft = self.path / ".status.json"
-            draft.write_text(self._format_status(status))
-            draft.replace(self.path / "status.json")
+            replace_text(self.path / "status.json", self._format_status(status))
             self._status, self._status_due = status, time.monotonic() + _HEARTBEAT
 
     def _metrics_from(self, cursor: Cursor) -> Iterator[tuple[bytes, Cursor]]:
@@ -141,6 +143,13 @@ class RecordFiles(ABC):
 
 def log_name(rank: int) -> str:
     return f"rank-{rank}.log"
+
+
+def replace_text(path: Path, text: str) -> None:
+    """Write a file so that a reader finds all of the old text or all of the new."""
+    draft = path.with_name(f".{path.name}")
+    draft.write_text(text)
+    draft.replace(path)
 
 
 def _now() -> str:

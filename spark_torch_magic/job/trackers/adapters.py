@@ -10,12 +10,13 @@ import posixpath
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from ...cell import open_trackers
-from ...runtime.protocol.tracker_calls import Row
+from ...runtime.pickling import payload
+from ...runtime.protocol.tracker_calls import Row, TrackerCall
 from ...runtime.rank.tracking import stand_ins
 from ...runtime.rank.tracking.report_logs import MOST_MLFLOW_METRICS, MlflowLog, WandbLog, write_metrics
 from ...runtime.system.imports import is_a
@@ -31,6 +32,11 @@ class Adapter:
 
     def __getattr__(self, name: str) -> Any:
         return self._tracker._get_file_writer() if name == "file_writer" else getattr(self._tracker, name)
+
+    def run_call(self, call: TrackerCall, context: payload.Context) -> Any:
+        args, kwargs = payload.loads(call.arguments, context)
+        method: Any = functools.reduce(getattr, call.method.split("."), self)
+        return self._tracker.__setattr__(*args) if call.method == "__setattr__" else method(*args, **kwargs)
 
     def write_batched(self) -> None:
         """Write any values that were held back for batching."""
@@ -164,8 +170,13 @@ def _takes(function: Any, parameter: str) -> bool:
     return parameter in inspect.signature(function).parameters
 
 
+makers: dict[str, Callable[[], Adapter]] = {}  # By key, in a detached process, which lacks the notebook's trackers.
+
+
 def find(key: str) -> Adapter:
     """Make the adapter for a tracker's key."""
+    if key in makers:
+        return makers[key]()
     if key in open_trackers.mlflow_places:
         return _Mlflow(key)
     if (tracker := stand_ins.real.get(key)) is None:

@@ -228,9 +228,7 @@ class TrackerService:
                 with archive, tarfile.open(fileobj=archive) as members:
                     members.extraction_filter = getattr(tarfile, "data_filter", None)
                     members.extractall(folder)
-            args, kwargs = payload.loads(call.arguments, self._context)
-            method: Any = functools.reduce(getattr, call.method.split("."), adapter)
-            return adapter._tracker.__setattr__(*args) if call.method == "__setattr__" else method(*args, **kwargs)
+            return adapter.run_call(call, self._context)
 
     def _ask(self, call: TrackerCall, outcome: Future[bytes], adapter: adapters.Adapter) -> None:
         if outcome.done():  # The rank has been told that there is no answer.

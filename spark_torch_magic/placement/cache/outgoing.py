@@ -47,6 +47,14 @@ class OutgoingFile:
         self._sources: list[segments.Segment] = []
         self._new_segment: segments.Segment | None = None
 
+    @classmethod
+    def received(cls, descriptors: list[int], size: int, reused: int, pieces: dict[str, StoredPiece]) -> OutgoingFile:
+        """Take over a finished file from another process, given its `descriptors`."""
+        (new := cls()).file.close()
+        new.file, new.size, new.reused, new.pieces = open(descriptors[0], "r+b"), size, reused, pieces  # noqa: SIM115
+        new._sources = [segments.Segment(each) for each in descriptors[1:]]
+        return new
+
     def tell(self) -> int:
         return self.size
 

@@ -20,9 +20,11 @@ _MOST_SEGMENTS = 32  # Each is a descriptor that a job may have to pass on.
 class Segment:
     """A file that holds the pieces which one `OutgoingFile` added. It is closed when nothing refers to it."""
 
-    def __init__(self) -> None:
-        with tempfile.TemporaryFile() as file:
-            self.descriptor = os.dup(file.fileno())
+    def __init__(self, descriptor: int | None = None) -> None:
+        if descriptor is None:
+            with tempfile.TemporaryFile() as file:
+                descriptor = os.dup(file.fileno())
+        self.descriptor = descriptor
         weakref.finalize(self, os.close, self.descriptor)
         self.size = 0
         self.offsets: dict[str, int] = {}

@@ -50,6 +50,8 @@ class SparkPlacement:
             session = sessions.of_frames(settings.data)
         self.session = session
         self.profile: Any = None
+        self.start_session: Callable[[], sessions.Session] | None = None  # In a detached process, starts its own.
+        self._gpu_resource = gpu_resource
         if session is None:
             sessions.check_can_start()
             resources.refuse_on_local_master(settings, "local")
@@ -88,7 +90,8 @@ class SparkPlacement:
             raise LaunchError(why_a_link_is_needed(session))
         self.notices += sharing_notices(self.plan) + unused_gpu_notices(self.plan, settings, cluster)
         self.notices += ignored_option_notices(self.plan, settings)
-        self.awaits_slots(session)
+        if session.is_remote or not settings.detach:  # A second application has executors of its own.
+            self.awaits_slots(session)
 
     @property
     def cluster(self) -> object:
@@ -121,16 +124,20 @@ class SparkPlacement:
             may_grow = not sessions.is_local_master(self.master) and session.is_just_started()
             # The count again, in case the last executor has just arrived.
             if (not may_grow or time.monotonic() > deadline) and session.slots(self.profile) == slots:
+                whose = " for a second application, as --detach needs" * bool(self.start_session)
                 raise LaunchError(
-                    f"The job needs {needed} task slots at once, and {self.master} has {slots}. Use fewer ranks, "
-                    "or start a session with more cores or executors."
+                    f"The job needs {needed} task slots at once, and {self.master} has {slots}{whose}. Use fewer "
+                    "ranks, or start a session with more cores or executors."
                 )
             time.sleep(0.2)
         return False
 
     def connect(self) -> sessions.Session:
-        """Return the session, first starting an embedded one if there is none."""
-        if self.session is None:
+        """Return the session, first starting one if there is none. By default that is an embedded one."""
+        if self.session is None and self.start_session is not None:
+            self.session = self.start_session()
+            self.profile = resources.profile_for(self.settings, self.session, self._gpu_resource)
+        elif self.session is None:
             self.session = sessions.get_or_start(self._threads)
         return self.session
 

@@ -30,15 +30,24 @@ _TIDY_UP_SECONDS = 0.2
 _libc = ctypes.CDLL(None)
 
 
-def command(module: str, *arguments: object) -> list[str]:
-    """Return the command that runs `main` of a runtime module in a new interpreter, from this copy of the runtime."""
+def command(module: str, *arguments: object, package: str = "runtime") -> list[str]:
+    """Return the command that runs `main` of one of our modules in a new interpreter, from this copy of them."""
     # Take the working folder off sys.path, where a user's `random.py` would shadow the real one.
     boot = (
         "import sys; sys.path[:1] = [sys.argv[1]] + [entry for entry in sys.path[:1] if entry]; "
         "import spark_torch_magic, cloudpickle; del sys.path[0]; "
-        f"from spark_torch_magic.runtime.{module} import main; main(*sys.argv[2:])"
+        f"from spark_torch_magic.{package}.{module} import main; main(*sys.argv[2:])"
     )
     return [sys.executable, "-u", "-c", boot, str(PACKAGE_FOLDER.parent), *map(str, arguments)]
+
+
+def run_from_copy(copy: Path) -> None:
+    """From now on, import our modules and start our programs from this copy, which no upgrade changes."""
+    global PACKAGE_FOLDER
+    for name, module in sys.modules.copy().items():
+        if name.partition(".")[0] == PACKAGE_FOLDER.name and hasattr(module, "__path__"):
+            module.__path__ = [str(copy.parent.joinpath(*name.split(".")))]
+    PACKAGE_FOLDER = copy
 
 
 def fork(child: Callable[[], object]) -> int:

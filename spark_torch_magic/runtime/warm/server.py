@@ -6,6 +6,7 @@ that this process only hands over.
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import multiprocessing
 import os
@@ -100,12 +101,17 @@ class _Server:
                 self._owners.append(Connection(caller.detach()))
 
     def _handle_request(self, owner: Connection) -> None:
-        """Handle one request: modules to preload, an empty list to fork an agent, or None to exit for a replacement."""
+        """Handle one request: modules to preload, an empty list to fork an agent, or None to exit for a replacement.
+
+        A number asks for a copy of this process with that idle timeout.
+        """
         try:
             modules = owner.recv()
             if modules is None:
                 self.has_successor = True
                 self._close()
+            elif isinstance(modules, float):
+                self._fork_copy(Connection(wire.receive_descriptors(owner)[0]), modules)
             elif modules:
                 self._preloader.want(modules)
             else:
@@ -125,6 +131,26 @@ class _Server:
         with owner:
             processes.fork(partial(serve, Ready(preload.compatible_values(), self._fingerprint)))
         log.clear_buffer()  # The agent has inherited the buffered log lines, and sends them to the kernel.
+
+    def _fork_copy(self, owner: Connection, idle_timeout: float) -> None:
+        """Fork a warm process for a detached process. It leaves the kernel's tree, which a front end may kill."""
+
+        def serve() -> None:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            with contextlib.suppress(EOFError, OSError):
+                processes.run_from_copy(owner.recv())
+                server = _Server(wire.as_socket(owner), "", self._fingerprint)
+                owner.close()
+                server.serve(idle_timeout)
+
+        def leave_the_tree() -> None:
+            os.setsid()
+            self._close()
+            preload.disown_finalizers()
+            processes.fork(serve)
+
+        with owner:
+            processes.fork(leave_the_tree)
 
     def _close(self) -> None:
         # Close the listener first: an owner that sees its connection close will bind the same address.

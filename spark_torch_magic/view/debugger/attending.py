@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from ...job.interrupts import Interrupts
 from ...job.record.job_record import JobRecord
-from ...job.runner.runner import Runner
+from ...job.runner.control import JobControl
 from .. import kernel_hook
 from ..frontend import Frontend
 from .console import Console
@@ -19,7 +19,7 @@ _SLICE = 0.02
 _TIME_BEFORE_A_KILL = 3.0
 
 
-def allow_prompts(job: Runner, *, in_background: bool = False) -> None:
+def allow_prompts(job: JobControl, *, in_background: bool = False) -> None:
     """Tell a job, before it starts, whether a prompt could be answered."""
     can_prompt = in_background or threading.current_thread() is threading.main_thread()
     job.pauses.takes_input = can_prompt and Frontend.current().takes_input
@@ -27,7 +27,7 @@ def allow_prompts(job: Runner, *, in_background: bool = False) -> None:
 
 
 def follow(
-    job: Runner,
+    job: JobControl,
     console: Console,
     interrupts: Interrupts,
     is_over: Callable[[], bool],
@@ -48,7 +48,7 @@ def follow(
                 elif kills_from == math.inf:
                     kills_from = time.monotonic() + _TIME_BEFORE_A_KILL
                 handled = count
-            if is_over():
+            if is_over() or job.is_left_running:
                 return
             can_prompt = job.pauses.waiting and threading.current_thread() is threading.main_thread()
             interrupts.allow(console.serve if can_prompt else wait_a_moment, handled)
@@ -62,7 +62,7 @@ def _acknowledgement(state: JobRecord) -> str:
     return f"Stopping. Another Interrupt, after {_TIME_BEFORE_A_KILL:g} s, kills the ranks{loss}."
 
 
-def attend_if_paused(job: Runner) -> None:
+def attend_if_paused(job: JobControl) -> None:
     """Show a paused job's prompt to a cell that has chosen to wait for it."""
     if job.pauses.waiting and Frontend.current().takes_input:
         with Interrupts() as interrupts:

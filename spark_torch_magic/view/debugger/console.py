@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Collection
 
 from ...job.record.ranges import name_ranks
-from ...job.runner.runner import Runner
+from ...job.runner.control import JobControl
 from ...runtime.protocol.prompts import Prompt
 from .. import kernel_hook
 from ..frontend import Frontend
@@ -32,7 +32,7 @@ _AFTER_A_RELOAD = (
 class Console:
     """Prompts the user for as long as any rank is paused. `first` is the rank to begin with, in a post-mortem."""
 
-    def __init__(self, job: Runner, first: int | None = None) -> None:
+    def __init__(self, job: JobControl, first: int | None = None) -> None:
         self._job = job
         self._pauses = job.pauses
         self._rank = first

@@ -58,7 +58,8 @@ def title(state: JobRecord, hint: str = "", *, is_live: bool = False) -> str:
     phases = Counter(map(formatting.rank_state, state.ranks))
     if len(phases) > 1:
         facts += [f"{STATES[phase][1]} {count} {phase}" for phase, count in phases.items()]
-    facts += [formatting.duration(state.elapsed, tenths=state.done), state.route, f"job {state.id}", hint]
+    facts += [formatting.duration(state.elapsed, tenths=state.done), state.route, f"job {state.id}"]
+    facts += ["detached" * state.is_detached, hint]
     detail = _DOT.join(f"<span>{escape(fact)}</span>" for fact in facts if fact)
     if state.spark_ui.startswith(("http://", "https://")):
         detail += f'{_DOT}<a href="{escape(state.spark_ui)}" target="_blank" rel="noopener">Spark UI</a>'

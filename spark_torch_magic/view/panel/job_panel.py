@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from ...job.runner.runner import Runner
+from ...job.runner.control import JobControl
 from ...runtime.protocol.messages import Phase
 from .. import kernel_hook
 from ..charts import chart
@@ -56,7 +56,7 @@ class ClosedPanel:
 class Panel:
     """The widgets of one job. `hint` is shown in place of the controls, if the kernel cannot receive clicks."""
 
-    def __init__(self, job: Runner, feeds: Feeds, hint: str, token: str) -> None:
+    def __init__(self, job: JobControl, feeds: Feeds, hint: str, token: str) -> None:
         self._stacks = ""
         self._job = job
         self._state = state = job.record

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...job.diagnosis import hints
 from ...job.record.job_record import JobRecord
-from ...job.runner.runner import Runner
+from ...job.runner.control import JobControl
 from .. import formatting, kernel_hook, record
 from ..feed import Feeds
 from ..frontend import Frontend
@@ -34,7 +34,7 @@ _NOTHING = {"text/plain": ""}
 class LiveView:
     """Shows a job as a panel of widgets with a hidden snapshot below it, and replaces both with the record."""
 
-    def __init__(self, job: Runner, frontend: Frontend, *, blocking: bool) -> None:
+    def __init__(self, job: JobControl, frontend: Frontend, *, blocking: bool) -> None:
         self.pause = PANEL_DELAY
         self._job = job
         self._frontend = frontend

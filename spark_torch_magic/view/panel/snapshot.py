@@ -46,9 +46,11 @@ def bundle(state: JobRecord, feeds: Feeds, numbers: list[int], token: str) -> di
         for line in [*feed.recent, *feed.unsettled()][-max(2, LINES // len(numbers)) :]
     ]
     lines += [f"[job] {line[:MOST_COLUMNS]}" for line in chart.summary(state.metrics)]
-    advice = (
-        f"This is a snapshot, and is not live. To get the job back, {hints.how_to_reach(state.id)} in the kernel that "
-        "started it. If that kernel has ended, so has the job."
+    advice = "This is a snapshot, and is not live. " + (
+        f"The job is detached, so it outlives its kernel. {hints.how_to_attach(state.address)}"
+        if state.is_detached
+        else f"To get the job back, {hints.how_to_reach(state.id)} in the kernel that started it. If that is busy, "
+        f"{hints.how_to_attach(state.address)} If it has ended, so has the job."
     )
     html = (
         f'<div class="stm-snapshot stm-snapshot-{token} {" ".join(markup.ROOT_CLASSES[1:])}" '

@@ -75,7 +75,8 @@ def collect(run: Run, namespace: dict[str, Any], connection: Uplink, left_out: C
     if connection.rank and tensorflow_workers.has_peers():
         _pickle_and_discard([namespace[name] for name in task.out if name in namespace])
     if task.tables:  # After the collectives, which a slow store must not hold up.
-        values[PARTS_NAME] = {name: table.hand_in() for name, table in current.task.tables.items()}
+        # First in the file, so that a detached job's runner can read it and leave the user's values alone.
+        values = {PARTS_NAME: {name: table.hand_in() for name, table in current.task.tables.items()}, **values}
     file = file_name(run.id, f"result-{connection.rank}.bin")
     try:
         return disk.with_room(lambda: _write_all(file, values, problems, whole, connection, task), current.ask_for_room)

@@ -1,0 +1,190 @@
+"""Stores the notebook's classes and functions for a detached job, whose results refer to them only by their index.
+
+Another kernel finds its own definition of each by name, if that has the same code. Otherwise it loads a copy.
+"""
+
+from __future__ import annotations
+
+import enum
+import hashlib
+import sys
+import types
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..runtime.pickling import payload
+from ..runtime.system import log
+from ..runtime.system.sizes import format_size
+
+_LARGEST_GLOBAL = 16 << 20
+_SIMPLE = (bool, int, float, complex, str, bytes, type(None), type(...))
+_DEEPEST = 12
+_LONGEST_CONSTANT = 1500
+# Python and pickle add these to a class as it is used, or they say only where it was written.
+_INCIDENTAL = {"__dict__", "__weakref__", "__slotnames__", "__annotations__", "__firstlineno__", "__doc__"}
+
+
+def store(folder: Path, originals: Sequence[Any], first: int, namespace: dict[str, Any]) -> None:
+    """Write the definitions from index `first` on. Earlier kernels have written those before it."""
+    own, path = list(originals[first:]), folder / f"definitions-{first}.bin"
+    listed = [(each.__qualname__, _digest(each)) for each in own]
+    draft = path.with_name(f".{path.name}")
+    for copies in (own, None):
+        with log.ignoring(payload.Unsendable, doing="copying the notebook's classes"), draft.open("wb") as file:
+            writer = _CopyWriter(file, namespace, originals)
+            writer.add("listed", listed)
+            writer.add("copies", copies)
+            writer.add("left out", sorted(writer.left_out))
+            writer.finish()
+            break
+    draft.replace(path)
+
+
+class StoredDefinitions(Sequence[Any]):
+    """The definitions in a detached process's folder, by index. From `first` on, they are this kernel's `own`."""
+
+    def __init__(
+        self,
+        folder: Path,
+        namespace: dict[str, Any],
+        notify: Callable[[str], None],
+        own: Sequence[Any] = (),
+        first: int = 0,
+    ) -> None:
+        self._folder, self._namespace, self._notify, self._own, self._first = folder, namespace, notify, own, first
+        self._listed: dict[int, list[tuple[str, str]]] = {}  # Both by the first index in their file.
+        self._copies: dict[int, tuple[list[Any] | None, list[str]]] = {}
+
+    def __len__(self) -> int:
+        return max((first + len(self._list(first)) for first in self._firsts()), default=0)
+
+    def __getitem__(self, index: Any) -> Any:
+        if self._first <= index < len(self._own):
+            return self._own[index]
+        first = max(each for each in self._firsts() if each <= index)
+        name, digest = self._list(first)[index - first]
+        if (same := self._find_same(name, digest)) is not None:
+            return same
+        copies, left_out = self._load_copies(first)
+        if copies is None:
+            raise LookupError(f"`{name}` could not be stored with the job. Run the cell that defines it")
+        if isinstance(copies[index - first], type):
+            has = "has another" if name in self._namespace else "has not defined it"
+            self._notify(f"`{name}` came as a copy of the class that the job had, since this kernel {has}.")
+        if left_out:
+            self._notify(
+                f"Copies lack the globals `{'`, `'.join(left_out)}`, which were over {format_size(_LARGEST_GLOBAL)} or "
+                "could not be pickled. If the results use them, run the cells that define their classes, and attach "
+                "again."
+            )
+        return copies[index - first]
+
+    def _firsts(self) -> list[int]:
+        return [int(file.stem.partition("-")[2]) for file in self._folder.glob("definitions-*.bin")]
+
+    def _list(self, first: int) -> list[tuple[str, str]]:
+        if first not in self._listed:
+            with (self._folder / f"definitions-{first}.bin").open("rb") as file:
+                self._listed[first] = next(payload.load(file, payload.Context()))[1]
+        return self._listed[first]
+
+    def _find_same(self, name: str, digest: str) -> Any:
+        head, *rest = name.split(".")
+        found = self._namespace.get(head)
+        for part in rest:
+            found = getattr(found, part, None)
+        return found if payload.is_definition(found) and _digest(found) == digest else None
+
+    def _load_copies(self, first: int) -> tuple[list[Any] | None, list[str]]:
+        if first not in self._copies:
+            their_globals: dict[str, Any] = {"__name__": "__main__"}
+            with (self._folder / f"definitions-{first}.bin").open("rb") as file:
+                entries = dict(payload.load(file, payload.Context(their_globals)))
+            # So that a copy's `isinstance(layer, Block)` holds for a layer that has this kernel's class.
+            for name, digest in entries["listed"]:
+                if name in their_globals and (same := self._find_same(name, digest)) is not None:
+                    their_globals[name] = same
+            self._copies[first] = entries["copies"], entries["left out"]
+        return self._copies[first]
+
+
+class _CopyWriter(payload.Writer):
+    """Pickles definitions with the globals that they read, so that they load as new objects in any process."""
+
+    def __init__(self, file: payload.Sink, namespace: dict[str, Any], originals: Sequence[Any]) -> None:
+        super().__init__(file, payload.Context(namespace))
+        self.left_out: set[str] = set()
+        self._namespace, self._originals = namespace, originals
+        self._measured: set[str] = set()
+
+    def reducer_override(self, item: Any) -> Any:
+        reduced = super().reducer_override(item)
+        if reduced is NotImplemented or not payload.is_definition(item) or len(reduced) < 3:
+            return reduced
+        if type(item) is not types.FunctionType:
+            # Without cloudpickle's id for the class, by which loading would overwrite the methods of the original.
+            make, (*arguments, _, extra), *rest = reduced
+            return make, (*arguments, None, extra), *rest
+        if item.__globals__ is self._namespace:
+            read = reduced[2][1]["__globals__"]
+            self.left_out.update(name for name in read.keys() - self._measured if not self._can_copy(read[name]))
+            self._measured.update(read)
+            for name in self.left_out.intersection(read):
+                del read[name]
+        return reduced
+
+    def _can_copy(self, value: object) -> bool:
+        try:
+            payload.Writer(None, payload.Context(self._namespace, self._originals)).add("", value, _LARGEST_GLOBAL)
+        except (payload.TooLarge, payload.Unsendable):
+            return False
+        return True
+
+
+def portable_digest(value: object) -> str:
+    """Hash a definition or a plain constant, in the same way in every kernel. Any other value gives ""."""
+    is_short = type(value) in _SIMPLE and sys.getsizeof(value) < _LONGEST_CONSTANT
+    return _digest(value) if is_short or payload.is_definition(value) else ""
+
+
+def _digest(definition: Any) -> str:
+    return hashlib.sha256(repr(_outline(definition, _DEEPEST)).encode()).hexdigest()
+
+
+def _outline(item: Any, depth: int) -> object:
+    """Describe a definition's code and constants, in terms that do not depend on the process or on line numbers."""
+    kind = type(item)
+    if kind in _SIMPLE:
+        return item
+    parts: list[Any]
+    if not depth:
+        parts = []
+    elif kind is types.CodeType:
+        parts = [item.co_code, item.co_consts, item.co_names, item.co_varnames, item.co_freevars]
+    elif kind is types.FunctionType:
+        # A method's `__class__` is the class that is being described.
+        cells = zip(item.__code__.co_freevars, item.__closure__ or (), strict=True)
+        closed_over = [_contents(cell) for name, cell in cells if name != "__class__"]
+        parts = [item.__code__, item.__defaults__, item.__kwdefaults__, closed_over]
+    elif issubclass(kind, type):
+        members = {name: value for name, value in vars(item).items() if name not in _INCIDENTAL}
+        parts = [item.__qualname__, item.__bases__, members] if item.__module__ == "__main__" else [item.__qualname__]
+    elif kind in (staticmethod, classmethod):
+        parts = [item.__func__]
+    elif kind is property:
+        parts = [item.fget, item.fset]
+    elif issubclass(kind, enum.Enum):
+        parts = [item.name, item.value]
+    elif kind in (set, frozenset, dict):
+        return sorted(repr(_outline(each, depth - 1)) for each in (item.items() if kind is dict else item))
+    else:
+        parts = list(item) if kind in (tuple, list) else []
+    return kind.__name__, [_outline(each, depth - 1) for each in parts]
+
+
+def _contents(cell: types.CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:  # Its variable is not set.
+        return None
