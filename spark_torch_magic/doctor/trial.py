@@ -14,6 +14,7 @@ from ..cell.notebook import Notebook
 from ..errors import DistributeError, LaunchError
 from ..handles.job import handle_of
 from ..job.diagnosis.diagnosis import DOCTOR_HINT, activity
+from ..job.remote import detaching
 from ..job.runner.runner import Runner
 from ..placement.gang import Placement
 from ..placement.local import LocalPlacement
@@ -52,6 +53,7 @@ class Trial:
         self._urls = dict.fromkeys(each for each in folders if each and storage.is_url(each))
         if settings.checkpoint_dir in self._urls:  # A store's fault must not keep the test jobs from running.
             self._settings = dataclasses.replace(self._settings, checkpoint_dir=None)
+        self._is_detached, self._settings = settings.detach, dataclasses.replace(self._settings, detach=False)
         self._session = session
         self._deadline = deadline
         self._job: Runner | None = None
@@ -63,6 +65,8 @@ class Trial:
             placement = self._place(self._settings)
             yield fine("place", describe(placement.plan))
             yield from (noted("place", notice) for notice in placement.notices)
+            if self._is_detached:
+                detaching.check(placement, self._settings)
             yield from self._check_all_reduce(placement)
         except LaunchError as error:
             yield _explain("place", error)

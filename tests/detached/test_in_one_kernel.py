@@ -92,6 +92,7 @@ def test_a_refusal_comes_before_there_is_a_job(kernel):
     reply = kernel.finish(kernel.start(f"{DETACHED}\npass"))
     kernel.run(f"%env SPARK_TORCH_MAGIC_HOME={home}")
     assert (reply.error, "Set SPARK_TORCH_MAGIC_HOME" in reply.message) == ("LaunchError", True)
+    assert "no SparkSession" in kernel.fail(f"{DETACHED} --out-table t\nt.write({{}})", "LaunchError").message
     assert "Use --on" in kernel.fail("TorchDistributor(use_gpu=False, detach=True).keep()", "ValueError").message
 
 

@@ -70,6 +70,7 @@ def test_on_a_standalone_cluster_the_notebook_must_leave_cores(tmp_path, has_roo
         if not has_room:
             with classic_kernel(tmp_path, url) as kernel:
                 assert "takes every core" in kernel.fail("%%torch_distribute --detach\npass", "LaunchError").message
+                assert "takes every core" in kernel.run("%torch_doctor --detach").text
             return
         with daemon("Worker", "--cores", "2", "--work-dir", str(tmp_path), url, ready="registered") as worker:
             worker.wait()

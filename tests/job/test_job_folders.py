@@ -65,6 +65,9 @@ def test_a_runner_needs_no_ipython_and_another_process_reads_its_job(tmp_path):
 
     status = json.loads((folder / "status.json").read_text())
     assert status["format"] == 1
+    added = ("rank_details", "stage", "stopping", "start_time", "error_details", "address", "is_detached", "stall")
+    (folder / "status.json").write_text(json.dumps({name: status[name] for name in status.keys() - added}))
+    assert str(folder_reader.read(folder).error) == str(record.error)  # The first folders of this format lack those.
     (folder / "status.json").write_text(json.dumps(status | {"format": 2}))
     with pytest.raises(DistributeError, match="newer"):
         folder_reader.read(folder)

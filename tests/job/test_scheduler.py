@@ -98,6 +98,16 @@ def test_real_jobs_and_kept_ranks_get_their_own_gpus_within_those_that_were_name
         kernel.run("%torch_ranks stop --all")
 
 
+@pytest.mark.slow
+def test_a_job_avoids_the_gpus_of_a_detached_one_or_else_says_so(kernel):
+    kernel.run(GATE)
+    for name, ranks in (("a --detach", 1), ("b --detach", 1), ("c", 1), ("d", 3)):
+        kernel.run(ON_GPUS.format(name, ranks, "7,5,3") + "print(os.environ['CUDA_VISIBLE_DEVICES']); gated()")
+    kernel.run("open('go.pids', 'w').close(); jobs = a, b, c, d; [job.result() for job in jobs]")
+    assert kernel.value("[job.logs(0).strip() for job in jobs]") == ["7", "5", "3", "7,5,3"]
+    assert kernel.value("['shares GPUs with a detached' in str(job.notices) for job in jobs]") == [0, 0, 0, 1]
+
+
 @pytest.mark.parametrize("display", ["text", "widgets"])
 @pytest.mark.slow
 def test_waiting_jobs_take_no_threads_or_files_and_run_in_order(kernel, display):

@@ -234,9 +234,8 @@ class RemoteJob(JobControl):
         return loaded.error or error
 
     def _note_gone(self) -> None:
-        with log.ignoring(
-            Exception, doing="opening a failed rank's variables"
-        ):  # Another release may have written them.
+        # Any error, since another release may have pickled the index.
+        with log.ignoring(Exception, doing="opening a failed rank's variables"):
             if self.record.has_raised and (self.path / FRAMES_INDEX_FILE).exists():
                 index, labels = pickle.loads((self.path / FRAMES_INDEX_FILE).read_bytes())
                 index = dataclasses.replace(index, file=FRAMES_FILE)

@@ -209,7 +209,7 @@ def find_session(settings: Settings) -> sessions.Session | None:
     if settings.tables_session is not None:
         return sessions.wrap(settings.tables_session)
     session = sessions.of_frames(settings.data) if settings.data else sessions.active()
-    if session is None and not settings.on_spark:
+    if session is None and (settings.detach or not settings.on_spark):
         raise LaunchError(
             "--out-table makes a Spark DataFrame, and there is no SparkSession. Start one first: "
             "spark = SparkSession.builder.getOrCreate(). Without Spark, --gather brings back each rank's values."
