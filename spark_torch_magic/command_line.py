@@ -82,7 +82,9 @@ def _print_logs(path: Path, *, follow: bool) -> None:
         time.sleep(_INTERVAL)
         reader.update(read_status(path))
     error = reader.error() if reader.has_ended else None
-    print(f"[job] {reader.status['status']}{f': {error}' if error else ''}", file=sys.stderr)
+    paused = next((f", paused {rank.paused_at}" for rank in reader.record.ranks if rank.paused_at), "")
+    detail = f": {error}" if error else paused * (not reader.has_ended)
+    print(f"[job] {reader.status['status']}{detail}", file=sys.stderr)
 
 
 def _print_lines(rank: RankState, start: int, *, is_last: bool) -> int:

@@ -36,10 +36,10 @@ def class_named(name):
 
 
 def attributes_in(folders):
-    """Each use of an attribute there, other than on `self`."""
+    """Each use of an attribute there, other than on `self` or `super()`."""
     for path, tree in TREES.items():
         for node in ast.walk(tree) if str(path.relative_to("spark_torch_magic")).startswith(folders) else ():
-            if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") != "self":
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "super()"):
                 yield f"{path}:{node.lineno}", node
 
 

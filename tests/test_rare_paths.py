@@ -31,7 +31,7 @@ def test_keywords_take_what_the_magics_options_take(monkeypatch, tmp_path):
     monkeypatch.setenv("KEPT", "1")
     given = {"env": ["KEPT", "SET=a=b"], "files": tmp_path, "checkpoint_dir": tmp_path, "timeout": None}
     expected = {"env": {"KEPT": "1", "SET": "a=b"}, "files": (str(tmp_path),), "checkpoint_dir": str(tmp_path)}
-    assert read_options("Class", given) == expected
+    assert read_options("Class", given) == expected | {"out_table": {}}
     with pytest.raises(ValueError, match="NEVER_SET=VALUE"):
         read_options("Class", {"env": "NEVER_SET"})
     with pytest.raises(TypeError, match="maps names"):

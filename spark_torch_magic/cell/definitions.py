@@ -1,6 +1,6 @@
 """Stores the notebook's classes and functions for a detached job, whose results refer to them only by their index.
 
-Another kernel finds its own definition of each by name, if that has the same code. Otherwise it loads a copy.
+Another kernel uses its own definition of that name, if it and its helpers have the same code, and otherwise a copy.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from typing import Any
 from ..runtime.pickling import payload
 from ..runtime.system import log
 from ..runtime.system.sizes import format_size
+from .bytecode import references
 
 _LARGEST_GLOBAL = 16 << 20
 _SIMPLE = (bool, int, float, complex, str, bytes, type(None), type(...))
@@ -28,7 +29,7 @@ _INCIDENTAL = {"__dict__", "__weakref__", "__slotnames__", "__annotations__", "_
 def store(folder: Path, originals: Sequence[Any], first: int, namespace: dict[str, Any]) -> None:
     """Write the definitions from index `first` on. Earlier kernels have written those before it."""
     own, path = list(originals[first:]), folder / f"definitions-{first}.bin"
-    listed = [(each.__qualname__, _digest(each)) for each in own]
+    listed = [(each.__qualname__, _digest_with_helpers(each, namespace)) for each in own]
     draft = path.with_name(f".{path.name}")
     for copies in (own, None):
         with log.ignoring(payload.Unsendable, doing="copying the notebook's classes"), draft.open("wb") as file:
@@ -70,13 +71,15 @@ class StoredDefinitions(Sequence[Any]):
         if copies is None:
             raise LookupError(f"`{name}` could not be stored with the job. Run the cell that defines it")
         if isinstance(copies[index - first], type):
-            has = "has another" if name in self._namespace else "has not defined it"
-            self._notify(f"`{name}` came as a copy of the class that the job had, since this kernel {has}.")
+            why = "has other code for it, or for what it uses" if name in self._namespace else "has not defined it"
+            self._notify(
+                f"`{name}` came as a copy of the class that the job had, since this kernel {why}. torch.save takes the "
+                "state_dict() of such a model, but not the model."
+            )
         if left_out:
             self._notify(
                 f"Copies lack the globals `{'`, `'.join(left_out)}`, which were over {format_size(_LARGEST_GLOBAL)} or "
-                "could not be pickled. If the results use them, run the cells that define their classes, and attach "
-                "again."
+                "could not be pickled. If the results use them, define them here, and attach again."
             )
         return copies[index - first]
 
@@ -94,7 +97,8 @@ class StoredDefinitions(Sequence[Any]):
         found = self._namespace.get(head)
         for part in rest:
             found = getattr(found, part, None)
-        return found if payload.is_definition(found) and _digest(found) == digest else None
+        is_same = payload.is_definition(found) and _digest_with_helpers(found, self._namespace) == digest
+        return found if is_same else None
 
     def _load_copies(self, first: int) -> tuple[list[Any] | None, list[str]]:
         if first not in self._copies:
@@ -105,7 +109,8 @@ class StoredDefinitions(Sequence[Any]):
             for name, digest in entries["listed"]:
                 if name in their_globals and (same := self._find_same(name, digest)) is not None:
                     their_globals[name] = same
-            self._copies[first] = entries["copies"], entries["left out"]
+            their_globals |= {name: self._namespace[name] for name in entries["left out"] if name in self._namespace}
+            self._copies[first] = entries["copies"], [name for name in entries["left out"] if name not in their_globals]
         return self._copies[first]
 
 
@@ -145,15 +150,32 @@ class _CopyWriter(payload.Writer):
 def portable_digest(value: object) -> str:
     """Hash a definition or a plain constant, in the same way in every kernel. Any other value gives ""."""
     is_short = type(value) in _SIMPLE and sys.getsizeof(value) < _LONGEST_CONSTANT
-    return _digest(value) if is_short or payload.is_definition(value) else ""
+    return _hash(_outline(value, _DEEPEST, [])) if is_short or payload.is_definition(value) else ""
 
 
-def _digest(definition: Any) -> str:
-    return hashlib.sha256(repr(_outline(definition, _DEEPEST)).encode()).hexdigest()
+def _digest_with_helpers(definition: Any, namespace: dict[str, Any]) -> str:
+    """Hash a definition with the notebook's classes and functions that it uses, directly or through each other.
+
+    A class that compares with an edited enum would get wrong answers from the members of the old one.
+    """
+    codes: list[types.CodeType] = []
+    outlines = {"": _outline(definition, _DEEPEST, codes)}
+    for code in codes:  # `_outline` appends to this list during the loop.
+        for name in references(code).reads - outlines.keys():
+            if payload.is_definition(helper := namespace.get(name)) and getattr(helper, "__module__", "") == "__main__":
+                outlines[name] = _outline(helper, _DEEPEST, codes)
+    return _hash(sorted(outlines.items()))
 
 
-def _outline(item: Any, depth: int) -> object:
-    """Describe a definition's code and constants, in terms that do not depend on the process or on line numbers."""
+def _hash(outline: object) -> str:
+    return hashlib.sha256(repr(outline).encode()).hexdigest()
+
+
+def _outline(item: Any, depth: int, codes: list[types.CodeType]) -> object:
+    """Describe a definition's code and constants, in terms that do not depend on the process or on line numbers.
+
+    The code of each function in it is added to `codes`.
+    """
     kind = type(item)
     if kind in _SIMPLE:
         return item
@@ -167,6 +189,7 @@ def _outline(item: Any, depth: int) -> object:
         cells = zip(item.__code__.co_freevars, item.__closure__ or (), strict=True)
         closed_over = [_contents(cell) for name, cell in cells if name != "__class__"]
         parts = [item.__code__, item.__defaults__, item.__kwdefaults__, closed_over]
+        codes.append(item.__code__)
     elif issubclass(kind, type):
         members = {name: value for name, value in vars(item).items() if name not in _INCIDENTAL}
         parts = [item.__qualname__, item.__bases__, members] if item.__module__ == "__main__" else [item.__qualname__]
@@ -177,10 +200,10 @@ def _outline(item: Any, depth: int) -> object:
     elif issubclass(kind, enum.Enum):
         parts = [item.name, item.value]
     elif kind in (set, frozenset, dict):
-        return sorted(repr(_outline(each, depth - 1)) for each in (item.items() if kind is dict else item))
+        return sorted(repr(_outline(each, depth - 1, codes)) for each in (item.items() if kind is dict else item))
     else:
         parts = list(item) if kind in (tuple, list) else []
-    return kind.__name__, [_outline(each, depth - 1) for each in parts]
+    return kind.__name__, [_outline(each, depth - 1, codes) for each in parts]
 
 
 def _contents(cell: types.CellType) -> object:

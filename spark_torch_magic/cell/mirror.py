@@ -46,6 +46,7 @@ class Baseline:
     is_from_ranks: bool = False  # The ranks' own code bound the name.
     is_fetched: bool = False  # The notebook got this value through `--out`.
     is_inherited: bool = False  # The ranks' value is from an earlier kernel, may differ, and has won over this one.
+    differs_from_ranks: bool = False  # It is known to.
     portable_digest: str = ""  # Of a definition or constant that detached ranks have too.
     is_void: bool = False  # A queued cell was expected to send or bind the name, and did not.
     edited: set[str] = field(default_factory=set)  # Attributes that both a forward pass and a cell write.
@@ -155,7 +156,8 @@ class Mirror:
                 if self.notebook.has(name) and not isinstance(value := self.notebook.namespace[name], ModuleType):
                     self.set(name, baseline := self.baseline_of(value, is_copy=is_copy))
                     baseline.portable_digest = theirs = self._digests.pop(name, "")
-                    baseline.is_inherited = not theirs or theirs != definitions.portable_digest(value)
+                    baseline.differs_from_ranks = bool(theirs) and theirs != definitions.portable_digest(value)
+                    baseline.is_inherited = not theirs or baseline.differs_from_ranks
                     if self._may_have_trained and baseline.trainable_parts:
                         self.trained.add(name)
 

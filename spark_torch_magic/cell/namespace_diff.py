@@ -201,8 +201,8 @@ class NamespaceDiff:
                 "notebook's would undo the ranks' training. Nothing was sent. To take the notebook's, add "
                 f"--in {listed}. To take the ranks', run an empty cell on them with --out {listed}."
             )
-        relied_on = self._relied_on.items()
-        if names := [name for name, each in relied_on if each.is_inherited and self.is_news(("inherited", name))]:
+        inherited = [(name, each.differs_from_ranks) for name, each in self._relied_on.items() if each.is_inherited]
+        if names := [name for name, differs in inherited if differs or self.is_news(("inherited", name))]:
             self.notices.append(
                 f"The ranks keep their own `{'`, `'.join(names)}` from before this kernel started. To send the "
                 f"notebook's instead, add --in {','.join(names)}."

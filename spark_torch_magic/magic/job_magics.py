@@ -14,7 +14,7 @@ from ..handles.job import Job
 from ..job import registry
 from ..job.remote.remote_job import RemoteJob
 from ..job.runner.control import OnSuccess
-from ..job.storage import history
+from ..job.storage import catalog, history, home
 from ..view import formatting, listing
 from ..view.charts import plot
 from . import binding
@@ -49,7 +49,8 @@ def attach(line: str, namespace: dict[str, Any]) -> Job | None:
     if not (given := " ".join(expand(word, namespace) for word in split(line))):
         print(listing.table())
         return None
-    if given.isdecimal() and len(given) < 10 and (record := history.find(int(given))):
+    is_number = given.isdecimal() and len(given) < 10 and not any(job.name == given for job in catalog.jobs())
+    if is_number and (record := history.find(int(given))):
         given = record.address
     return handles.attach_with(given, make_binder)
 
@@ -76,7 +77,12 @@ def show(line: str) -> None:
     elif history.ids():
         _list()
     else:
-        print("No jobs yet.")
+        print(_none_here("No jobs yet"))
+
+
+def _none_here(sentence: str) -> str:
+    reminder = home.unless_slow(listing.reminder)
+    return f"{sentence} in this kernel. {reminder[0]}" if reminder else f"{sentence}."
 
 
 def _list() -> None:
@@ -113,7 +119,7 @@ def cancel(line: str) -> None:
     if not chosen and running:
         print(f"No job of this kernel is running. For an attached one, run %torch_cancel {running[-1].record.id}.")
     elif not chosen:
-        print("No job is running.")
+        print(_none_here("No job is running"))
     have_failed = {job for job in chosen if job.record.done}
     for job in reversed(chosen):  # Newest first, so that none gets its turn in between.
         job.cancel()

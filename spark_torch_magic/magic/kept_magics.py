@@ -29,7 +29,12 @@ def run(line: str) -> None:
                 or "No ranks are kept."
             )
         case ["stop", "--all"]:
-            _stop(list(living.values()))
+            if living or not elsewhere:
+                _stop(list(living.values()))
+            for label in elsewhere:
+                print(
+                    f"The detached ranks `{label}` are not this kernel's. To end them, run %torch_ranks stop {label}."
+                )
         case ["stop", *labels] if labels and not any(label.startswith("-") for label in labels):
             for label in set(labels) - kept_ranks.by_label.keys() - elsewhere.keys():
                 raise UsageError(

@@ -37,6 +37,9 @@ def ranks_for(options: Options, settings: Settings, notebook: Notebook) -> tuple
         ranks = adopted or ranks
     if ranks is None:
         hint = suggest(options.on, [each.label for each in kept_ranks.living()])
+        news = [
+            f"{each} This cell starts new ones{', which are not detached' * (not settings.detach)}." for each in news
+        ]
         notices = news or [f"Starting new ranks as `{options.on}`.{hint}"] * bool(hint)
         return _new_ranks(options.on, settings, notebook), settings, notices
     fixed = {name: getattr(ranks.settings, name) for name in _FIXED}

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from ..job.diagnosis import hints
 from ..job.interrupts import Interrupts, plain_interrupt, wait_with_callback
 from ..job.record.job_record import JobRecord
+from ..job.remote.remote_job import RemoteJob
 from ..job.runner.control import JobControl
 from . import background, formatting, kernel_hook
 from .charts import chart
@@ -119,5 +120,5 @@ def _view(job: JobControl, mode: str, *, blocking: bool) -> View:
     if frontend.in_kernel and (mode == "widgets" or (mode == "auto" and frontend.in_browser)):
         return LiveView(job, frontend, blocking=blocking)
     if not blocking and frontend.in_kernel:
-        return RedrawnRecordView(job.record, frontend)
+        return RedrawnRecordView(job.record, frontend, outlives_kernel=isinstance(job, RemoteJob))
     return TextView(job.record, frontend, may_redraw=blocking)

@@ -11,6 +11,7 @@ from . import formatting
 
 _ENDED_LISTED = 20
 _NAMED_IN_A_LINE = 4
+_LONGEST_NAME = 40
 
 
 def table() -> str:
@@ -25,7 +26,13 @@ def table() -> str:
 
 
 def _row(job: ListedJob) -> tuple[str, ...]:
-    remarks = [f"on {job.on}"] * bool(job.on) + ["detached"] * job.detached + ["results waiting"] * job.results_waiting
+    facts = {
+        f"on {job.on}": job.on,
+        "detached": job.detached,
+        "paused": job.paused,
+        "results waiting": job.results_waiting,
+    }
+    remarks = [fact for fact, holds in facts.items() if holds]
     name = printable(job.name) + f" ({', '.join(remarks)})" * bool(remarks)
     started = time.strftime("%b %d %H:%M", time.localtime(job.start_time))
     return job.id, job.status, started, formatting.duration(job.seconds), str(job.ranks), job.place, name
@@ -50,12 +57,18 @@ def reminder() -> list[str]:
     found = catalog.processes()
     jobs = catalog.jobs(each.folder for each in found if any(each.folder.glob(f"*/{home.UNFETCHED_FILE}")))
     parts = {
-        "Still running": [f"`{printable(job.name):.40}`" for job in jobs if job.is_running]
+        "Still running": [_handle(job) for job in jobs if job.is_running]
         + [f"the ranks `{each.label}`" for each in found if each.label and each.is_running],
-        "Results waiting": [f"`{printable(job.name):.40}`" for job in jobs if job.results_waiting],
+        "Results waiting": [_handle(job) for job in jobs if job.results_waiting],
     }
     said = [f"{title}: {_some(names)}." for title, names in parts.items() if names]
     return [" ".join([*said, "`%torch_attach` lists them."])] if said else []
+
+
+def _handle(job: ListedJob) -> str:
+    """Name a job by what attaches to it. A cell's number is no such name, since each kernel has those."""
+    is_named = not job.name.startswith("Cell In[") and len(job.name) <= _LONGEST_NAME
+    return f"`{printable(job.name) if is_named else job.id}`{' (paused)' * job.paused}"
 
 
 def _some(names: list[str]) -> str:

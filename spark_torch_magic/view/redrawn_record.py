@@ -18,8 +18,9 @@ _UNFINISHED = "This job had not ended by the last update, and the kernel's exit 
 class RedrawnRecordView:
     """Updates one display in place. Text printed from a thread would land in whichever cell is running."""
 
-    def __init__(self, state: JobRecord, frontend: Frontend) -> None:
+    def __init__(self, state: JobRecord, frontend: Frontend, *, outlives_kernel: bool = False) -> None:
         self.pause = 0.25
+        self._outlives_kernel = outlives_kernel
         self._state = state
         self._frontend = frontend
         self._feeds = Feeds()
@@ -36,8 +37,8 @@ class RedrawnRecordView:
         """Warn if the job outlives its cell, since nobody is there and that may have been the last."""
         self._frontend.shell.events.unregister("post_execute", self._on_cell_end)
         with self._lock:
-            self._warning = _UNFINISHED
-            if not self._state.done:
+            self._warning = "" if self._outlives_kernel else _UNFINISHED
+            if self._warning and not self._state.done:
                 self._data = {kind: f"{text}\n{_UNFINISHED}" for kind, text in self._data.items()}
                 self._frontend.update(self._data, self._display_id)
 

@@ -79,7 +79,8 @@ class Watcher:
             if self.finished:
                 return
         while not (self.job.wait(self.view.pause) or self.job.record.done):
-            self._tick()
+            if not self.job.is_left_running:  # The kernel is closing its sockets, and the last snapshot should stay.
+                self._tick()
         self._finish()
 
     def _tick(self) -> None:

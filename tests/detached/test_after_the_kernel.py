@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -85,9 +86,8 @@ def test_a_restart_leaves_a_blocking_job_running_and_its_model_comes_back(kernel
     kernel.assert_no_job_is_left()
 
     kernel.run("del model; SCALE = 100\nclass Net(nn.Module):\n    forward = None")
-    kernel.run("job = %torch_attach night")
+    assert "`Net` came as a copy" in kernel.run("job = %torch_attach night").stderr
     assert kernel.value(f"type(model) is Net, type(model.block) is Block, {PREDICTION}") == (False, True, expected)
-    assert "`Net` came as a copy" in kernel.value("job.notices[-1]")
 
 
 def test_results_wait_whatever_the_room_and_only_their_user_sees_them(kernel):
@@ -168,7 +168,7 @@ def test_kept_ranks_keep_their_state_through_a_restart(kernel):
     with second_kernel(kernel) as other:
         assert f"process {kernel.pid}, is using them" in other.fail(step.format(""), "LaunchError").message
         assert "big: 2 ranks, local, CPU, detached" in other.run("%torch_ranks").text
-        assert other.run("%torch_ranks stop --all").text == "No ranks are kept.\n"
+        assert "are not this kernel's" in other.run("%torch_ranks stop --all").text
     kernel.run(step.format(" --background") + "\ngate('a')")
     reach(kernel, "a")
     assert "the ranks `big`" in restart(kernel, kill=True)
@@ -183,6 +183,7 @@ def test_kept_ranks_keep_their_state_through_a_restart(kernel):
         True,
         pytest.approx(bias - 3 * 3, abs=1e-4),
     )
+    assert "keep their own `rate`" in kernel.run("%%torch_distribute --on big\nrate").text  # It surely differs.
     kernel.run("rate = 7")
     assert "[rank 1] 7" in kernel.run("%%torch_distribute --on big\nprint(rate)").text
     assert 'raise ValueError("old cell")' in kernel.fail("%%torch_distribute --on big\nfail()", "RankError").traceback
@@ -201,7 +202,7 @@ def test_detached_ranks_keep_their_idle_timeout(kernel):
     open_gate(kernel, "a")
     kernel.assert_no_job_is_left(60)
     reply = kernel.run("%%torch_distribute -n 1 --on big\npass")
-    assert "they ran nothing for kept_idle_timeout" in reply.text
+    assert ("they ran nothing for kept_idle_timeout" in reply.text, "are not detached" in reply.text) == (True, True)
 
 
 def test_an_upgrade_harms_no_running_job(tmp_path):
@@ -302,3 +303,11 @@ def test_a_new_kernel_knows_what_the_ranks_really_got_and_a_dead_ones_prompt_doe
     restart(kernel, kill=True)
     assert "[rank 0] 9" in kernel.run("%%torch_distribute --on big\nprint(fresh)").text
     kernel.run("%torch_ranks stop big")
+
+
+def test_a_job_that_was_paused_at_the_restart_says_so_and_is_debugged_at_once(kernel):
+    cell = "%%torch_distribute -n 1 --detach --out value\nvalue = 3\nbreakpoint()\nvalue += 1"
+    assert kernel.prompt(kernel.start(cell, in_browser=True))
+    address = re.fullmatch(r"Still running: `([0-9a-f]{8}-1)` \(paused\)\. .*\n", restart(kernel))[1]
+    kernel.converse(kernel.start(f"job = %torch_attach {address}\n%debug", in_browser=True), "value *= 10", "c")
+    assert kernel.value("str(job.wait()), value") == ("succeeded", 31)

@@ -66,3 +66,13 @@ def test_a_copy_has_its_own_globals_but_for_large_ones_and_leaves_the_original_a
     copy = definitions.StoredDefinitions(tmp_path, {}, notices.append)[0]
     assert (copy().f(), original().f(), "`LARGE`" in notices[-1]) == (1, 2, True)
     assert definitions.StoredDefinitions(tmp_path, first, notices.append)[0] is original
+
+
+def test_a_class_whose_helper_was_edited_comes_as_a_copy_that_agrees_with_the_helpers_copy(tmp_path):
+    source = "import enum\nAct = enum.Enum('Act', {!r})\ndef is_a(act): return act == Act.A\n"
+    source += "class Net:\n    def f(self, act): return is_a(act)"
+    first = run(source.format("A B"))
+    definitions.store(tmp_path, [first["Net"], first["Act"]], 0, first)
+    for members, is_own in (("A B", True), ("A B C", False)):
+        stored = definitions.StoredDefinitions(tmp_path, later := run(source.format(members)), print)
+        assert (stored[0] is later["Net"], stored[0]().f(stored[1].A)) == (is_own, True)

@@ -6,7 +6,7 @@ import pytest
 from helpers.detached import GATE, command, detached_processes, listed, open_gate, reach, second_kernel, terminal
 from helpers.support import assert_gone, wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 DETACHED = "%%torch_distribute -n 2 --detach"
 
 
@@ -98,7 +98,8 @@ def test_a_refusal_comes_before_there_is_a_job(kernel):
 
 def test_a_running_jobs_name_is_refused_if_either_is_detached(kernel):
     for first, second in [(DETACHED, DETACHED), (DETACHED, "%%torch_distribute"), ("%%torch_distribute", DETACHED)]:
-        kernel.run(f"{first} --name 'one  name' --background --job job\ntime.sleep(600)")
+        reply = kernel.run(f"{first} --name 'one  name' --background --job job\ntime.sleep(600)")
+        assert ("exit cancels it" in str(reply.displays)) == (first != DETACHED)
         assert "%torch_attach " in kernel.fail(f"{second} --name 'one name'\npass", "LaunchError").message
         assert kernel.run("%torch_cancel").text == f"Job {kernel.value('job.id')} cancelled.\n"
     kernel.run(f"{DETACHED} --name 'one name'\npass")

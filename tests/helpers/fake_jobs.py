@@ -18,7 +18,7 @@ class FakeJob:
         states = [RankState(rank, RankLog(log_limit), "node", "cpu", phase="running") for rank in range(ranks)]
         self.record = self.state = JobRecord(1, "Cell In[5]", states, status=Status.RUNNING, stage=Phase.RUNNING)
         self.pauses = Pauses(self.record)
-        self.calls = []
+        self.calls, self.is_left_running = [], False
         self._obeys_cancel = obeys_cancel
         self.ended, self.launched = threading.Event(), Future()
         self.launched.set_result(None)

@@ -57,7 +57,7 @@ class Job:
 
 @pytest.fixture(autouse=True)
 def _no_spark(monkeypatch):
-    monkeypatch.setattr(out_tables, "_find_session", lambda _: SimpleNamespace(is_remote=False, spark=None))
+    monkeypatch.setattr(out_tables, "find_session", lambda _: SimpleNamespace(is_remote=False, spark=None))
     monkeypatch.setattr(out_tables.sessions, "wrap", lambda _: "session")
     monkeypatch.setattr(out_tables.tables, "from_files", lambda _, place, *__: place)
 
@@ -144,7 +144,7 @@ def test_a_small_table_is_saved_if_its_session_has_been_stopped(tmp_path, monkey
 
 
 def test_a_folder_that_a_connect_server_cannot_see_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(out_tables, "_find_session", lambda _: SimpleNamespace(is_remote=True, spark=None))
+    monkeypatch.setattr(out_tables, "find_session", lambda _: SimpleNamespace(is_remote=True, spark=None))
     with pytest.raises(LaunchError, match="server cannot see"):
         Job(tmp_path)
     assert os.listdir(tmp_path) == []

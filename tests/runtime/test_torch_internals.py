@@ -24,7 +24,7 @@ INTERNALS = Path(features.__file__).parent
 NOT_TORCHS = {
     "Python": "_Environ _abc_impl _config _current_frames _default_context _exit _fields _frozen_importlib "
     "_frozen_importlib_external _getframe _inst _io _levelToName _registry _replace _run_exitfuncs _shutdown "
-    "_urandom _warnings_showwarning",
+    "_asdict _urandom _warnings_showwarning",
     "numpy, pandas, scikit-learn": "_rand _global_config _registered_options",
     "Accelerate, Transformers": "_drop_last _is_accelerate_prepared _original_forward _prepare_backend _setup_devices",
     "Transformers' Trainer": "_finalize_training _init_training_state _save_checkpoint",
@@ -33,9 +33,9 @@ NOT_TORCHS = {
     "DeepSpeed": "_external_params _original_parameters",
     "ipykernel": "_input_request",
     "Lightning": "_FabricModule _LoggerConnector _accelerator _experiment _experiment_name _is_alone_in_job "
-    "_original_module _run_id _run_name _start_method",
+    "_original_module _run_id _run_name _start_method _FitLoop _load_combined_loader_states",
     "MLflow, W&B": "_active_run_stack _artifact_repository_registry _tracking_store_registry _is_tmp",
-    "ours, in checkpoints": "_stm_sharding",
+    "ours, in checkpoints and batches": "_stm_sharding _valid",
     "ours, in trackers' stand-ins": "_prefix _read_in_task _written_in_task",
     "only the end of a name": "_epoch _hooks _step",
 }

@@ -143,7 +143,7 @@ def look_for(label: str, notebook: Notebook) -> tuple[DetachedRanks | None, list
         if not process.is_ending_known:
             _note_ending_is_known(process.folder)
             why = process.ending or _KILLED
-            notices = [f"The detached ranks `{label}` have ended, and their state is lost: {why}. These are new ones."]
+            notices = [f"The detached ranks `{label}` have ended, and their state is lost: {why}."]
     return None, notices
 
 

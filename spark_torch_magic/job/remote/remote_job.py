@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import pickle
 import threading
 import time
@@ -53,8 +54,11 @@ class RemoteJob(JobControl):
         self._reader = reader = FolderReader(path, number)
         self._prompts = _RemotePauses(reader.record, self._tell)
         super().__init__(reader.record, self._prompts)
+        self.untold: dict[str, None] = {}  # Notices about its results, which a user with no view of it must get too.
         self.context = payload.Context(
-            originals=StoredDefinitions(path.parent, namespace, self.record.notify, own, first)
+            originals=StoredDefinitions(
+                path.parent, namespace, functools.partial(_notify, self.record, self.untold), own, first
+            )
         )
         self.session: Session | None = None  # For its tables, if not the active one.
         self.before_end: Callable[[Message], None] = lambda _: None  # Takes the job's last status.
@@ -71,6 +75,10 @@ class RemoteJob(JobControl):
             self._end(self._reader.error())
             self._note_gone()
         else:
+            if self.placement is None:  # So that a `%debug` straight after attaching finds a paused job.
+                with contextlib.suppress(OSError, DistributeError), job_socket.connect(self.path.parent) as connection:
+                    reply = job_socket.ask(connection, "follow", _INTERVAL * 10, job=int(self.path.name), wait=0)
+                    self._prompts.update(reply.get("prompts", ()), 0)
             threading.Thread(target=self._follow, name=f"job {self.record.id}", daemon=True).start()
 
     def bind_with(self, on_success: OnSuccess | None) -> bool:
@@ -225,7 +233,7 @@ class RemoteJob(JobControl):
             return error
         if (loaded := self._load()) is None:
             if record.has_values:
-                record.notify(why_no_results(record))
+                _notify(record, self.untold, why_no_results(record))
             elif error is None:
                 record.notices += self._on_success([{} for _ in record.ranks])
             return error
@@ -266,6 +274,12 @@ def ask_about(path: Path, do: str, patience: float | None, **fields: Any) -> Mes
                 f"This job runs on {status['host']}, and its process cannot be reached from here. Do that there."
             ) from None
         return {}
+
+
+def _notify(record: JobRecord, untold: dict[str, None], text: str) -> None:
+    if text not in record.notices:
+        untold[text] = None
+    record.notify(text)
 
 
 def why_no_results(record: JobRecord) -> str:

@@ -33,6 +33,7 @@ class ListedJob(NamedTuple):
     seconds: float
     detached: bool
     on: str  # The name of its kept ranks.
+    paused: bool
     results_waiting: bool
     folder: Path
 
@@ -80,6 +81,7 @@ def _describe(folder: Path) -> ListedJob:
         seconds=round(time.time() - start_time, 3) if status["status"] in UNDER_WAY else status["seconds"],
         detached=status.get("is_detached", False),
         on=status["kept_as"],
+        paused=status["status"] in UNDER_WAY and any(each["paused_at"] for each in status.get("rank_details", ())),
         results_waiting=home.has_unfetched_results(folder),
         folder=folder,
     )
@@ -114,7 +116,8 @@ def find(given: str) -> Path:
         if running[1:] and running[0].name == name:
             ids = ", ".join(job.id for job in running[-10:])
             raise DistributeError(f"{len(running)} running jobs are called {name!r:.80}. Give one's id: {ids}.")
-        return (running[0] if running else named[-1]).folder
+        waiting = [job for job in named if job.results_waiting and job.name != name]  # Of kept ranks.
+        return (running[0] if running else (waiting or named)[-1]).folder
     folder = Path(os.path.abspath(os.path.expanduser(given)))
     if os.path.isfile(folder / "metrics.batches"):
         return folder
