@@ -68,7 +68,7 @@ class Job:
     def __await__(self) -> Generator[Any, None, Status]:
         if self._runner:
             yield from asyncio.wrap_future(self._runner.ended_future).__await__()
-            self._tell_about_results()
+            _tell_about_results(self._runner)
         return self._show_failure()
 
     def result(self) -> Any:
@@ -84,7 +84,7 @@ class Job:
         """Wait, then every rank's value. If only some names could not come back, this has the others."""
         self._wait()
         if (runner := self._runner) and (by_rank := runner.returned_values()) is not None:
-            self._tell_about_results()
+            _tell_about_results(self._runner)
             return [returned_values.return_value(runner.task, values) for values in by_rank]
         if self._record.has_values and isinstance(runner, RemoteJob):
             raise DistributeError(why_no_results(self._record))
@@ -138,14 +138,7 @@ class Job:
     def _wait(self, timeout: float | None = None) -> None:
         if self._runner:
             view.wait_for(self._runner, timeout)
-            self._tell_about_results()
-
-    def _tell_about_results(self) -> None:
-        """Print what the user must know of an attached job's results, since it may never be displayed."""
-        if isinstance(job := self._runner, RemoteJob) and job.placement is None and job.record.done:
-            for notice in job.untold:
-                print(f"[job] {notice}", file=sys.stderr)
-            job.untold.clear()
+            _tell_about_results(self._runner)
 
     def _error(self) -> DistributeError:
         # Raising the record's own copy would make the history hold the caller's frames.
@@ -159,6 +152,14 @@ class Job:
             self._is_error_shown = True
             print(f"Job {self.id} {self.status}: {self._record.failure_in_full}\n\n{RESULT_RAISES}", file=sys.stderr)
         return self.status
+
+
+def _tell_about_results(job: JobControl) -> None:
+    """Print what the user must know of an attached job's results, since it may never be displayed."""
+    if isinstance(job, RemoteJob) and job.placement is None and job.record.done:
+        for notice in job.untold:
+            print(f"[job] {notice}", file=sys.stderr)
+        job.untold.clear()
 
 
 def handle_of(runner: JobControl) -> Job:
@@ -181,8 +182,8 @@ def attach_with(given: str, make_binder: Callable[[RemoteJob], OnSuccess] | None
     if isinstance(found := registry.attach(given, make_binder), JobControl):
         if found.placement is None:  # Otherwise this kernel has launched it, and prepared for it then.
             view.prepare_for(found, in_background=True)
-        (handle := handle_of(found))._tell_about_results()
-        return handle
+        _tell_about_results(found)
+        return handle_of(found)
     if (job := find(found)) is None:
         raise DistributeError(f"Job {found} has made room for newer ones.")
     return job
