@@ -341,7 +341,7 @@ def test_a_dataframe_trains_on_the_platforms_spark(package_set, notebook):
         table = ParquetData("in")
     """)
     kernel.run("""
-        %%torch_distribute --local -n 3 --out-table rows=out
+        %%torch_distribute --local -n 3 --out-table rows=written
         for batch in table.loader(64, shuffle=True, pad=True, stack={"x": ["x", "odd"]}):
             rows.write({name: batch[name] for name in ("id", "at", "x")}, mask=batch["_valid"])
     """)
