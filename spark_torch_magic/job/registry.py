@@ -160,8 +160,6 @@ def stop_ranks(chosen: Collection[KeptRanks], ending: Ending) -> None:
 
 def _cancel_running(_: object = None) -> None:
     """Cancel what is running. Agents notice our exit by themselves, but a Spark Connect server would not."""
-    for each in running():
-        each.is_left_running = isinstance(each, RemoteJob)
     for job in reversed(_own(running())):
         if not (record := job.record).done and record.id not in _cancelled_for_exit:
             _cancelled_for_exit.add(record.id)

@@ -311,3 +311,20 @@ def test_a_job_that_was_paused_at_the_restart_says_so_and_is_debugged_at_once(ke
     address = re.fullmatch(r"Still running: `([0-9a-f]{8}-1)` \(paused\)\. .*\n", restart(kernel))[1]
     kernel.converse(kernel.start(f"job = %torch_attach {address}\n%debug", in_browser=True), "value *= 10", "c")
     assert kernel.value("str(job.wait()), value") == ("succeeded", 31)
+
+
+def test_a_restart_that_comes_as_the_job_is_handed_over_does_not_cancel_it(kernel):
+    kernel.run("""
+        from spark_torch_magic.job.remote import detaching
+        def submit_slowly(*arguments, real=detaching._submit):
+            open("handing.reached", "w").close()
+            while not get_ipython().exit_now:
+                time.sleep(0.01)
+            return real(*arguments)
+        detaching._submit = submit_slowly
+    """)
+    kernel.start("%%torch_distribute -n 1 --detach --name night\ngate('a')")
+    reach(kernel, "handing")
+    restart(kernel)
+    open_gate(kernel, "a")
+    kernel.run("job = %torch_attach night\njob.result()")

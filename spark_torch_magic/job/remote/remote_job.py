@@ -95,6 +95,10 @@ class RemoteJob(JobControl):
         return Task(wanted["kind"], self.record.title, self.record.script, out=out, gather=gather, tables=tables)
 
     @property
+    def is_left_running(self) -> bool:
+        return bool(getattr(current_shell(), "exit_now", False))
+
+    @property
     def has_ranks(self) -> bool:
         return not self.gone.done() and self.record.failure != ""
 

@@ -34,7 +34,11 @@ class JobControl(ABC):
         self.ended = threading.Event()
         self.ended_future = _milestone()  # The same, for `await`.
         self.gone = _milestone()  # Later than `ended` if a failed job's ranks use their grace period.
-        self.is_left_running = False  # This kernel is exiting, and the job goes on without it.
+
+    @property
+    def is_left_running(self) -> bool:
+        """Whether this kernel is exiting, and the job goes on without it."""
+        return False
 
     def wait(self, timeout: float | None = None) -> bool:
         """Block until the job ends or `timeout` seconds pass, and return whether it has ended."""
