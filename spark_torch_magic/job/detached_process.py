@@ -134,8 +134,13 @@ class _Process:
     def wait_for_end(self) -> None:
         while not (self._last_number or self._first.poll(_CHECK_SECONDS)):
             pass
+        published = None
         while self._ranks and self._last_number and not self._ranks.gone.wait(_DRIVER_CHECK_SECONDS):
             self._end_debuggers()
+            if self._ranks.plan is not published:  # A range of ranks gets its size only once they start.
+                with self._lock, log.ignoring(OSError, doing="noting the ranks' size"):
+                    published = self._ranks.plan
+                    self._publish()
         with self._lock:
             self._is_closing = True
         for job in registry.not_yet_gone():

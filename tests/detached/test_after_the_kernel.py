@@ -72,8 +72,11 @@ def test_a_restart_leaves_a_blocking_job_running_and_its_model_comes_back(kernel
     kernel.run(f"%%torch_distribute -n 2 --seed 0 --checkpoint-dir plain --out model{TRAIN}")
     expected = kernel.value(PREDICTION)
     options = "--seed 0 --checkpoint-dir saved --restarts 1 --env GATED=1 --detach --name night --out model"
-    kernel.start(f"%%torch_distribute -n 2 {options}{TRAIN}")
+    kernel.run("from spark_torch_magic.job.remote import remote_job; remote_job._TIME_FOR_AN_EXIT = 600")
+    reply = kernel.start(f"%%torch_distribute -n 2 {options}{TRAIN}")
     reach(kernel, "half")
+    kernel.interrupt()  # As if the request to restart were slow to follow its interrupt.
+    kernel.until_printed(reply, "Stopping.")
     assert psutil.Process(kernel.pid) not in detached_processes(kernel)[0].parents()
     assert restart(kernel) == "Still running: `night`. `%torch_attach` lists them.\n"
 
@@ -209,7 +212,8 @@ def test_an_upgrade_harms_no_running_job(tmp_path):
     installed = shutil.copytree(Path(spark_torch_magic.__file__).parent, tmp_path / "site/spark_torch_magic")
     with Kernel(tmp_path, {"PYTHONPATH": str(installed.parent)}) as kernel:
         kernel.run(GATE)
-        kernel.run("%%torch_distribute -n 1 --on big --detach\npass")
+        lazy = "gate('a')\nimport spark_torch_magic.runtime.scorer.arrow_tensors"  # No rank has imported it yet.
+        kernel.run(f"%%torch_distribute -n 1 --on big --detach --background\n{lazy}")
         kernel.run("""
             %%torch_distribute -n 1 --detach --name night --restarts 1 --out seen --background
             import os
@@ -221,14 +225,19 @@ def test_an_upgrade_harms_no_running_job(tmp_path):
         """)
         reach(kernel, "a")
         kernel.restart(kill=True, load=False)
-        installed.rename(tmp_path / "aside")
+        shutil.copytree(installed, tmp_path / "aside")
+        for file in installed.rglob("*.py"):
+            file.write_text("raise ImportError('of another version')")
         open_gate(kernel, "a")
-        wait_until(lambda: len(detached_processes(kernel)) == 1, 120)
+        wait_until(
+            lambda: terminal(kernel, "list").count(" succeeded ") == 2 or "failed" in terminal(kernel, "list"), 120
+        )
+        shutil.rmtree(installed)
         (tmp_path / "aside").rename(installed)
         with (installed / "errors.py").open("a") as file:
             file.write("# A later version.\n")
         restart(kernel)
-        kernel.run("%torch_attach night")
+        kernel.run("job = %torch_attach big\njob.result()\n%torch_attach night")
         assert kernel.value("seen") == "ParquetData"
         assert "Another version" in kernel.fail("%%torch_distribute --on big\npass", "LaunchError").message
         assert "have ended" in kernel.run("%torch_ranks stop big").text

@@ -1,9 +1,9 @@
 """Detached jobs on Spark Connect, and as a classic application of their own."""
 
 import pytest
-from helpers.detached import GATE, open_gate, reach, restart
+from helpers.detached import GATE, open_gate, reach, restart, terminal
 from helpers.sparks import Daemon, classic_kernel, connect_kernel
-from helpers.support import marked_processes
+from helpers.support import marked_processes, wait_until
 
 pytestmark = [pytest.mark.spark, pytest.mark.long]
 
@@ -48,8 +48,9 @@ def test_on_classic_spark_ranks_are_an_application_of_their_own(tmp_path):
     with classic_kernel(tmp_path, "local[2]", {"spark.executorEnv.FROM_CONF": "a=b\\ é"}) as kernel:
         kernel.run("rows = spark.range(4)")
         assert "ParquetData" in kernel.fail("%%torch_distribute --detach --data rows\npass", "LaunchError").message
-        kernel.run("%%torch_distribute -n 2 --on big --detach\nimport os\nseen = os.environ['FROM_CONF'], rank")
+        kernel.run("%%torch_distribute -n 1:4 --on big --detach\nimport os\nseen = os.environ['FROM_CONF'], rank")
         assert kernel.value("rows.count()") == 4  # The ranks hold none of this session's slots.
+        wait_until(lambda: "big: 2 ranks" in terminal(kernel, "list"))
         restart(kernel)
         assert not any("FROM_CONF" in str(each.cmdline()) for each in marked_processes(kernel.marker))
         kernel.run("%%torch_distribute --on big --gather seen\npass")
