@@ -14,11 +14,11 @@ from ..cell.notebook import Notebook
 from ..errors import DistributeError, LaunchError
 from ..handles.job import handle_of
 from ..job.diagnosis.diagnosis import DOCTOR_HINT, activity
-from ..job.remote import detaching
 from ..job.runner.runner import Runner
 from ..placement.gang import Placement
 from ..placement.local import LocalPlacement
 from ..placement.planning import describe
+from ..placement.spark import own_session
 from ..placement.spark import session as sessions
 from ..placement.spark.cluster import SparkPlacement
 from ..placement.spark.routes import ROUTE_NAMES
@@ -62,11 +62,11 @@ class Trial:
     def check(self) -> Iterator[Finding]:
         yield from map(_check_store, self._urls)
         try:
+            if self._is_detached and self._settings.on_spark and self._session:
+                own_session.check(self._session, {})
             placement = self._place(self._settings)
             yield fine("place", describe(placement.plan))
             yield from (noted("place", notice) for notice in placement.notices)
-            if self._is_detached:
-                detaching.check(placement, self._settings)
             yield from self._check_all_reduce(placement)
         except LaunchError as error:
             yield _explain("place", error)
