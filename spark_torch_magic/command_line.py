@@ -11,11 +11,11 @@ import time
 from pathlib import Path
 
 from .errors import DistributeError
-from .job.record.job_record import RankState
+from .job.record.job_record import UNDER_WAY, RankState
 from .job.remote import detached_ranks
 from .job.remote.remote_job import ask_about
 from .job.storage import catalog, home
-from .job.storage.folder_reader import UNDER_WAY, FolderReader, read_status
+from .job.storage.folder_reader import FolderReader, read_status
 from .view import listing
 
 _INTERVAL = 0.2
@@ -105,7 +105,7 @@ def _cancel(given: str) -> None:
             detached_ranks.stop(ranks.folder, "torch-distribute stopped them")
             return print(f"The ranks `{ranks.label}` have ended.")
     status = read_status(path := catalog.find(given))
-    job = f"Job {home.key_of(path.parent)}-{path.name} ({listing.printable(status['name'])})"
+    job = f"Job {home.address_of(path)} ({listing.printable(status['name'])})"
     if status["status"] not in UNDER_WAY:
         print(f"{job} has ended already: {status['status']}.")
     else:

@@ -37,6 +37,9 @@ class Status(str, Enum):
         return self.value
 
 
+UNDER_WAY = (Status.STARTING, Status.RUNNING)
+
+
 @dataclass
 class RankState:
     """What is known of one rank."""

@@ -24,14 +24,14 @@ from ...runtime.protocol.messages import Task
 from ...runtime.protocol.prompts import Prompt
 from ...runtime.protocol.table_spec import TableSpec
 from ...runtime.system import log
-from ..record.job_record import JobRecord
+from ..record.job_record import UNDER_WAY, JobRecord
 from ..record.profile import ProfileData
 from ..runner import frames_copy, stored_results
 from ..runner.control import JobControl, OnSuccess, Values
 from ..runner.detached_runner import CAUSE_FILE, FRAMES_FILE, FRAMES_INDEX_FILE
 from ..runner.pauses import Pauses, last_error_mark
 from ..storage import history
-from ..storage.folder_reader import UNDER_WAY, FolderReader, read_status
+from ..storage.folder_reader import FolderReader, read_status
 from . import job_socket
 from .job_socket import Message
 

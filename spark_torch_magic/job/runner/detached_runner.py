@@ -46,10 +46,6 @@ class DetachedRunner(Runner):
         self.folder.more_status = self._describe
         self.folder.write()
 
-    @property
-    def is_stopped(self) -> bool:
-        return self._stop_reason is not None
-
     def _describe(self) -> dict[str, object]:
         task, diff, ranks = self.task, self.submission.diff, self.placement
         wanted = {"kind": task.kind, "out": task.out, "gather": task.gather, "tables": list(self._settings.out_table)}

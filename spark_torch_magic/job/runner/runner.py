@@ -105,6 +105,10 @@ class Runner(JobControl):
     def has_ranks(self) -> bool:
         return self.attempt is not None
 
+    @property
+    def is_stopped(self) -> bool:
+        return self._stop_reason is not None
+
     def returned_values(self) -> Values | None:
         return self.values
 
@@ -242,9 +246,9 @@ class Runner(JobControl):
             error = self._follow(attempt, may_restart)
         finally:
             attempt.close()
-            self._ranks.close(attempt, was_stopped=self._stop_reason is not None)
+            self._ranks.close(attempt, was_stopped=self.is_stopped)
             self.attempt = None
-            attempt.tracking.close(lambda: self._stop_reason is not None)
+            attempt.tracking.close(lambda: self.is_stopped)
         has_finished = len(attempt.returned) == len(record.ranks) or any(
             isinstance(fault, Lost) and fault.kind == "results" for fault in attempt.faults
         )
@@ -258,7 +262,7 @@ class Runner(JobControl):
         def bytes_to_copy(offer: OfferCopy) -> Answer:
             """Ask for a failed rank's variables only if its error is the one that ends the job."""
             cause = diagnosis.root_cause(attempt.faults) if attempt.faults else None
-            is_last = not may_restart and self._stop_reason is None
+            is_last = not may_restart and not self.is_stopped
             is_wanted = is_last and isinstance(cause, Raised) and cause.rank == offer.rank
             return Answer(self._settings.max_debug_bytes if is_wanted else 0)
 
@@ -280,7 +284,7 @@ class Runner(JobControl):
             self._check_home()
             if not (self._stop_reason or attempt.faults):
                 self._clock.check(attempt, self.stop)
-            if self._stop_reason is not None and grace_given != self._grace and not attempt.ended:
+            if self.is_stopped and grace_given != self._grace and not attempt.ended:
                 cancelled_first = cancelled_first or (grace_given is None and not attempt.faults)
                 attempt.stop(grace_given := self._grace)
                 record.stopping = Phase.CANCELLING
@@ -315,7 +319,7 @@ class Runner(JobControl):
             self.record,
             attempt.result_files,
         )
-        self._tables.finish(self.values, has_failed=error is not None, is_stopped=lambda: self._stop_reason is not None)
+        self._tables.finish(self.values, has_failed=error is not None, is_stopped=lambda: self.is_stopped)
         self.record.has_values = any(self.values)
         return error
 

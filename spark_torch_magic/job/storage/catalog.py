@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import DistributeError, LaunchError
+from ..record.job_record import UNDER_WAY
 from . import home
-from .folder_reader import UNDER_WAY, read_status
+from .folder_reader import read_status
 
 _ADDRESS = re.compile(r"([0-9a-f]{8})-(\d{1,9})")
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError)  # It is being made or deleted, or is of a later format.
@@ -71,7 +72,7 @@ def _describe(folder: Path) -> ListedJob:
     status = read_status(folder)
     start_time = status.get("start_time") or folder.stat().st_mtime - status["seconds"]
     return ListedJob(
-        id=f"{home.key_of(folder.parent)}-{folder.name}",
+        id=home.address_of(folder),
         name=status["name"],
         status=status["status"],
         ranks=status.get("world_size") or len(status["ranks"]),

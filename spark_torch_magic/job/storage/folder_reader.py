@@ -13,7 +13,7 @@ from typing import Any
 from ... import errors
 from ...runtime.protocol.messages import Phase
 from ..record.displays import Shown
-from ..record.job_record import JobRecord, RankState, Status
+from ..record.job_record import UNDER_WAY, JobRecord, RankState, Status
 from ..record.logs import RankLog
 from ..record.profile import ProfileData
 from . import home
@@ -30,7 +30,6 @@ from .job_folder import (
 from .record_files import log_name
 
 LOST = "lost"
-UNDER_WAY = (Status.STARTING, Status.RUNNING)
 
 
 def read_status(path: Path) -> dict[str, Any]:

@@ -120,6 +120,11 @@ def key_of(kernel: Path) -> str:
     return kernel.name.rpartition("-")[2]
 
 
+def address_of(job: Path) -> str:
+    """The id by which other kernels and the command line know the job in this folder."""
+    return f"{key_of(job.parent)}-{job.name}"
+
+
 def unless_slow(look: Callable[[], list[Found]]) -> list[Found]:
     """Return what `look` finds in the home, or nothing if the home is too slow for a caller that can do without."""
     found: list[Found] = []

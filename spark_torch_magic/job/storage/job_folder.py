@@ -41,7 +41,7 @@ class JobFolder(RecordFiles):
     def __init__(self, record: JobRecord) -> None:
         self.home = home.current()
         super().__init__(self.home.path / str(record.id), record)
-        record.address = f"{home.key_of(self.home.path)}-{record.id}"
+        record.address = home.address_of(self.path)
         self.more_status: Callable[[], dict[str, object]] = dict  # What a detached job adds to `status.json`.
         self.stored_bytes = 0  # Of a detached job's results.
         self._start_time = time.time()

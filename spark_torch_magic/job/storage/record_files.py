@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from ..poller import NextCall, Poller
-from ..record.job_record import JobRecord, RankState, Status
+from ..record.job_record import UNDER_WAY, JobRecord, RankState, Status
 from ..record.metrics import Cursor
 
 _HEARTBEAT = 5.0
@@ -54,7 +54,7 @@ class RecordFiles(ABC):
 
     @property
     def has_final_status(self) -> bool:
-        return self._status.get("status") not in (None, Status.STARTING, Status.RUNNING)
+        return self._status.get("status") not in (None, *UNDER_WAY)
 
     def write(self) -> None:
         """Bring the files up to date. After a failure, the next call goes on from where this one stopped."""
@@ -127,7 +127,7 @@ class RecordFiles(ABC):
             "error": record.failure_in_full or record.failure,
             "started_at": self._started_at,
         }
-        if self._exit_reason and status["status"] in (Status.STARTING, Status.RUNNING):
+        if self._exit_reason and status["status"] in UNDER_WAY:
             phases = ["stopped" if rank.phase in ("starting", "running") else rank.phase for rank in record.all_ranks]
             status |= {"status": str(Status.CANCELLED), "ranks": phases, "error": self._exit_reason}
         return status
