@@ -76,6 +76,8 @@ def test_the_oldest_logs_go_first_and_their_lines_stay_in_the_list(kernel):
             kernel.run(FLOOD.format(f"--name {name}") + "\nreport(loss=0.25)")
     finally:
         kernel.run("%config TorchDistribute.max_history_bytes = 1 << 30")
+    # A job stays in memory, and so in reach, until its folder is written. These may all have ended within one round.
+    kernel.run("sys.modules['spark_torch_magic.job.storage.home'].poller.flush(60)")
     last = newest(kernel)
     assert "max_history_bytes" in kernel.finish(kernel.start(f"%torch_job {last - 2}")).stderr
     for number, lines in ((last - 3, 1), (last - 1, 5000), (last, 5000)):
