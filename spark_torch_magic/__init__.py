@@ -17,8 +17,9 @@ if _TYPE_CHECKING:
     from .errors import LaunchError as LaunchError
     from .errors import RankError as RankError
     from .handles.job import Job as Job
-    from .handles.job import attach as attach
+    from .handles.lookup import attach as attach
     from .handles.profile import Profile as Profile
+    from .handles.sweep import Sweep as Sweep
     from .runtime.data.shard import Shard as Shard
     from .runtime.rank.parquet.parquet_data import ParquetData as ParquetData
     from .runtime.rank.training_api import load_checkpoint as load_checkpoint
@@ -33,7 +34,8 @@ _HOMES = {
     "DeepspeedTorchDistributor": "distributors.deepspeed",
     "MirroredStrategyRunner": "distributors.tensorflow",
     "Job": "handles.job",
-    "attach": "handles.job",
+    "Sweep": "handles.sweep",
+    "attach": "handles.lookup",
     "Profile": "handles.profile",
     "DistributeError": "errors",
     "LaunchError": "errors",

@@ -16,7 +16,7 @@ from .job.remote import detached_ranks
 from .job.remote.remote_job import ask_about
 from .job.storage import catalog, home
 from .job.storage.folder_reader import FolderReader, read_status
-from .view import listing
+from .view import listing, sweep_text
 
 _INTERVAL = 0.2
 _PATIENCE = 10.0
@@ -68,8 +68,8 @@ def _as_json() -> str:
 
 
 def _print_logs(path: Path, *, follow: bool) -> None:
-    """Print the ranks' lines to standard output, and the job's notices and its end to standard error."""
-    reader, notices, offsets = FolderReader(path), 0, dict[int, int]()
+    """Print the ranks' or trials' lines to standard output, and the job's notices and its end to standard error."""
+    reader, notices, trials, offsets = FolderReader(path), 0, 0, dict[int, int]()
     while True:
         is_last = reader.has_ended or not follow
         for notice in reader.record.notices[notices:]:
@@ -77,6 +77,10 @@ def _print_logs(path: Path, *, follow: bool) -> None:
         notices = len(reader.record.notices)
         for rank in reader.record.all_ranks:
             offsets[rank.rank] = _print_lines(rank, offsets.get(rank.rank, 0), is_last=is_last)
+        if sweep := reader.record.sweep:
+            sys.stdout.writelines(f"{sweep_text.line(sweep, trial)}\n" for trial in sweep.ended[trials:])
+            sys.stdout.flush()
+            trials = len(sweep.ended)
         if is_last:
             break
         time.sleep(_INTERVAL)

@@ -40,5 +40,9 @@ class JobCancelled(DistributeError):
     """The job was cancelled or interrupted."""
 
 
+class TrialPruned(JobCancelled):
+    """A sweep stopped this trial, which had fallen behind. Users catch it as JobCancelled."""
+
+
 class JobTimeout(DistributeError):
     """The job ran past its timeout."""

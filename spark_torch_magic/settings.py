@@ -163,11 +163,17 @@ class Settings:
         "--checkpoint-dir DIR",
     )
     minimize: str | None = _setting(
-        None, "text", "The reported metric whose lowest value makes a checkpoint the best.", "--minimize NAME"
+        None,
+        "text",
+        "The reported metric whose lowest value makes a checkpoint, or a trial, the best.",
+        "--minimize NAME",
     )
     maximize: str | None = _setting(None, "text", "The same, for its highest value.", "--maximize NAME")
     name: str | None = _setting(
-        None, "text", "A [label](sweeps.md) for the job, of at most 200 characters.", "--name TEXT"
+        None,
+        "text",
+        "A [label](sweeps.md#comparing-single-jobs) for the job, of at most 200 characters.",
+        "--name TEXT",
     )
     log_dir: str | None = _setting(
         None,
@@ -257,7 +263,7 @@ class Settings:
         if self.launcher == "torchrun" and self.framework != "torch":
             raise ValueError("torchrun cannot start TensorFlow workers. Use the builtin launcher.")
         if self.minimize and self.maximize:
-            raise ValueError("One metric chooses the best checkpoint. Give minimize or maximize, not both.")
+            raise ValueError("One metric chooses the best checkpoint or trial. Give minimize or maximize, not both.")
         if self.gpus_per_task is not None and self.use_gpu is not None and bool(self.gpus_per_task) != self.use_gpu:
             raise ValueError(
                 f"gpus_per_task={self.gpus_per_task} contradicts use_gpu={self.use_gpu}. Keep one of them."

@@ -108,6 +108,11 @@ class Capture(payload.Writer):
             if not (name in surely_bound and training_state.objects_in(self._notebook.namespace.get(name))):
                 self.add_name(name)
 
+    @property
+    def names_read(self) -> set[str]:
+        """The globals that the code added so far may read, before it has set them."""
+        return {name for name, _ in self._reads}
+
     def unsent_names(self) -> frozenset[str]:
         return frozenset(self._notebook.namespace.keys() - self.sizes.keys())
 

@@ -29,7 +29,7 @@ _INCIDENTAL = {"__dict__", "__weakref__", "__slotnames__", "__annotations__", "_
 def store(folder: Path, originals: Sequence[Any], first: int, namespace: dict[str, Any]) -> None:
     """Write the definitions from index `first` on. Earlier kernels have written those before it."""
     own, path = list(originals[first:]), folder / f"definitions-{first}.bin"
-    listed = [(each.__qualname__, _digest_with_helpers(each, namespace)) for each in own]
+    listed = [(name, digest) for name, digest, _ in describe(own, namespace)]
     draft = path.with_name(f".{path.name}")
     for copies in (own, None):
         with log.ignoring(payload.Unsendable, doing="copying the notebook's classes"), draft.open("wb") as file:
@@ -40,6 +40,13 @@ def store(folder: Path, originals: Sequence[Any], first: int, namespace: dict[st
             writer.finish()
             break
     draft.replace(path)
+
+
+def describe(originals: Sequence[Any], namespace: dict[str, Any]) -> tuple[tuple[str, str, bool], ...]:
+    """Return each definition's name, the hash of its code, and whether it is a class."""
+    return tuple(
+        (each.__qualname__, _digest_with_helpers(each, namespace), isinstance(each, type)) for each in originals
+    )
 
 
 class StoredDefinitions(Sequence[Any]):

@@ -67,15 +67,19 @@ def _describe_mlflow(mlflow: Any) -> dict[str, Any] | None:
     active, autolog = mlflow.active_run(), _autolog_options()
     if active is None and not autolog:
         return None
-    place = MlflowPlace(mlflow.get_tracking_uri(), active)
-    key = next((key for key, known in mlflow_places.items() if known.run is active and known.uri == place.uri), None)
-    mlflow_places[key := key or secrets.token_hex(8)] = place
-    if active is None:
-        return {"key": key, "id": None, "autolog": autolog}
+    return describe_mlflow_run(mlflow.get_tracking_uri(), active) | {"autolog": autolog}
+
+
+def describe_mlflow_run(uri: str, run: Any) -> dict[str, Any]:
+    """Register an MLflow store with one of its runs, or with None, and describe them for the ranks."""
+    key = next((key for key, known in mlflow_places.copy().items() if known.run is run and known.uri == uri), None)
+    mlflow_places[key := key or secrets.token_hex(8)] = MlflowPlace(uri, run)
+    if run is None:
+        return {"key": key, "id": None}
+    entities = sys.modules["mlflow"].entities
     # An active run has no `inputs`, which early MLflow 3 expects of a run from the store. Before 2.4 there are none.
-    inputs = [mlflow.entities.RunInputs([])] if hasattr(mlflow.entities, "RunInputs") else []
-    run = pickle.dumps(mlflow.entities.Run(active.info, active.data, *inputs))
-    return {"key": key, "id": active.info.run_id, "run": run, "autolog": autolog}
+    inputs = [entities.RunInputs([])] if hasattr(entities, "RunInputs") else []
+    return {"key": key, "id": run.info.run_id, "run": pickle.dumps(entities.Run(run.info, run.data, *inputs))}
 
 
 def _autolog_options() -> dict[str, bytes]:

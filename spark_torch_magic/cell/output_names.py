@@ -75,6 +75,25 @@ def check_table_names(
                 raise LaunchError(IN_RESUMABLE_LOOP.format(name=name))
 
 
+def check_swept_names(
+    swept: Sequence[str], provided: Collection[str], usage: names.NameUsage, capture: Capture
+) -> None:
+    """Raise a LaunchError for a key of the search space that could not change what a trial does."""
+    for name in swept:
+        if name in provided:
+            raise LaunchError(f"Each rank has its own `{name}`, so the search space cannot set it. Rename that key.")
+        if name not in capture.names_read and name in usage.binds:
+            raise LaunchError(
+                f"The cell sets `{name}` before it reads it, which would undo the sweep. Remove that line."
+            )
+        if name not in capture.names_read:
+            raise LaunchError(
+                f"The search space has `{name}`, which neither the cell nor its functions read."
+                f"{suggest(name, capture.names_read)} What earlier cells made from it is not made again, so move that "
+                f"code into the cell. If the cell reads it by its name as text, add --in {name}."
+            )
+
+
 def filler_notices(settings: Settings, codes: list[CodeType]) -> list[str]:
     """Return a notice if code that writes a table pads a loader, and never looks at which rows are filler."""
     constants = [each for code in with_nested(codes) for each in code.co_consts] if settings.out_table else []

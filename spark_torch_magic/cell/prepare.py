@@ -19,6 +19,7 @@ from ..errors import LaunchError
 from ..paths import local_path, working_folder
 from ..placement.cache.outgoing import OutgoingFile
 from ..placement.local import search_path
+from ..runtime.pickling.manifest import SWEPT
 from ..runtime.pickling.payload import Context
 from ..runtime.protocol.messages import Task
 from ..runtime.protocol.plan import Plan
@@ -28,16 +29,17 @@ from ..runtime.system import imports
 from ..runtime.system.parsing import compile_quietly
 from ..runtime.system.sizes import format_size
 from ..settings import Settings
-from . import names, open_trackers, script
+from . import definitions, names, open_trackers, script
 from .bytecode import references
 from .call_label import describe_call
 from .capture import Capture
 from .mirror import Mirror
 from .namespace_diff import NamespaceDiff
 from .notebook import Notebook
-from .output_names import check_output_names, check_table_names, filler_notices, suggest
+from .output_names import check_output_names, check_swept_names, check_table_names, filler_notices, suggest
 from .process_notices import ProcessInspection
 from .submission import Submission
+from .sweep_plan import SweepPlan
 from .syntax import parse_cell
 
 _MAX_NAMES_LISTED = 12
@@ -82,6 +84,7 @@ def from_cell(
     is_saved: bool = False,
     measure_only: bool = False,
     diff: NamespaceDiff | None = None,
+    sweep: SweepPlan | None = None,
 ) -> Submission:
     """Prepare a cell. `is_saved` is for `--save-script`, and `measure_only` for a dry run, which writes nothing."""
     # A comment replaces the magic's line: line numbers then match the editor, and secret options are left out.
@@ -92,8 +95,9 @@ def from_cell(
     tree = parse_cell(source, title, may_be_empty=diff is not None)
     usage = names.analyse(tree)
     code = compile_quietly(source, title)
+    swept, always_swept = (sweep.names, sweep.common_names) if sweep else ((), frozenset[str]())
     for name in wanted.inputs:
-        if not notebook.has(name):
+        if not notebook.has(name) and name not in swept:
             raise LaunchError(f"--in {name}: the notebook has no such name.{suggest(name, notebook.namespace)}")
 
     # TensorFlow allows one strategy in a process, so a cell that makes its own gets none from us.
@@ -102,13 +106,16 @@ def from_cell(
     with _payload_file(None if is_saved else settings, only_measures=measure_only) as file:
         shares_files = plan.shares_files and not is_saved  # A saved script may run anywhere.
         limit = settings.max_variable_bytes
-        capture = Capture(file, notebook, (*provided, *wanted.data, *settings.out_table), limit, shares_files, diff)
+        not_sent = (*provided, *wanted.data, *settings.out_table, *always_swept)
+        capture = Capture(file, notebook, not_sent, limit, shares_files, diff)
         capture.proxies_trackers = not is_saved
         for name in wanted.inputs:
             capture.add_name(name)
         for name, rebound in usage.reads.items():
             capture.add_name(name, rebound)
-        on_ranks = diff.mirror.names if diff else set[str]()
+        _add_swept_objects(capture, sweep)
+        check_swept_names(swept, provided, usage, capture)
+        on_ranks = diff.mirror.names if diff else set(swept)
         for name in (outputs := (*wanted.out, *wanted.gather)):
             if name not in usage.binds and name not in RANK_NAMES and name not in on_ranks:
                 capture.add_name(name)  # The cell may change it in place, through another name.
@@ -141,7 +148,8 @@ def from_cell(
     notices += inspection.notices(plan, settings) + filler_notices(settings, [code, *capture.codes])
     submission = _from_capture(task, file, capture, {title: (source, title)}, notices)
     classes = tuple(node.name for node in tree.body if isinstance(node, ast.ClassDef))
-    return _complete(replace(submission, classes=classes), inspection, plan, settings, diff)
+    submission = _with_sweep(replace(submission, classes=classes), sweep, notebook, settings)
+    return _complete(submission, inspection, plan, settings, diff)
 
 
 def from_function(
@@ -153,6 +161,7 @@ def from_function(
     settings: Settings,
     every_rank: bool,
     diff: NamespaceDiff | None = None,
+    sweep: SweepPlan | None = None,
 ) -> Submission:
     """Prepare a function call. With `every_rank` each rank's result is returned, and otherwise only rank 0's."""
     name = getattr(function, "__name__", type(function).__name__)
@@ -163,6 +172,7 @@ def from_function(
         for shown_as, value in {name: function, **positional, **kwargs}.items():
             capture.add_value(CALL_NAME, value, shown_as)
         capture.add_value(CALL_NAME, functools.partial(function, *args, **kwargs), name)
+        _add_swept_objects(capture, sweep)
         capture.add_reads_of_earlier_code()
         capture.close(None)
         if diff is not None:
@@ -173,7 +183,9 @@ def from_function(
     submission = _from_capture(
         task, file, capture, {}, inspection.notices(plan, settings) + filler_notices(settings, capture.codes)
     )
-    submission = replace(submission, label=describe_call(function, args, kwargs))
+    submission = _with_sweep(
+        replace(submission, label=describe_call(function, args, kwargs)), sweep, notebook, settings
+    )
     return _complete(submission, inspection, plan, settings, diff)
 
 
@@ -203,6 +215,23 @@ def for_post_mortem(mirror: Mirror) -> Submission:
     """Prepare a task that opens the debugger on the traceback that kept ranks still hold."""
     with _payload_file() as empty:
         return Submission(Task("post-mortem", "%debug", "", may_pause=True), empty, diff=NamespaceDiff(mirror))
+
+
+def _add_swept_objects(capture: Capture, sweep: SweepPlan | None) -> None:
+    if sweep is not None:
+        capture.add_value(SWEPT, sweep.objects, "the search space")
+
+
+def _with_sweep(submission: Submission, sweep: SweepPlan | None, notebook: Notebook, settings: Settings) -> Submission:
+    if sweep is None:
+        return submission
+    if settings.checkpoint_dir:  # A rerun must know whether the stored results fit its classes.
+        sweep = replace(sweep, definitions=definitions.describe(submission.context.originals, notebook.namespace))
+    if "wandb" in open_trackers.open_runs():
+        submission.notices.append(
+            "Every trial logs to the open W&B run. For a run each, finish that one, and call wandb.init in the code."
+        )
+    return replace(submission, sweep=sweep)
 
 
 def _seed(settings: Settings) -> int | None:

@@ -47,7 +47,7 @@ import spark_torch_magic.runtime.rank.prologue as __prologue__
 
 {{strategy}}__prologue__.restore_variables(globals())
 __prologue__.follow_notebook(globals())
-{BODY_MARK}{RESULT_NAME} = {CALL_NAME}(**__prologue__.shards, **__prologue__.current.task.tables)
+{BODY_MARK}{RESULT_NAME} = {CALL_NAME}(**__prologue__.keywords())
 """
 
 

@@ -11,6 +11,7 @@ from ..runtime.pickling.payload import Context
 from ..runtime.protocol.messages import Task
 from . import shown_notices
 from .namespace_diff import NamespaceDiff
+from .sweep_plan import SweepPlan
 
 
 class WatchedVariable(NamedTuple):
@@ -35,6 +36,7 @@ class Submission:
     shown_in_cell: set[str] = field(default_factory=shown_notices.in_this_cell, repr=False)
     watched_env: dict[str, WatchedVariable] = field(default_factory=dict, repr=False)
     label: str = ""  # The job's name, if it is not the task's title.
+    sweep: SweepPlan | None = None  # With one, the task is run once for each trial.
     # Only for kept ranks: the changes to their namespace, a summary of those, and the classes that the cell defines.
     diff: NamespaceDiff | None = None
     sent: str = ""

@@ -13,8 +13,10 @@ from ..cell import prepare
 from ..cell.namespace_diff import NamespaceDiff
 from ..cell.notebook import Notebook, current_shell
 from ..cell.submission import Submission
+from ..cell.sweep_plan import SweepPlan
 from ..errors import LaunchError
-from ..handles.job import Job, handle_of
+from ..handles.job import Job
+from ..handles.lookup import handle_of
 from ..job import registry
 from ..job.interrupts import Interrupts, plain_interrupt
 from ..placement import local
@@ -116,6 +118,7 @@ def submission_of(
     every_rank: bool,
     adjust: Callable[[Task], Task],
     diff: NamespaceDiff | None = None,
+    sweep: SweepPlan | None = None,
 ) -> tuple[Submission, Placement]:
     notebook, plan = Notebook(current_shell()), placement.plan
     if isinstance(trainable, str | os.PathLike):
@@ -128,7 +131,7 @@ def submission_of(
         words = [str(arg) for arg in args]
         submission = prepare.from_file(os.fspath(trainable), words, notebook, prepare.Names(), plan, settings, diff)
     elif callable(trainable):
-        submission = prepare.from_function(trainable, args, kwargs, notebook, plan, settings, every_rank, diff)
+        submission = prepare.from_function(trainable, args, kwargs, notebook, plan, settings, every_rank, diff, sweep)
     else:
         raise TypeError(f"Expected a function or the path of a Python file, not a {type(trainable).__name__}.")
     return dataclasses.replace(submission, task=adjust(submission.task)), placement

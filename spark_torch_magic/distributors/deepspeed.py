@@ -11,6 +11,7 @@ from typing import Any
 from ..errors import LaunchError
 from ..paths import local_path
 from ..runtime.protocol.messages import Task
+from ..settings import Settings
 from .torch import TorchDistributor
 
 
@@ -40,18 +41,12 @@ class DeepspeedTorchDistributor(TorchDistributor):
         self.deepspeed_config = deepspeedConfig
         self._own_files = self._settings.files
 
-    def keep(self) -> Any:
-        self._send_config_along()
-        return super().keep()
-
-    def _start(self, *args: Any, **kwargs: Any) -> Any:
-        self._send_config_along()
-        return super()._start(*args, **kwargs)
-
-    def _send_config_along(self) -> None:
+    def _current_settings(self) -> Settings:
+        """Have the config's file sent along, if the ranks need that."""
         path = self._config_path()
         travels = not self.local_mode and os.path.isfile(path)
         self._settings = dataclasses.replace(self._settings, files=self._own_files + (path,) * travels)
+        return self._settings
 
     def _config_path(self) -> str:
         config = self.deepspeed_config

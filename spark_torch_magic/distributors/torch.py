@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import typing
+from collections.abc import Callable
 from typing import Any
 
+from ..cell import sweep_plan
 from ..cell.submission import Submission
 from ..handles.job import Job
+from ..handles.sweep import Sweep
 from ..placement import local
 from ..placement.gang import Placement
 from ..placement.planning import plan_spark
@@ -60,6 +64,37 @@ class TorchDistributor:
         """Like `run`, but returns the job at once."""
         return self._start(train_object, args, kwargs, in_background=True)
 
+    def sweep(
+        self,
+        fn: Callable[..., Any],
+        space: Any,
+        *,
+        minimize: str | None = None,
+        maximize: str | None = None,
+        trials: int | None = None,
+        parallel: int | None = None,
+        prune: bool = False,
+        study: Any = None,
+    ) -> Sweep:
+        """Run `fn` once for each trial of a search space, with that trial's values as keywords. Returns at once.
+
+        `space` is a dict of lists, a list of dicts, or a dict with Optuna distributions. The other arguments are the
+        magic's options of the same names.
+        """
+        settings = self._current_settings()
+        if minimize or maximize:
+            settings = dataclasses.replace(settings, minimize=minimize, maximize=maximize)
+        plan = sweep_plan.read(space, settings, trials=trials, parallel=parallel, prune=prune, study=study)
+        sweep_plan.check_keywords(plan, fn, settings)
+
+        def make() -> tuple[Submission, Placement]:
+            placement = self._place(settings)
+            return common.submission_of(
+                fn, (), {}, placement, settings, every_rank=True, adjust=self._adjust, sweep=plan.placed(placement)
+            )
+
+        return typing.cast(Sweep, common.launch(make, settings, in_background=True))
+
     def keep(self) -> KeptDistributor:
         """Return a context manager with `run`, `submit` and `close`, whose ranks last until it closes."""
         if self._settings.restarts:
@@ -68,19 +103,24 @@ class TorchDistributor:
             raise ValueError(
                 "keep() cannot be used with detach: its ranks have no name to find them by. Use --on NAME."
             )
-        settings = self._settings.for_kept_ranks(is_grace_given=self._is_grace_given)
+        settings = self._current_settings().for_kept_ranks(is_grace_given=self._is_grace_given)
         return KeptDistributor(self._place(settings), settings, self._adjust)
 
     def _start(
         self, trainable: common.Trainable, args: tuple[Any, ...], kwargs: dict[str, Any], in_background: bool
     ) -> Job:
+        settings = self._current_settings()
+
         def make() -> tuple[Submission, Placement]:
-            placement = self._place(self._settings)
+            placement = self._place(settings)
             return common.submission_of(
-                trainable, args, kwargs, placement, self._settings, every_rank=in_background, adjust=self._adjust
+                trainable, args, kwargs, placement, settings, every_rank=in_background, adjust=self._adjust
             )
 
-        return common.launch(make, self._settings, in_background=in_background)
+        return common.launch(make, settings, in_background=in_background)
+
+    def _current_settings(self) -> Settings:
+        return self._settings
 
     def _adjust(self, task: Task) -> Task:
         return task

@@ -12,7 +12,7 @@ from typing import Any
 from ..cell import prepare
 from ..cell.notebook import Notebook
 from ..errors import DistributeError, LaunchError
-from ..handles.job import handle_of
+from ..handles.lookup import handle_of
 from ..job.diagnosis.diagnosis import DOCTOR_HINT, activity
 from ..job.runner.runner import Runner
 from ..placement.gang import Placement

@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import copy
-import os
 import sys
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import Any
 
 from .. import view
 from ..errors import DistributeError
-from ..job import registry
 from ..job.record.job_record import RESULT_RAISES, JobRecord, Status, prefixed_output
 from ..job.record.profile import ProfileData
 from ..job.remote.remote_job import RemoteJob, why_no_results
 from ..job.runner import returned_values
-from ..job.runner.control import JobControl, OnSuccess
-from ..job.storage import history
+from ..job.runner.control import JobControl
 from ..runtime.system.durations import parse_duration
 from .profile import Profile
 
-_handles: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
+handles: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
 
 
 class Job:
@@ -33,7 +30,7 @@ class Job:
         self._runner = runner  # None for a job that ended while nothing held it. Its results went with its runner.
         self._is_error_shown = runner is None
         self._profiles = weakref.WeakValueDictionary[ProfileData, Profile]()
-        _handles[record.id] = self
+        handles[record.id] = self
 
     @property
     def id(self) -> int:
@@ -47,7 +44,7 @@ class Job:
 
     @property
     def status(self) -> Status:
-        """Equal to "starting", "running", "succeeded", "failed" or "cancelled"."""
+        """Equal to "starting", "running", "succeeded", "failed" or "cancelled", or for a sweep's trial "pruned"."""
         return self._record.status
 
     @property
@@ -68,7 +65,7 @@ class Job:
     def __await__(self) -> Generator[Any, None, Status]:
         if self._runner:
             yield from asyncio.wrap_future(self._runner.ended_future).__await__()
-            _tell_about_results(self._runner)
+            tell_about_results(self._runner)
         return self._show_failure()
 
     def result(self) -> Any:
@@ -83,8 +80,12 @@ class Job:
     def results(self) -> list[Any]:
         """Wait, then every rank's value. If only some names could not come back, this has the others."""
         self._wait()
+        if self._record.trial_of and self._record.error is None:
+            raise DistributeError(
+                f"Job {self.id} is a trial. Its sweep has the best one's results, in `best.result()`."
+            )
         if (runner := self._runner) and (by_rank := runner.returned_values()) is not None:
-            _tell_about_results(self._runner)
+            tell_about_results(self._runner)
             return [returned_values.return_value(runner.task, values) for values in by_rank]
         if self._record.has_values and isinstance(runner, RemoteJob):
             raise DistributeError(why_no_results(self._record))
@@ -138,7 +139,7 @@ class Job:
     def _wait(self, timeout: float | None = None) -> None:
         if self._runner:
             view.wait_for(self._runner, timeout)
-            _tell_about_results(self._runner)
+            tell_about_results(self._runner)
 
     def _error(self) -> DistributeError:
         # Raising the record's own copy would make the history hold the caller's frames.
@@ -154,36 +155,9 @@ class Job:
         return self.status
 
 
-def _tell_about_results(job: JobControl) -> None:
+def tell_about_results(job: JobControl) -> None:
     """Print what the user must know of an attached job's results, since it may never be displayed."""
     if isinstance(job, RemoteJob) and job.placement is None and job.record.done:
         for notice in job.untold:
             print(f"[job] {notice}", file=sys.stderr)
         job.untold.clear()
-
-
-def handle_of(runner: JobControl) -> Job:
-    return _handles.get(runner.record.id) or Job(runner.record, runner)
-
-
-def find(job: int) -> Job | None:
-    """Return the handle on the job with this id, or None if that job has made room for newer ones."""
-    if runner := registry.runners.get(job):
-        return handle_of(runner)
-    return _handles.get(job) or (Job(record, None) if (record := history.find(job)) else None)
-
-
-def attach(name: str | os.PathLike[str]) -> Job:
-    """Return a job of any of this user's kernels, running or ended, by its name, id or folder. It binds no names."""
-    return attach_with(os.fspath(name), None)
-
-
-def attach_with(given: str, make_binder: Callable[[RemoteJob], OnSuccess] | None) -> Job:
-    if isinstance(found := registry.attach(given, make_binder), JobControl):
-        if found.placement is None:  # Otherwise this kernel has launched it, and prepared for it then.
-            view.prepare_for(found, in_background=True)
-        _tell_about_results(found)
-        return handle_of(found)
-    if (job := find(found)) is None:
-        raise DistributeError(f"Job {found} has made room for newer ones.")
-    return job

@@ -40,9 +40,11 @@ from .kept_ranks import Ending, KeptRanks
 from .remote import job_requests, job_socket
 from .remote.hand_over import JobRequest, RanksDescription, Setup, code_version
 from .remote.job_socket import Message
+from .runner import control
 from .runner.detached_runner import CAUSE_FILE, DetachedRunner
 from .storage import catalog, home
 from .storage.record_files import replace_text
+from .sweep.sweep_runner import DetachedSweepRunner
 from .trackers import handover
 
 _LOG_FILE = "process.log"
@@ -183,7 +185,8 @@ class _Process:
         ranks, plan = self._ranks, self._placement.plan
         ending, was_asked_for = (ranks and ranks.ending) or Ending("")
         printed = ranks.printed_since()[-_MOST_PRINTED:] if ranks else ""
-        fields = (self._setup.label, plan.world_size, self._placement.name, plan.gpus, socket.gethostname())
+        gpus = self._placement.gpu_choices if self._placement.gpu_choices and plan.gpus else plan.gpus  # A sweep's.
+        fields = (self._setup.label, plan.world_size, self._placement.name, gpus, socket.gethostname())
         described = dict(zip(catalog.DetachedProcess._fields, (*fields, ending, was_asked_for, printed), strict=False))
         replace_text(self._home.path / home.PROCESS_FILE, json.dumps({"format": 1, **described}))
 
@@ -269,7 +272,9 @@ class _Process:
             fcntl.flock(names, fcntl.LOCK_EX)
             self._check_names(request)
             number = max(request.number, self._last_number + 1)
-            runner = DetachedRunner(submission, ranks or self._placement, settings, number)
+            kind = DetachedSweepRunner if submission.sweep else DetachedRunner
+            runner = kind(submission, ranks or self._placement, settings, number=number)
+            control.skip_ids_up_to(number)  # A sweep's trials take the next ones.
             if not self._last_number:
                 self._publish()
                 runner.record.notices.insert(0, _how_to_return(runner, settings.name))

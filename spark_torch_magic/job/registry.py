@@ -28,6 +28,7 @@ from .runner.runner import Runner
 from .scheduler import scheduler
 from .storage import catalog, history, home
 from .storage.log_dir import LogDir, UrlLogDir
+from .sweep.sweep_runner import SweepRunner
 
 _EXIT_PATIENCE = 1.0
 # By id. An ended job holds its results, which may be a large model, so only its handle keeps it alive.
@@ -57,7 +58,7 @@ def start(
         _check_name(settings)
         _check_slots(submission, placement, settings)
         if not settings.detach:
-            job = Runner(submission, placement, settings, has_folder=is_listed)
+            job = (SweepRunner if submission.sweep else Runner)(submission, placement, settings, has_folder=is_listed)
     except BaseException:
         submission.payload.close()
         raise
@@ -78,6 +79,11 @@ def attach(given: str, make_binder: Callable[[RemoteJob], OnSuccess] | None = No
     path = catalog.find(given)
     if path.parent == home.current().path:
         return int(path.name)
+    return follow(path, make_binder)
+
+
+def follow(path: Path, make_binder: Callable[[RemoteJob], OnSuccess] | None = None) -> RemoteJob:
+    """Return the job of another process that has this folder."""
     for job in not_yet_gone():
         if isinstance(job, RemoteJob) and job.path == path and job.bind_with(make_binder and make_binder(job)):
             return job
@@ -95,6 +101,8 @@ def add(job: JobControl) -> None:
     if shell := current_shell():
         # A kernel that is shut down kills its JVM before exit handlers run, which would fail the Spark jobs.
         shell.observe(_cancel_running, "exit_now")
+    if isinstance(job, SweepRunner):
+        job.on_trial = add
     number = job.record.id
     runners[number] = _running[number] = job
     job.gone.add_done_callback(lambda _: _running.pop(number))
@@ -160,11 +168,14 @@ def stop_ranks(chosen: Collection[KeptRanks], ending: Ending) -> None:
 
 def _cancel_running(_: object = None) -> None:
     """Cancel what is running. Agents notice our exit by themselves, but a Spark Connect server would not."""
-    for job in reversed(_own(running())):
+    # A sweep before its trials, or it would launch others.
+    for job in sorted(_own(running()), key=lambda each: (bool(each.record.trial_of), -each.record.id)):
         if not (record := job.record).done and record.id not in _cancelled_for_exit:
             _cancelled_for_exit.add(record.id)
             reason = f"Job {record.id} ({record.title}) was still running, and the exit of Python cancelled it."
             job.cancel_for_exit(reason)
+            if record.trial_of:
+                continue
             with contextlib.suppress(OSError, ValueError):  # Past the notebook, which nobody is recording any more.
                 print(reason, "To let a job finish, call its wait() or result().", file=sys.__stderr__, flush=True)
     UrlLogDir.poller.flush(_EXIT_PATIENCE)  # Now, since drivers cannot look up a host once exit handlers run.

@@ -125,6 +125,13 @@ def parser() -> Parser:
     writing = "Ranks call `NAME.write(columns)`, and NAME becomes [a Spark DataFrame](out-tables.md). Repeatable."
     table.option("--out-table NAME[=URL]", writing, action="append")
     table.option("--on NAME", "Run on the [kept ranks](kept-ranks.md) called NAME, or start them.", type=_label)
+    space = "Run [a trial for each setting](sweeps.md) in this search space. `--out` binds the best trial's values."
+    table.option("--sweep NAME", space, type=_name)
+    positive = functools.partial(_count, least=1)
+    table.option("--trials N", "How many trials to run in all. Default: the whole grid.", type=positive)
+    table.option("--parallel N", "How many trials to run at once. Default: as many as fit.", type=positive)
+    table.option("--prune", "[Stop trials](sweeps.md#pruning) that fall behind. It needs Optuna.")
+    table.option("--study NAME", "Use this Optuna study, with its sampler, pruner and storage.", type=_name)
     table.option("--job NAME", "Bind the `Job` before launch, so that it is there after a failure too.", type=_name)
     table.option("--background", "Return at once. Names are bound by the time `job.wait()` returns.")
     table.option("--dry-run", "Show the plan, the names to send with their sizes, and the script. Launch nothing.")

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from IPython.core.error import UsageError
 
 from .. import view
-from ..handles import job as handles
+from ..handles import lookup
 from ..handles.job import Job
 from ..job import registry
 from ..job.remote.remote_job import RemoteJob
@@ -25,17 +25,17 @@ Found = TypeVar("Found")
 
 def _words(line: str) -> list[str]:
     """Split a line into words, dropping a comment. An id may be written `#3`, or be an expanded `Job`."""
-    return re.sub(r"<Job (\d+): .*? ranks, \w+>|#(\d+)\b", r"\1\2", line).partition("#")[0].split()
+    return re.sub(r"<(?:Job|Sweep) (\d+): .*? (?:ranks|trials), \w+>|#(\d+)\b", r"\1\2", line).partition("#")[0].split()
 
 
 def find(line: str) -> Job:
     match _words(line):
-        case [] if listed := history.ids():
-            return _look_up(listed[-1], handles.find)
+        case [] if listed := history.summaries():
+            return _look_up(listed[-1].id, lookup.find)
         case []:
             raise UsageError("This kernel has run no job yet.")
         case [word] if word.isdecimal() and len(word) < 10:
-            return _look_up(int(word), handles.find)
+            return _look_up(int(word), lookup.find)
         case _:
             raise UsageError("Write %torch_job for the newest job, or %torch_job ID. %torch_jobs lists the ids.")
 
@@ -52,12 +52,12 @@ def attach(line: str, namespace: dict[str, Any]) -> Job | None:
     is_number = given.isdecimal() and len(given) < 10 and not any(job.name == given for job in catalog.jobs())
     if is_number and (record := history.find(int(given))):
         given = record.address
-    return handles.attach_with(given, make_binder)
+    return lookup.attach_with(given, make_binder)
 
 
 def _look_up(number: int, finder: Callable[[int], Found | None]) -> Found:
     listed = history.ids()
-    if not (listed and (0 < number < listed[0] or number in listed)):
+    if not (listed and 0 < number <= listed[-1]):
         raise UsageError(f"There is no job {number} in this kernel. %torch_jobs lists those that there are.")
     if (found := finder(number)) is None:
         raise UsageError(
@@ -74,7 +74,7 @@ def show(line: str) -> None:
         except ValueError as error:
             raise UsageError(f"{error} Write %torch_jobs, or %torch_jobs 3 4 7-9 to compare those.") from None
         view.compare([_look_up(number, history.find) for number in numbers])
-    elif history.ids():
+    elif history.summaries():
         _list()
     else:
         print(_none_here("No jobs yet"))
@@ -101,7 +101,8 @@ def _shortened(name: str) -> str:
 
 def cancel(line: str) -> None:
     running = registry.running()
-    own = [job for job in running if job.placement is not None]  # One that is only attached must be named.
+    # One that is only attached must be named, and so must a sweep's trial.
+    own = [job for job in running if job.placement is not None and not job.record.trial_of]
     match _words(line):
         case []:
             chosen = own[-1:]

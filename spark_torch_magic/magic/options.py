@@ -24,7 +24,8 @@ __all__ = ["HELP_FLAGS", "HelpWanted", "Options", "help_text", "parse", "parse_f
 
 HELP_FLAGS = ("-h", "--help")
 _NAME_FIELDS = ("out", "gather", "inputs", "data")
-_OTHER_FIELDS = ("on", "job", "background", "dry_run", "save_script")
+_SWEEP_FIELDS = ("trials", "parallel", "prune", "study")
+_OTHER_FIELDS = ("on", "job", "background", "dry_run", "save_script", "sweep", *_SWEEP_FIELDS)
 _LONG_DASH = re.compile("[\u2010-\u2015\u2212]")
 _STARTS_AN_OPTION = re.compile(r"[-\u2010-\u2015\u2212](?![\d.])")
 _ENV_NAME = re.compile(r"[A-Za-z_][\w.-]*")
@@ -66,6 +67,11 @@ class Options:
     save_script: str | None = None
     on: str | None = None
     out_table: dict[str, str] = field(default_factory=dict)
+    sweep: str | None = None
+    trials: int | None = None
+    parallel: int | None = None
+    prune: bool = False
+    study: str | None = None
     script: str | None = None
     script_args: tuple[str, ...] = ()
 
@@ -90,6 +96,7 @@ def parse(line: str, namespace: Mapping[str, Any], *, cell: bool) -> Options:
         own["script_args"] = tuple(expand(word, namespace) for word in reader.words)
     options = Options(settings=given, **own)
     _check_bound_names(options)
+    _check_sweep(options)
     return options
 
 
@@ -105,8 +112,8 @@ def _check_script(path: str | None, names: Mapping[str, tuple[str, ...]]) -> Non
             "%torch_distribute needs a script: %torch_distribute [options] train.py [its arguments]. "
             "To run a cell, write %%torch_distribute on its first line."
         )
-    for flag, key in (("--in", "inputs"), ("--data", "data")):
-        if names[key]:
+    for flag, key in (("--in", "inputs"), ("--data", "data"), ("--sweep", "sweep")):
+        if names.get(key):
             raise LaunchError(
                 f"{flag} sends notebook variables to a cell, and a script takes none. "
                 "Use %%torch_distribute, or give the script arguments after its path."
@@ -126,6 +133,18 @@ def _check_bound_names(options: Options) -> None:
     for flag, names in (("--out", options.out), ("--gather", options.gather)):
         if options.job in names:
             raise LaunchError(f"`{options.job}` is in both --job and {flag}. Give the job another name.")
+
+
+def _check_sweep(options: Options) -> None:
+    for name in _SWEEP_FIELDS:
+        if getattr(options, name) and not options.sweep:
+            raise LaunchError(f"--{name} is for a sweep. Add --sweep with the name of a search space, or leave it out.")
+    if options.sweep and options.on:
+        raise LaunchError(
+            "--sweep cannot be used with --on: each trial needs fresh ranks, so that none affects another."
+        )
+    if options.sweep and options.save_script:
+        raise LaunchError("--sweep cannot be used with --save-script. Set the best values, and save a single job.")
 
 
 class _OptionReader:

@@ -7,14 +7,14 @@ import weakref
 from typing import Any, NamedTuple
 
 from .. import view
-from ..cell import prepare
+from ..cell import prepare, sweep_plan
 from ..cell.namespace_diff import NamespaceDiff
 from ..cell.notebook import Notebook
 from ..cell.output_names import suggest
 from ..cell.save import save_script
 from ..cell.submission import Submission
 from ..errors import LaunchError
-from ..handles.job import handle_of
+from ..handles.lookup import handle_of
 from ..job import registry
 from ..job.interrupts import Interrupts, plain_interrupt
 from ..job.kept_ranks import KeptRanks
@@ -29,6 +29,7 @@ from ..rank_range import RankRange
 from ..runtime.system import disk
 from ..runtime.system.sizes import format_size
 from ..settings import Settings
+from ..view import sweep_text
 from ..view.formatting import ranges
 from . import binding, on_option, sparkmagic
 from .options import Options
@@ -70,11 +71,13 @@ def prepare_job(shell: Any, options: Options, settings: Settings, cell: str | No
     frames = {name: shell.user_ns[name] for name in options.data}
     settings = dataclasses.replace(settings, data=frames, out_table=options.out_table)
     notebook = Notebook(shell)
+    sweep = _read_sweep(options, settings, shell.user_ns)
     placement: Placement
     if options.on is None:
         placement, notices = place(settings), list[str]()
     else:
         placement, settings, notices = on_option.ranks_for(options, settings, notebook)
+    sweep = sweep and sweep.placed(placement)
     diff = NamespaceDiff(placement.mirror, options.inputs) if isinstance(placement, KeptRanks) else None
     wanted = prepare.Names(options.out, options.gather, options.inputs, tuple(settings.data))
     plan = placement.plan
@@ -87,7 +90,15 @@ def prepare_job(shell: Any, options: Options, settings: Settings, cell: str | No
         measure_only = options.dry_run and not is_saved
         submission = disk.with_room(
             lambda: prepare.from_cell(
-                cell, notebook, wanted, plan, settings, is_saved=is_saved, measure_only=measure_only, diff=diff
+                cell,
+                notebook,
+                wanted,
+                plan,
+                settings,
+                is_saved=is_saved,
+                measure_only=measure_only,
+                diff=diff,
+                sweep=sweep,
             )
         )
     submission.notices[:0] = filter(diff.is_news, notices) if diff else notices
@@ -107,6 +118,22 @@ def prepare_job(shell: Any, options: Options, settings: Settings, cell: str | No
         print(_dry_run_report(submission, placement, settings))
         return None
     return Prepared(options, submission, placement, settings)
+
+
+def _read_sweep(options: Options, settings: Settings, namespace: dict[str, Any]) -> sweep_plan.SweepPlan | None:
+    if options.sweep is None:
+        return None
+    for flag, name in {"--sweep": options.sweep, "--study": options.study}.items():
+        if name is not None and name not in namespace:
+            raise LaunchError(f"{flag} {name}: the notebook has no such name.{suggest(name, namespace)}")
+    if (options.out or options.gather) and not (settings.minimize or settings.maximize):
+        raise LaunchError(
+            "A sweep binds its best trial's values. Name a reported metric with --minimize or --maximize."
+        )
+    space, study = namespace[options.sweep], options.study and namespace[options.study]
+    return sweep_plan.read(
+        space, settings, trials=options.trials, parallel=options.parallel, prune=options.prune, study=study
+    )
 
 
 def launch(shell: Any, prepared: Prepared, interrupts: Interrupts) -> None:
@@ -156,6 +183,8 @@ def _dry_run_report(submission: Submission, placement: Placement, settings: Sett
     lines = [f"Plan: {describe(placement.plan)}", *placement.notices, *submission.notices]
     if isinstance(wanted_ranks := settings.num_processes, RankRange) and not submission.diff:
         lines.append(f"Each attempt takes as many ranks as there is room for then, within {wanted_ranks}.")
+    if submission.sweep:
+        lines += sweep_text.plan(submission.sweep)
     if settings.env:
         lines.append(f"Environment: {', '.join(settings.env)}")
     if task.kind == "cell":

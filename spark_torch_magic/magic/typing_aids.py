@@ -58,7 +58,7 @@ def complete(namespace: Iterable[object], line: str, cell: str) -> list[str]:
         candidates = [flag for flag in flags if "_" not in flag]
     elif (action := flags.get(earlier[-1])) and action.choices:
         candidates = list(action.choices)
-    elif action and action.type is name_list:
+    elif action and (action.type is name_list or action.dest in ("sweep", "study")):
         word = word.rpartition(",")[2]
         candidates = [name for name in namespace if isinstance(name, str) and (word or not name.startswith("_"))]
         if action.dest in ("out", "gather"):

@@ -6,6 +6,7 @@ import functools
 import inspect
 import math
 import re
+import secrets
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -244,6 +245,23 @@ def _checkpointed(frame: Any) -> Iterator[Any]:
             with log.ignoring(*spark_errors(), doing="freeing a stored DataFrame"):
                 rdd = stored._jdf.queryExecution().analyzed().rdd()
                 rdd.context().unpersistRDD(rdd.id(), False)  # `rdd.unpersist` prints a warning in the notebook.
+
+
+@contextmanager
+def cached(frame: Any) -> Iterator[Any]:
+    """Yield the same rows as a DataFrame that the executors keep on disk, once an action has computed it.
+
+    Unlike a checkpoint, it outlasts the loss of an executor, whose part is computed again.
+    """
+    from pyspark import StorageLevel
+
+    # Spark caches by plan. With a plan of its own, this neither uses nor drops an entry of the user's.
+    own = frame.where(f"'{secrets.token_hex(8)}' is not null").persist(StorageLevel.DISK_ONLY)
+    try:
+        yield own
+    finally:
+        with log.ignoring(*spark_errors(), doing="freeing a cached DataFrame"):  # The session may have been stopped.
+            own.unpersist()
 
 
 def _collect(frame: Any) -> list[Any]:

@@ -79,8 +79,12 @@ class LocalPlacement:
         ]
         self.data_specs = dataframes.describe(settings.data)
         self.session = session.of_frames(settings.data) if settings.data else None
-        threads = devices.usable_cores() // self.plan.world_size
-        self.env = environment.node_environment(os.environ, settings.env, self.plan.gpus, threads, LOOPBACK_INTERFACE)
+        self.share_cores(1)
+
+    def share_cores(self, jobs: int) -> None:
+        """Set the ranks' environment, with the threads that each gets if this many such jobs run at once."""
+        threads, chosen = devices.usable_cores() // (self.plan.world_size * jobs), self.settings.env
+        self.env = environment.node_environment(os.environ, chosen, self.plan.gpus, threads, LOOPBACK_INTERFACE)
 
     def use_gpus(self, gpus: Sequence[str]) -> None:
         self.plan = dataclasses.replace(self.plan, gpus=tuple(gpus))

@@ -115,11 +115,15 @@ def place(state: JobRecord) -> str:
     return f"{state.place}, on {state.kept_as}" if state.kept_as else state.place
 
 
+def size_of(state: JobRecord) -> str:
+    return count(len(state.ranks), "rank") + " in each trial" * bool(state.sweep)
+
+
 def outcome(state: JobRecord) -> str:
     """Write a finished job's final status line."""
     line = (
         f"{state.title} {status(state)}{',' * state.stopped_early} after {duration(state.elapsed, tenths=True)} "
-        f"({count(len(state.ranks), 'rank')}, {place(state)})"
+        f"({size_of(state)}, {place(state)})"
     )
     return f"{line}: {state.failure}" if state.failure else line
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..job.diagnosis import hints
 from ..job.record.displays import Shown
 from ..job.record.job_record import JobRecord
-from . import formatting
+from . import formatting, sweep_html, sweep_text
 from .charts import chart
 from .feed import Feed, Feeds, text_of
 from .groups import Group, group_ranks
@@ -99,9 +99,13 @@ class Record:
 
     def _html(self, *, embed: bool) -> str:
         state = self._state
+        top = f'<div class="stm-top">{markup.title(state)}</div>{markup.notes(state)}'
+        parts = sweep_html.record_parts(state, state.sweep) if state.sweep else self._parts(embed)
+        return markup.standalone("".join([top, *parts, markup.preformatted(self._afterword)]))
+
+    def _parts(self, embed: bool) -> list[str]:
+        state = self._state
         parts = [
-            f'<div class="stm-top">{markup.title(state)}</div>',
-            markup.notes(state),
             markup.grid(state, self._chosen),
             self._cards(self._shown, embed),
             chart.html(state, saved=True),
@@ -115,7 +119,7 @@ class Record:
         if not self.is_whole:
             hint = f"To search or page through all of the output, {hints.how_to_reach(state.id)}."
             parts.append(f'<div class="stm-more">{markup.note(hint, BLUE)}</div>')
-        return markup.standalone("".join([*parts, markup.preformatted(self._afterword)]))
+        return parts
 
     def _cards(self, groups: Sequence[Group], embed: bool) -> str:
         return f'<div class="stm-cards">{"".join(self._card(group, groups, embed) for group in groups)}</div>'
@@ -155,6 +159,7 @@ class Record:
             is_whole = is_whole and tail.is_whole and len(tail.lines) <= PLAIN_TAIL_LINES
         if not is_whole:
             lines.append(f"[job] These are the last lines. {logs_hint(state)}")
+        lines += sweep_text.lines(state.sweep, sweep_html.SAVED_ROWS) if state.sweep else []
         lines += [f"[job] {line}" for line in chart.summary(state.metrics)]
         lines += [f"[job] {line}" for line in state.profile.as_text().splitlines()] if state.profile else []
         lines.append(formatting.outcome(state) if state.done else f"{state.title} {formatting.phase(state)}")

@@ -10,11 +10,11 @@ import uuid
 from ..job.record.displays import Shown
 from ..job.record.job_record import JobRecord
 from ..runtime.protocol.messages import Phase
-from . import formatting, record
+from . import formatting, record, sweep_html, sweep_text
 from .charts import chart
 from .feed import Feed, Feeds, text_of
 from .frontend import Frontend
-from .html import profile_table
+from .html import markup, profile_table
 from .terminal.line import Line
 
 # Rate limits for one rank's output. In a job of more than FULL_SHARES ranks, all share that many ranks' worth.
@@ -96,7 +96,7 @@ class TextView:
         self._token = uuid.uuid4().hex
         self._places: dict[int, set[int]] = {}  # By rank, those of its displays that have an output here.
         self._postponed: dict[tuple[int, int], Shown] = {}  # Redrawings that the budget held back, by rank and place.
-        self._notices_printed = self._sent_lines_printed = 0
+        self._notices_printed = self._sent_lines_printed = self._trials_printed = 0
         self._status_lines = ("", "")
         self._metrics_due, self._points_printed = time.monotonic() + METRICS_GAP, 0
         self._phases_to_print = {
@@ -127,7 +127,7 @@ class TextView:
             self._frontend.update(shown.data, self._display_id(*key))
         if any(self._feeds.of(rank).has_skipped for rank in self._state.all_ranks):
             self._queued.append(f"[job] {record.logs_hint(self._state)}")
-        if self._frontend.in_kernel and (bundle := chart.bundle(self._state)):
+        if self._frontend.in_kernel and (bundle := self._charts()):
             self._flush([])
             self._frontend.display(bundle)
         else:
@@ -142,6 +142,12 @@ class TextView:
             self._queued.append(detail)
         self._flush([])
 
+    def _charts(self) -> dict[str, str]:
+        if (sweep := self._state.sweep) is None:
+            return chart.bundle(self._state)
+        html = markup.standalone("".join(sweep_html.record_parts(self._state, sweep)))
+        return {"text/plain": f"[the table and charts of {sweep_text.progress(sweep)}]", "text/html": html}
+
     def show_here(self) -> None:
         print(record.Record(self._state, Feeds()).bundle()["text/plain"])
 
@@ -154,6 +160,10 @@ class TextView:
         sent = self._state.sent_lines[self._sent_lines_printed :]
         self._sent_lines_printed += len(sent)
         self._queued += [f"[job] {line}" for line in (*sent, *notices)]
+        if sweep := self._state.sweep:
+            ended = sweep.ended[self._trials_printed :]
+            self._trials_printed += len(ended)
+            self._queued += [*(sweep_text.line(sweep, trial) for trial in ended), *sweep_text.summary(sweep) * final]
         for rank in self._state.all_ranks:
             self._collect_rank(self._feeds.of(rank), final)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Literal
 
-from ...errors import DistributeError, JobCancelled, JobTimeout
+from ...errors import DistributeError, JobCancelled, JobTimeout, TrialPruned
 from ...placement.spark.routes import ROUTE_NAMES
 from ...runtime.protocol.messages import Phase
 from ...runtime.protocol.output_events import Bars, Clear, Display, Output, RankOutput
@@ -17,6 +17,7 @@ from .displays import Displays
 from .logs import RankLog
 from .metrics import Metrics
 from .profile import ProfileData
+from .trials import SweepRecord
 
 RESULT_RAISES = (
     "A background job's failure stops no cell. Its result() raises this error, which stops Run All and papermill."
@@ -32,6 +33,7 @@ class Status(str, Enum):
     SUCCEEDED = "succeeded"
     FAILED = "failed"
     CANCELLED = "cancelled"
+    PRUNED = "pruned"
 
     def __str__(self) -> str:
         return self.value
@@ -126,6 +128,8 @@ class JobRecord:
     stopped_early: bool = False
     address: str = ""  # Its id among the jobs of all kernels, if it has a folder.
     is_detached: bool = False
+    sweep: SweepRecord | None = None  # Set if it is a sweep. Its ranks then only stand for those of each trial.
+    trial_of: int = 0  # The id of its sweep, in the process that runs both.
     interrupted: str = ""  # What an Interrupt is doing, and what another would.
     profile: ProfileData | None = None  # That of `--profile`, or else the last that was taken.
     metrics: Metrics = field(default_factory=Metrics)
@@ -163,7 +167,8 @@ class JobRecord:
             (rank.log.size, rank.phase, rank.paused_at, rank.bars, rank.cleared_at, rank.displays.history.count)
             for rank in self.all_ranks
         ]
-        return self.status, self.phase, self.stall, self.interrupted, len(self.notices), self.metrics.point_count, ranks
+        counts = len(self.notices), self.metrics.point_count, self.sweep and self.sweep.changes
+        return self.status, self.phase, self.stall, self.interrupted, counts, ranks
 
     def last_profile(self) -> ProfileData:
         if self.profile is None:
@@ -212,6 +217,7 @@ class JobRecord:
         self.failure = _first_line(error) if error else ""
         self.failure_in_full = str(error) if error and not isinstance(error, JobCancelled) else ""
         self.stall, self.ended_at = "", time.monotonic()
+        status = Status.PRUNED if isinstance(error, TrialPruned) else status
         self.status = status  # Last, since views take it to mean that all the rest is in place.
 
 

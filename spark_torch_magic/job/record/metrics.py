@@ -203,6 +203,13 @@ class Metrics:
         batch, after = self.export(start, most)
         return [point for point in _unpack(batch) if type(point[3]) is not FromLibrary], after
 
+    def values_of(self, name: str, start: Cursor, most: int) -> tuple[list[tuple[int, float, float]], Cursor]:
+        """Read up to `most` points. Return the rank, step and value of those on this curve, and the next cursor."""
+        batch, after = self.export(start, most)
+        is_library = name in self._summaries and self._summaries[name].is_library
+        points = (each for each in _unpack(batch) if name in each[3] and (type(each[3]) is FromLibrary) == is_library)
+        return [(rank, step, values[name]) for rank, step, _, values in points], after
+
     def export(self, start: Cursor, most: int) -> tuple[dict[str, list[Any]], Cursor]:
         """Return up to `most` points as a batch of plain lists, which `load` takes, and the next cursor."""
         with self._lock:
@@ -221,10 +228,10 @@ class Metrics:
         for rank, step, time, values in _unpack(batch):
             self.add(rank, [(step, time, values)])
 
-    def curves(self, most: int) -> list[Curve]:
-        """Summarise the first `most` metrics, with those given to `report` before those that libraries logged."""
+    def curves(self, most: int, lead: str = "") -> list[Curve]:
+        """Summarise the first `most` metrics: `lead`, those given to `report`, and those that libraries logged."""
         with self._lock:
-            first = sorted(self._summaries.items(), key=lambda item: item[1].is_library)[:most]
+            first = sorted(self._summaries.items(), key=lambda item: (item[0] != lead, item[1].is_library))[:most]
             return [summary.curve(name) for name, summary in first]
 
 

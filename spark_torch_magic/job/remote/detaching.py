@@ -77,6 +77,7 @@ def launch(
                 raise LaunchError(f"{ranks.end_message} Run this cell again to start new ones.") from None
             raise LaunchError(f"--detach could not hand the job over in {folder}: {log.describe(error)}") from None
         job.placement, job.session, job.before_end = placement, session, _learn_imports
+        job.sweep_plan = submission.sweep
         submission.not_yet_shown([*placement.notices, *submission.notices])
         prepare(job)
         on_failure.pop_all()
@@ -144,7 +145,7 @@ def _start_process(
         unless_started.callback(starter.wait)
         unless_started.enter_context(ours)
         try:
-            _send_setup(ours, _place_itself(placement), settings, label)
+            _send_setup(ours, _place_itself(placement), settings, label, is_sweep=submission.sweep is not None)
             folder = ours.recv()
         except (EOFError, ConnectionError):
             starter.wait()
@@ -159,14 +160,15 @@ def _start_process(
     return folder, ours
 
 
-def _send_setup(connection: Connection, place: Any, settings: Settings, label: str) -> None:
+def _send_setup(connection: Connection, place: Any, settings: Settings, label: str, *, is_sweep: bool) -> None:
     warm = place.warm_up() if isinstance(place, LocalPlacement) else None
     session: Session | None = place.session
     own: Any = session and (
         own_session.clone(session, settings.data) if session.is_remote else own_session.describe_application(session)
     )
     place = copy.copy(place)
-    place.settings, place.session, place.profile, place.gpu_choices = _without_spark(settings), None, None, ()
+    place.settings, place.session, place.profile = _without_spark(settings), None, None
+    place.gpu_choices = place.gpu_choices if is_sweep else ()  # The kernel has chosen, except for a sweep's trials.
     connection.send(Setup(os.getpid(), list(sys.path), place, own, label, (warm.ready, warm.host) if warm else None))
     if warm is not None:
         with kernel_pool.fork_copy(warm, settings.warm_idle_timeout) as warm_copy:
@@ -177,9 +179,10 @@ def _submit(connection: Connection, number: int, submission: Submission, setting
     """Send a job, and return its folder. It starts when it has been told about prompts."""
     file, trackers, nothing = submission.payload, handover.describe(), typing.cast(Any, None)
     submission.notices.extend([handover.WANDB_ENDS] * ("wandb" in submission.task.open_runs))
+    sweep = submission.sweep and submission.sweep.for_another_process()
     request = JobRequest(
         number,
-        dataclasses.replace(submission, payload=nothing, context=Context(), diff=None),
+        dataclasses.replace(submission, payload=nothing, context=Context(), diff=None, sweep=sweep),
         (file.size, file.reused, file.pieces),
         submission.diff.outline() if submission.diff else None,
         _without_spark(settings),

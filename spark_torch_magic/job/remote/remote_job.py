@@ -241,7 +241,7 @@ class RemoteJob(JobControl):
             elif error is None:
                 record.notices += self._on_success([{} for _ in record.ranks])
             return error
-        if loaded.may_bind:
+        if loaded.may_bind and not (record.sweep and error):  # A sweep that is cut short stores its best so far.
             record.notices += self._on_success(loaded.values)
         return loaded.error or error
 

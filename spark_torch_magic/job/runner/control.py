@@ -9,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from ...cell.sweep_plan import SweepPlan
 from ...errors import DistributeError
 from ...placement.gang import Placement
 from ...runtime.protocol.messages import Task
@@ -21,10 +22,16 @@ OnSuccess = Callable[[Values], list[str]]  # Returns notices to show.
 job_ids = itertools.count(1)
 
 
+def skip_ids_up_to(number: int) -> None:
+    while next(job_ids) < number:
+        pass
+
+
 class JobControl(ABC):
     """A job's record and milestones, and the requests that it takes. Any thread may call these methods."""
 
     placement: Placement | None = None
+    sweep_plan: SweepPlan | None = None  # If it is a sweep that this process has launched.
 
     def __init__(self, record: JobRecord, pauses: Pauses) -> None:
         self.record = record

@@ -9,6 +9,8 @@ import mmap
 import os
 import pickle
 import time
+from collections.abc import Mapping
+from io import BufferedReader
 from typing import Any
 
 from ...cell.diff_outline import OutlinedDiff
@@ -17,7 +19,7 @@ from ...errors import DistributeError
 from ...placement.gang import Placement
 from ...runtime.owner import kernel_pool
 from ...runtime.pickling import payload
-from ...runtime.protocol.messages import Raised
+from ...runtime.protocol.messages import Raised, Returned
 from ...runtime.protocol.table_spec import PARTS_NAME
 from ...runtime.system import log
 from ...settings import Settings
@@ -28,6 +30,7 @@ from ..storage.job_folder import PROFILE_FILE, JobFolder
 from ..storage.record_files import replace_text
 from . import frames_copy, returned_values, stored_results
 from .attempt import Attempt
+from .out_tables import FinishedTable
 from .runner import Runner
 
 CAUSE_FILE = "cause.bin"
@@ -63,14 +66,25 @@ class DetachedRunner(Runner):
         return super()._judge(attempt)
 
     def _take_values(self, attempt: Attempt) -> DistributeError | None:
-        record, files = self.record, attempt.result_files
+        record = self.record
         error = returned_values.find_missing(self.task, attempt.returned, record, {})
         self.values = [self._read_table_parts(attempt, rank.rank) for rank in record.ranks]
         self._tables.finish(self.values, has_failed=error is not None, is_stopped=lambda: self.is_stopped)
-        while any(each.file for each in attempt.returned.values()):
+        return self._store_results(attempt.returned, attempt.result_files, self.values[0]) or error
+
+    def _store_results(
+        self,
+        by_rank: Mapping[int, Returned],
+        files: Mapping[str, BufferedReader],
+        tables: Mapping[str, FinishedTable],
+        numbering: list[int | None] | None = None,
+    ) -> DistributeError | None:
+        """Put results in the job's folder, waiting for room. If the job is stopped meanwhile, return the reason."""
+        record = self.record
+        while any(each.file for each in by_rank.values()):
             try:
                 self.folder.write()  # That makes the folder again, if it has been deleted.
-                stored_results.store(self.folder.path, attempt.returned, files, self.values[0])
+                stored_results.store(self.folder.path, by_rank, files, tables, numbering)
             except OSError as problem:
                 if self._stop_reason is not None:
                     return self._stop_reason
@@ -83,7 +97,7 @@ class DetachedRunner(Runner):
                 self.folder.stored_bytes = sum(os.fstat(each.fileno()).st_size for each in files.values())
                 record.has_values = True
                 break
-        return error
+        return None
 
     def _read_table_parts(self, attempt: Attempt, rank: int) -> dict[str, Any]:
         returned = attempt.returned.get(rank)

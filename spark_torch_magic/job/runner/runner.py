@@ -67,6 +67,7 @@ class Runner(JobControl):
         self.values: Values | None = None
         self._settings = settings
         with contextlib.ExitStack() as on_refusal:
+            self._complete_record()
             self._tables = OutTables(settings, record, on_refusal)
             self._log_dir = LogDir(settings.log_dir, record) if settings.log_dir else None
             on_refusal.pop_all()
@@ -86,6 +87,9 @@ class Runner(JobControl):
         log.add_secrets(settings.env.values())
         if self.folder:
             history.add(record, self.folder)
+
+    def _complete_record(self) -> None:
+        """Add what a subclass knows to the record, before any other thread can see it. It may raise LaunchError."""
 
     def start(self, on_success: OnSuccess | None = None) -> None:
         if self.submission.task.may_pause and not self.pauses.takes_input:

@@ -10,10 +10,11 @@ import base64
 import json
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from io import BufferedReader
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...errors import DistributeError
 from ...placement.spark.session import Session
@@ -54,20 +55,67 @@ def store(
     by_rank: Mapping[int, Returned],
     files: Mapping[str, BufferedReader],
     tables: Mapping[str, FinishedTable],
+    numbering: list[int | None] | None,
 ) -> None:
-    ranks = {}
+    """Write results into a job's folder. `numbering` is as for `renumbered`."""
     for rank, returned in by_rank.items():
-        name = returned.file and f"result-{rank}.bin"
         if returned.file in files:  # Otherwise loading it will say that it is missing.
-            keep_file(files[returned.file], folder / name)
-        modules = {key: [path, base64.b64encode(text).decode()] for key, (path, text) in returned.modules.items()}
-        ranks[rank] = {"file": name, "problems": returned.problems, "modules": modules}
+            keep_file(files[returned.file], folder / file_of(rank))
     for number, table in enumerate(tables.values()):
         from ...runtime.data.table_columns import to_bytes  # Not at the top: it needs pyarrow.
 
         (folder / _table_name(number)).write_bytes(to_bytes(table.rows, as_parquet=True))
     listed = {name: {"place": table.place, "files": table.files} for name, table in tables.items()}
-    replace_text(folder / home.RESULTS_FILE, json.dumps({"format": FORMAT, "ranks": ranks, "tables": listed}))
+    index = {"format": FORMAT, "ranks": describe_ranks(by_rank), "tables": listed, "numbering": numbering}
+    replace_text(folder / home.RESULTS_FILE, json.dumps(index))
+
+
+def file_of(rank: int) -> str:
+    return f"result-{rank}.bin"
+
+
+def describe_ranks(by_rank: Mapping[int, Returned]) -> dict[int, Any]:
+    """Return what each rank has returned as JSON's types, with its file named by `file_of`."""
+    return {
+        rank: {
+            "file": each.file and file_of(rank),
+            "problems": each.problems,
+            "modules": {key: [path, base64.b64encode(text).decode()] for key, (path, text) in each.modules.items()},
+        }
+        for rank, each in by_rank.items()
+    }
+
+
+def read_ranks(described: Mapping[str, Any]) -> dict[int, Returned]:
+    return {
+        int(rank): Returned(
+            int(rank),
+            each["file"],
+            each["problems"],
+            {key: (path, base64.b64decode(text)) for key, (path, text) in each["modules"].items()},
+        )
+        for rank, each in described.items()
+    }
+
+
+def renumbered(context: Context, numbering: list[int | None] | None) -> Context:
+    """Return the context for an earlier run's results. `numbering` has this run's index for each of its definitions."""
+    return context if numbering is None else replace(context, originals=_Renumbered(context.originals, numbering))
+
+
+class _Renumbered(Sequence[Any]):
+    """Definitions in another order. Each is looked up only when a result needs it."""
+
+    def __init__(self, originals: Sequence[Any], numbering: list[int | None]) -> None:
+        self._originals, self._numbering = originals, numbering
+
+    def __len__(self) -> int:
+        return len(self._numbering)
+
+    def __getitem__(self, index: Any) -> Any:
+        if (number := self._numbering[index]) is None:
+            raise LookupError("it refers to a function that the code no longer uses. Use another --checkpoint-dir")
+        return self._originals[number]
 
 
 def load(folder: Path, task: Task, context: Context, record: JobRecord, session: Session | None) -> Loaded | None:
@@ -77,15 +125,7 @@ def load(folder: Path, task: Task, context: Context, record: JobRecord, session:
     index = json.loads((folder / home.RESULTS_FILE).read_text())
     if index["format"] > FORMAT:
         raise DistributeError(f"{folder} has results of a newer spark_torch_magic. Upgrade this one to load them.")
-    by_rank = {
-        int(rank): Returned(
-            int(rank),
-            each["file"],
-            each["problems"],
-            {key: (path, base64.b64decode(text)) for key, (path, text) in each["modules"].items()},
-        )
-        for rank, each in index["ranks"].items()
-    }
+    by_rank, context = read_ranks(index["ranks"]), renumbered(context, index.get("numbering"))
     values, missing = returned_values.read_values(task, context, by_rank, str(folder), record)
     for each in values:
         each.pop(PARTS_NAME, None)

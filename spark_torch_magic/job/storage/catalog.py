@@ -10,7 +10,7 @@ import re
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...errors import DistributeError, LaunchError
 from ..record.job_record import UNDER_WAY
@@ -59,17 +59,17 @@ class DetachedProcess(NamedTuple):
 
 
 def jobs(kernels: Iterable[Path] | None = None) -> list[ListedJob]:
-    """List the jobs in these kernels' folders, by default all, oldest first."""
+    """List the jobs in these kernels' folders, by default all, oldest first. A sweep stands for its trials."""
     found = []
     for kernel in home.current().kernels() if kernels is None else kernels:
         for folder in kernel.glob("[0-9]*"):
             with contextlib.suppress(*_UNREADABLE):
-                found.append(_describe(folder))
+                if not (status := read_status(folder)).get("trial_of"):
+                    found.append(_describe(folder, status))
     return sorted(found, key=lambda job: job.start_time)
 
 
-def _describe(folder: Path) -> ListedJob:
-    status = read_status(folder)
+def _describe(folder: Path, status: dict[str, Any]) -> ListedJob:
     start_time = status.get("start_time") or folder.stat().st_mtime - status["seconds"]
     return ListedJob(
         id=home.address_of(folder),

@@ -7,6 +7,8 @@ import json
 import os
 import re
 import time
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from ..record.displays import Shown
 from ..record.job_record import UNDER_WAY, JobRecord, RankState, Status
 from ..record.logs import RankLog
 from ..record.profile import ProfileData
+from ..record.trials import SweepRecord, Trial
 from . import home
 from .job_folder import (
     FORMAT,
@@ -24,6 +27,7 @@ from .job_folder import (
     RANK_FIELDS,
     SCRIPT_FILE,
     TAIL_SUFFIX,
+    TRIALS_FILE,
     JobFolder,
     display_name,
 )
@@ -61,7 +65,7 @@ class FolderReader:
             )
         self.record = JobRecord(number or status["id"], status["name"], [], status["place"])
         self.record.script = (path / SCRIPT_FILE).read_text("utf-8")
-        self._metrics_offset = 0
+        self._offsets = Counter[str]()  # How far each file of JSON lines has been read.
         self.update(status)
         if not self.has_ended and "start_time" in status:
             self.record.started_at = time.monotonic() - (time.time() - status["start_time"])
@@ -80,7 +84,10 @@ class FolderReader:
             rank.phase, rank.host, rank.device = phase, host, device
         for rank, details in zip(record.all_ranks, status.get("rank_details", ()), strict=False):
             self._update_rank(rank, details)
-        self._read_metrics()
+        for batch in self._new_lines(JobFolder.metrics_file):
+            record.metrics.load(batch)
+        if status.get("sweep"):
+            self._update_sweep(status["sweep"])
         if len(ranks := record.all_ranks[: status.get("world_size")]) != len(record.ranks):
             record.ranks = ranks
             record.metrics.leave_out_of_latest(len(ranks))
@@ -142,12 +149,19 @@ class FolderReader:
     def _read_display(self, rank: RankState, number: int) -> Any:
         return json.loads((self.path / display_name(rank.rank, number)).read_text())
 
-    def _read_metrics(self) -> None:
-        with contextlib.suppress(FileNotFoundError), (self.path / JobFolder.metrics_file).open("rb") as batches:
-            batches.seek(self._metrics_offset)
-            while (line := batches.readline()).endswith(b"\n"):  # Otherwise it is still being written.
-                self.record.metrics.load(json.loads(line))
-                self._metrics_offset += len(line)
+    def _update_sweep(self, exported: dict[str, Any]) -> None:
+        sweep = self.record.sweep = self.record.sweep or SweepRecord(*exported["goal"])
+        sweep.folder = self.path.parent
+        for trial in self._new_lines(TRIALS_FILE):
+            sweep.put(Trial.load(trial))
+        sweep.load(exported)
+
+    def _new_lines(self, name: str) -> Iterator[Any]:
+        with contextlib.suppress(FileNotFoundError), (self.path / name).open("rb") as file:
+            file.seek(self._offsets[name])
+            while (line := file.readline()).endswith(b"\n"):  # Otherwise it is still being written.
+                yield json.loads(line)
+                self._offsets[name] += len(line)
 
 
 def _as_in_record(value: Any) -> Any:

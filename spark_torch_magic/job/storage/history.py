@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import shutil
 import tempfile
@@ -17,6 +18,7 @@ from typing import NamedTuple
 from ...runtime.system import disk
 from ..record.job_record import JobRecord
 from ..record.logs import TAIL_BYTES
+from ..record.trials import SweepRecord, Trial
 from . import folder_reader, home
 from .job_folder import JobFolder, displayed_bytes
 
@@ -37,6 +39,7 @@ class Summary(NamedTuple):
     status: str
     seconds: float
     metrics: dict[str, float]
+    is_trial: bool
 
 
 @dataclass(eq=False)
@@ -68,9 +71,10 @@ def ids() -> list[int]:
 
 
 def summaries() -> list[Summary]:
+    """List the jobs. A sweep stands for its trials."""
     with _lock:
         found = (entry.summary or (entry.record and _summarise(entry.record)) for entry in _entries.values())
-        return [summary for summary in found if summary]
+        return [summary for summary in found if summary and not summary.is_trial]
 
 
 def records_in_memory() -> list[JobRecord]:
@@ -87,6 +91,13 @@ def find(job: int) -> JobRecord | None:
     return None
 
 
+def find_trial(sweep: SweepRecord, trial: Trial) -> JobRecord | None:
+    """Return the record of a trial's job. None if that was an earlier run's, or has made room for newer ones."""
+    with contextlib.suppress(OSError):
+        return folder_reader.read(sweep.folder / str(trial.job)) if sweep.folder else find(trial.job)
+    return None
+
+
 def note_ending(record: JobRecord, folder: JobFolder | None = None, max_disk_bytes: int = 0) -> None:
     """Weigh a job that has ended, and drop the oldest until the rest fit. This one always stays."""
     with _lock:
@@ -94,7 +105,9 @@ def note_ending(record: JobRecord, folder: JobFolder | None = None, max_disk_byt
             entry.summary = _summarise(record)
             entry.disk_bytes, entry.memory_bytes = folder.expected_bytes if folder else 0, _memory_bytes(record)
         older = [each for each in _entries.values() if each.summary and each is not entry]
-        for each in older[: max(0, len(older) + 1 - _MOST_JOBS)]:
+        # Trials are counted apart, so that a large sweep does not push the user's other jobs out.
+        alike = [each for each in older if each.summary and each.summary.is_trial == bool(record.trial_of)]
+        for each in alike[: max(0, len(alike) + 1 - _MOST_JOBS)]:
             assert each.summary is not None
             _drop_folder(_entries.pop(each.summary.id))
         memory = sum(each.memory_bytes for each in _entries.values() if each.record)
@@ -169,9 +182,10 @@ def free_disk_of(path: str | Path) -> bool:
 
 def _summarise(record: JobRecord) -> Summary:
     metrics = {curve.name: curve.last_value for curve in record.metrics.curves(_METRICS_LISTED)}
-    return Summary(
-        record.id, record.title, len(record.ranks), record.place, record.status.value, record.elapsed, metrics
-    )
+    if record.sweep and record.sweep.best:
+        metrics = dict(itertools.islice(record.sweep.best.metrics.items(), _METRICS_LISTED))
+    facts = record.id, record.title, len(record.ranks), record.place, record.status.value, record.elapsed
+    return Summary(*facts, metrics, bool(record.trial_of))
 
 
 def _memory_bytes(record: JobRecord) -> int:

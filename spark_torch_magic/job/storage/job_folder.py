@@ -19,12 +19,15 @@ FORMAT = 1
 SCRIPT_FILE = "train.py"
 TAIL_SUFFIX = ".tail"
 PROFILE_FILE = "profile.json"
+TRIALS_FILE = "trials.jsonl"
 _STATUS_BYTES = 2048
+_TRIAL_BYTES = 1000
 _BYTES_PER_NUMBER = 20
 # The fields of a record, and of each of its ranks, that `status.json` has under their own names.
 PLAIN_FIELDS = (
     *("nodes", "kept_as", "route", "failed_rank", "stopped_early", "has_values", "has_raised", "address"),
     *("is_detached", "stall", "waits_for", "spark_ui", "sent", "transfer", "can_finish", "is_finishing"),
+    "trial_of",
 )
 RANK_FIELDS = (
     *("attempt_start", "cpu_percent", "memory_bytes", "gpu_memory_bytes", "paused_at", "rows", "bars"),
@@ -48,6 +51,7 @@ class JobFolder(RecordFiles):
         self._displays: set[str] = set()  # The files that are there.
         self._tails: dict[int, tuple[int, int]] = {}
         self._is_created = False
+        self._trials_written = 0
 
     @property
     def expected_bytes(self) -> int:
@@ -55,6 +59,7 @@ class JobFolder(RecordFiles):
         record = self._record
         text = sum(rank.log.kept_bytes for rank in record.all_ranks) + len(record.script) + len(record.failure_in_full)
         numbers = _BYTES_PER_NUMBER * record.metrics.number_count
+        text += _TRIAL_BYTES * len(record.sweep.ended) if record.sweep else 0
         return _STATUS_BYTES + text + numbers + displayed_bytes(record) + self.stored_bytes
 
     def write_and_describe(self) -> dict[str, object]:
@@ -68,10 +73,13 @@ class JobFolder(RecordFiles):
         is_last = self._next_call is None and record.done
         if record.is_detached and not self.has_final_status and not self.path.exists():  # Its results need a place.
             self._is_created, self._copied, self._cursor, self._displays = False, {}, Cursor(), set()
+            self._trials_written = 0
         if not self._is_created:
             self.home.open()
             disk.private_folder(str(self.path))
             self._create_files()
+            if record.sweep:
+                (self.path / TRIALS_FILE).touch()
             if record.is_detached:
                 (self.path / home.UNFETCHED_FILE).touch()
             (self.path / SCRIPT_FILE).write_text(record.script, "utf-8", "replace")
@@ -80,6 +88,12 @@ class JobFolder(RecordFiles):
         for rank in record.all_ranks if is_last else ():
             if self._copied[rank.rank] == rank.log.size:
                 rank.log.move_to(self.path / log_name(rank.rank))
+
+    def _write_added(self) -> None:
+        super()._write_added()
+        if self._record.sweep and (ended := self._record.sweep.ended[self._trials_written :]):
+            self._append(TRIALS_FILE, "".join(f"{json.dumps(each.export())}\n" for each in ended).encode())
+            self._trials_written += len(ended)
 
     def _write_log(self, rank: RankState, up_to: int | None = None) -> None:
         self._write_displays(rank)
@@ -129,6 +143,7 @@ class JobFolder(RecordFiles):
             else {},
             "devices": [[rank.host, rank.device] for rank in record.all_ranks],
             "rank_details": [_describe_rank(rank) for rank in record.all_ranks],
+            "sweep": record.sweep and record.sweep.export(),
             **self.more_status(),
         }
 

@@ -71,6 +71,13 @@ class RecordFiles(ABC):
 
     def _write(self) -> None:
         status = self._describe()  # Taken first, so that a status that says "succeeded" has all the output beside it.
+        self._write_added()
+        if status != self._status or time.monotonic() > self._status_due:
+            replace_text(self.path / "status.json", self._format_status(status))
+            self._status, self._status_due = status, time.monotonic() + _HEARTBEAT
+
+    def _write_added(self) -> None:
+        """Append what is new to the files that only grow."""
         for rank in self._record.all_ranks:
             if rank.rank not in self._copied:  # A later attempt may have more ranks.
                 (self.path / log_name(rank.rank)).touch()
@@ -79,9 +86,6 @@ class RecordFiles(ABC):
         for lines, after in self._metrics_from(self._cursor):
             self._append(self.metrics_file, lines)
             self._cursor = after
-        if status != self._status or time.monotonic() > self._status_due:
-            replace_text(self.path / "status.json", self._format_status(status))
-            self._status, self._status_due = status, time.monotonic() + _HEARTBEAT
 
     def _metrics_from(self, cursor: Cursor) -> Iterator[tuple[bytes, Cursor]]:
         """Yield the lines of the points that there are by now, some at a time, with where the next begin."""

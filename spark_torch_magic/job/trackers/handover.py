@@ -36,7 +36,7 @@ class Trackers(NamedTuple):
 
 
 def describe() -> Trackers:
-    places, real = open_trackers.mlflow_places.items(), dict(stand_ins.real)
+    places, real = open_trackers.mlflow_places.copy().items(), dict(stand_ins.real)
     runs = [key for key, each in real.items() if is_a(each, "wandb.sdk.wandb_run", "Run")]
     boards = {
         key: (

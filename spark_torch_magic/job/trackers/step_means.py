@@ -83,7 +83,8 @@ class StepMeans:
     `running` is always the ranks that may still report, and `now` a monotonic time.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, quiet_seconds: float = _QUIET_SECONDS) -> None:
+        self._quiet_seconds = quiet_seconds
         self.open_runs: dict[int, str] = {}  # By rank, the run of its own that it has open.
         self._metrics: dict[str, _Metric] = {}
         self._released: OrderedDict[tuple[str, float], _Step] = OrderedDict()
@@ -111,7 +112,7 @@ class StepMeans:
             ranks = metric.awaited(running, now)
             while metric.held:
                 step, held = next(iter(metric.held.items()))
-                is_due = now - held.heard_at >= _QUIET_SECONDS and metric.is_complete(step, ranks)
+                is_due = now - held.heard_at >= self._quiet_seconds and metric.is_complete(step, ranks)
                 if running and not is_due and len(metric.held) <= _MOST_STEPS:
                     break
                 for run in (NOTEBOOK, *held.positions_by_run):

@@ -7,8 +7,9 @@ from typing import Any, Literal, NamedTuple
 
 from ..system.reporting import LoggerSpec, WarningFilter
 
-# The names of a payload's two special entries. No variable can have them.
+# The names of a payload's special entries. No variable can have them.
 MANIFEST = "<manifest>"
+SWEPT = "<swept>"  # The list that each `SweptObject` of a sweep's trials points into.
 SHARED = "<shared>"  # This entry only lets later ones refer to objects that kept ranks already have.
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -47,6 +48,17 @@ class CheckpointPolicy:
 
 
 @dataclass(frozen=True)
+class SweptObject:
+    """Stands for a trial's value that is no plain number or text. The payload has a list of those for all trials."""
+
+    index: int
+
+    @staticmethod
+    def resolve(variables: dict[str, Any], objects: Sequence[Any]) -> dict[str, Any]:
+        return {name: objects[each.index] if type(each) is SweptObject else each for name, each in variables.items()}
+
+
+@dataclass(frozen=True)
 class Task:
     """What every rank runs: a cell, a function or a file. Not to be confused with Spark's tasks, which are nodes."""
 
@@ -58,6 +70,7 @@ class Task:
     out: tuple[str, ...] = ()  # Names wanted back from rank 0.
     gather: tuple[str, ...] = ()  # Names wanted back from every rank.
     tables: tuple[TableSpec, ...] = ()
+    variables: dict[str, Any] = field(default_factory=dict)  # A trial's values, each plain or a `SweptObject`.
     modules: tuple[str, ...] = ()  # The top-level packages that it refers to.
     # Where the user's own modules are, for those that no `sys.path` entry leads to.
     module_files: dict[str, str] = field(default_factory=dict)

@@ -104,7 +104,7 @@ class _Rank:
                 continue
             run, payload = assignment
             current.task = current.RunningTask(run.id, payload, run.task.shares_files, is_kept=not run.then_close)
-            current.task.checkpoints = run.task.checkpoints
+            current.task.checkpoints, current.task.variables = run.task.checkpoints, run.task.variables
             current.task.returns_values = run.then_close and bool(run.task.out or run.task.gather or run.task.tables)
             code = self._run_task(run)
             if run.then_close:

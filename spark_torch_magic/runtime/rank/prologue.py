@@ -9,8 +9,8 @@ import warnings
 from typing import Any
 
 from ..pickling import payload
-from ..pickling.manifest import MANIFEST, SHARED
-from ..protocol.messages import CheckpointPolicy
+from ..pickling.manifest import MANIFEST, SHARED, SWEPT
+from ..protocol.messages import CheckpointPolicy, SweptObject
 from ..protocol.spark_messages import piece_path
 from ..system import imports, pieced_files, stacks, storage
 from . import patches
@@ -41,6 +41,8 @@ def restore_variables(namespace: dict[str, Any], device: str = "cpu") -> None:
     for name, value in payload.load_mapped(mapping, context):
         if name == MANIFEST:
             task.manifest = value
+        elif name == SWEPT:
+            task.variables = SweptObject.resolve(task.variables, value)
         elif name != SHARED:
             namespace[name] = loaded[name] = value
 
@@ -76,7 +78,7 @@ def restore_variables(namespace: dict[str, Any], device: str = "cpu") -> None:
     # With this, multiprocessing does not run the script again in the workers that it spawns.
     namespace["__spec__"] = importlib.machinery.ModuleSpec("__main__", None)
     python_multiprocessing.install(namespace)
-    notebook_objects.adapt_to_rank(loaded.values(), int(os.environ.get("WORLD_SIZE", 1)))
+    notebook_objects.adapt_to_rank([*loaded.values(), *task.variables.values()], int(os.environ.get("WORLD_SIZE", 1)))
 
 
 def follow_notebook(namespace: dict[str, Any], seed: int | None = None) -> None:
@@ -86,6 +88,11 @@ def follow_notebook(namespace: dict[str, Any], seed: int | None = None) -> None:
         # An optimizer is pickled without the patched `step` that its scheduler looks for.
         warnings.filterwarnings("ignore", r"Seems like `optimizer.step\(\)` has been overridden")
     notebook_settings.seed(seed)
+
+
+def keywords() -> dict[str, Any]:
+    """Return what a function gets beside its own arguments: `--data` shards, tables, and a trial's values."""
+    return {**shards, **current.task.tables, **current.task.variables}
 
 
 def _rank_numbers() -> dict[str, int]:
@@ -121,6 +128,7 @@ def enter_cell(
         cuda.select(device, is_required="nccl" in backend)
     _bind_once(namespace, **numbers, device=device, **shards)
     restore_variables(namespace, str(device))
+    namespace.update(current.task.variables)
     if backend != "none":
         groups.make_default(backend)
     follow_notebook(namespace, seed)
@@ -147,6 +155,7 @@ def enter_tensorflow_cell(
     if make_strategy and "strategy" not in namespace:
         namespace["strategy"] = tensorflow_workers.enter_strategy()
     restore_variables(namespace)
+    namespace.update(current.task.variables)
     follow_notebook(namespace, seed)
 
 

@@ -86,31 +86,18 @@ def _chart(curves: dict[int, Curve], labels: Sequence[str], saved: bool) -> str:
     first = next(iter(curves.values()))
     ticks = axes.value_ticks(list(curves.values()))
     plot, write = Plot(curves, ticks), _formatter(ticks)
-    picture, name = plot.svg(), escape(first.name)
-    if saved:
-        source = f"data:image/svg+xml;base64,{base64.b64encode(picture.encode()).decode()}"
-        picture = f'<img alt="chart of {name}" style="width:100%;height:{HEIGHT + 6}px;margin:0" src="{source}">'
+    name = escape(first.name)
     caption = f'<span class="stm-name" title="{name}">{name}</span>'
     if not labels[0]:
         value, detail = _latest(first, write)
         caption += f' <b>{value}</b> <span class="stm-detail" style="{_SMALL}">{detail}</span>'
-    words = [write(tick) for tick in reversed(ticks)]
-    margin, gap = 8 + 7 * max(4, *map(len, words)), HEIGHT / (len(ticks) - 1)
-    heights = [gap] * (len(ticks) - 1) + [_LABEL_HEIGHT]
-    scale = "".join(f'<div style="height:{h:g}px">{word}</div>' for word, h in zip(words, heights, strict=True))
     remarks = " ".join(
         labels[index] + remark for index, curve in curves.items() for remark in _remarks(curve, ticks, write)
     )
-    # Laid out with floats and margins, which an untrusted notebook's sanitiser keeps.
-    drawing = (
-        f'<div class="stm-values" style="float:left;width:{margin - 4}px;text-align:right;'
-        f'line-height:{_LABEL_HEIGHT}px;{_SMALL}">{scale}</div>'
-        f'<div style="margin-left:{margin}px;padding-top:4px">'
-        f'<div class="stm-plot">{picture}<div class="stm-hover">{_hover(plot, curves, labels, write)}</div></div>'
-        f'<div class="stm-steps" style="text-align:center;{_SMALL}">'
-        f'<span style="float:left">{formatting.step(plot.first_step)}</span> step '
-        f'<span style="float:right">{formatting.step(plot.last_step)}</span></div></div>'
-    )
+    picture = as_image(plot.svg(), name) if saved else plot.svg()
+    picture += f'<div class="stm-hover">{_hover(plot, curves, labels, write)}</div>'
+    steps = x_axis(formatting.step(plot.first_step), "step", formatting.step(plot.last_step))
+    drawing, margin = with_axes(picture, ticks, steps)
     if saved:
         rows = [row for index in curves for row in (labels[index], *plot.text(index, write)) if row]
         drawing = export.instead(drawing, export.pre(map(escape, rows)))
@@ -118,6 +105,31 @@ def _chart(curves: dict[int, Curve], labels: Sequence[str], saved: bool) -> str:
         f'<div class="stm-chart" style="max-width:600px"><div class="stm-caption">{caption}</div>{drawing}'
         f'<div class="stm-remarks" style="margin-left:{margin}px;{_SMALL}">{remarks}</div></div>'
     )
+
+
+def as_image(svg: str, name: str) -> str:
+    source = f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
+    return f'<img alt="chart of {name}" style="width:100%;height:{HEIGHT + 6}px;margin:0" src="{source}">'
+
+
+def x_axis(first: str, title: str, last: str) -> str:
+    return f'<span style="float:left">{first}</span> {title} <span style="float:right">{last}</span>'
+
+
+def with_axes(picture: str, ticks: Sequence[float], below: str) -> tuple[str, int]:
+    """Put the ticks' values beside a plot, and labels below it. Also returns how many pixels the values take."""
+    words = list(map(_formatter(ticks), reversed(ticks)))
+    margin, gap = 8 + 7 * max(4, *map(len, words)), HEIGHT / (len(ticks) - 1)
+    heights = [gap] * (len(ticks) - 1) + [_LABEL_HEIGHT]
+    scale = "".join(f'<div style="height:{h:g}px">{word}</div>' for word, h in zip(words, heights, strict=True))
+    # Laid out with floats and margins, which an untrusted notebook's sanitiser keeps.
+    drawing = (
+        f'<div class="stm-values" style="float:left;width:{margin - 4}px;text-align:right;'
+        f'line-height:{_LABEL_HEIGHT}px;{_SMALL}">{scale}</div>'
+        f'<div style="margin-left:{margin}px;padding-top:4px"><div class="stm-plot">{picture}</div>'
+        f'<div class="stm-steps" style="text-align:center;{_SMALL}">{below}</div></div>'
+    )
+    return drawing, margin
 
 
 def _formatter(ticks: Sequence[float]) -> Formatter:

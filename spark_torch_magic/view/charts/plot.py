@@ -36,17 +36,22 @@ class Plot:
         steps = self.last_step - self.first_step
         return round(WIDTH * min(1, max(0, (step - self.first_step) / steps))) if steps else WIDTH // 2
 
-    def _y(self, value: float) -> float:
+    def y(self, value: float) -> float:
         bottom, top = self._ticks[0], self._ticks[-1]
         return round(HEIGHT * (top - min(top, max(bottom, value))) / (top - bottom), 1)
 
     def svg(self) -> str:
-        grid = "".join(f"M0 {self._y(tick):g}H{WIDTH}" for tick in self._ticks)
-        parts = [f'<path d="{grid}" stroke="{GREY}" stroke-opacity=".3"/>']
+        parts = []
         for index, curve in self._curves.items():
             parts += self._line(curve, *line_style(index)[:2])
             if rules := "".join(f"M{self.x(step)} 0V{HEIGHT}" for step, _ in curve.not_finite):
                 parts.append(f'<path d="{rules}" stroke="{RED}" stroke-opacity=".5"/>')
+        return self.picture(parts)
+
+    def picture(self, parts: Sequence[str]) -> str:
+        """Return the SVG of these shapes, over the grid."""
+        grid = "".join(f"M0 {self.y(tick):g}H{WIDTH}" for tick in self._ticks)
+        parts = [f'<path d="{grid}" stroke="{GREY}" stroke-opacity=".3"/>', *parts]
         shapes = "".join(parts).replace("/>", ' vector-effect="non-scaling-stroke"/>')
         return (
             f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="-8 -3 {WIDTH + 16} {HEIGHT + 6}" role="img" '
@@ -61,7 +66,7 @@ class Plot:
         eighths = [0] * _TEXT_COLUMNS
         for column in range(columns[0], columns[-1] + 1):
             mean = spans[bisect.bisect_right(columns, column) - 1].mean
-            eighths[column] = max(1, round(8 * _TEXT_ROWS * (1 - self._y(mean) / HEIGHT)))
+            eighths[column] = max(1, round(8 * _TEXT_ROWS * (1 - self.y(mean) / HEIGHT)))
         labels = [write(self._ticks[-1]), *[""] * (_TEXT_ROWS - 2), write(self._ticks[0])]
         margin = max(map(len, labels))
         rows = [
@@ -90,4 +95,4 @@ class Plot:
         ]
 
     def _points(self, points: Sequence[tuple[float, float]]) -> str:
-        return " ".join(f"{self.x(step)},{self._y(value):g}" for step, value in points)
+        return " ".join(f"{self.x(step)},{self.y(value):g}" for step, value in points)

@@ -54,7 +54,7 @@ def with_failed_rank(state: JobRecord, chosen: list[int]) -> list[int]:
 def title(state: JobRecord, hint: str = "", *, is_live: bool = False) -> str:
     """Render the header's two lines. For a running job that is not `is_live`, it says when this was its state."""
     status = str(state.status)
-    facts = [formatting.place(state), formatting.count(len(state.ranks), "rank")]
+    facts = [formatting.place(state), formatting.size_of(state)]
     phases = Counter(map(formatting.rank_state, state.ranks))
     if len(phases) > 1:
         facts += [f"{STATES[phase][1]} {count} {phase}" for phase, count in phases.items()]
@@ -64,22 +64,22 @@ def title(state: JobRecord, hint: str = "", *, is_live: bool = False) -> str:
     if state.spark_ui.startswith(("http://", "https://")):
         detail += f'{_DOT}<a href="{escape(state.spark_ui)}" target="_blank" rel="noopener">Spark UI</a>'
     if state.done or is_live:
-        badge = _badge(
+        mark = badge(
             formatting.status(state) if state.done else formatting.phase(state),
             "paused" if "paused" in phases else status,
         )
     else:
-        badge = _badge(f"was {formatting.phase(state)} at {formatting.time_of_day()}", "starting")
+        mark = badge(f"was {formatting.phase(state)} at {formatting.time_of_day()}", "starting")
     name = escape(state.title)
     return (
-        f'<div class="stm-title"><b title="{name}">{name}</b> {badge}</div>'
+        f'<div class="stm-title"><b title="{name}">{name}</b> {mark}</div>'
         f'<div class="stm-facts" style="{MUTED}">{detail}</div>'
     )
 
 
 def notes(state: JobRecord) -> str:
     """Render the job's messages: what was sent to kept ranks, its failure, any stall, and its notices."""
-    found = [(state.failure, AMBER if state.status == "cancelled" else RED)]
+    found = [(state.failure, RED if state.status == "failed" else AMBER)]
     if not state.done:
         found += [(state.interrupted, AMBER), (state.stall, AMBER)]
     if (older := len(state.notices) - MAX_NOTICES) > 0:
@@ -163,7 +163,7 @@ def card_head(ranks: Sequence[RankState], extent: str = "", remark: str = "") ->
         + "".join(f'<i class="stm-extent">{each}</i> ' for each in (extent, remark) if each)
         + f'<span class="stm-where" style="{MUTED}">{where}</span> '
         f'<span class="stm-usage" style="{MUTED}">{usage}</span> '
-        f"{' '.join(_badge(f'{state} {paused_at}'.strip(), state) for state in states)}</div>"
+        f"{' '.join(badge(f'{state} {paused_at}'.strip(), state) for state in states)}</div>"
     )
 
 
@@ -207,7 +207,7 @@ def display(shown: Shown) -> str:
     return f'<div class="stm-shown" style="padding:6px 8px;border-top:1px solid {BORDER}">{body}</div>'
 
 
-def _badge(label: str, state: str) -> str:
+def badge(label: str, state: str) -> str:
     colour, mark = STATES[state]
     return f'<span class="stm-badge"><span class="stm-mark" style="color:{colour}">{mark}</span> {escape(label)}</span>'
 

@@ -19,6 +19,8 @@ STATES = {
     "paused": (AMBER, "\u2016"),
     "stopped": (AMBER, "\u25a0"),
     "cancelled": (AMBER, "\u25a0"),
+    "pruned": (AMBER, "\u2702"),
+    "best": (GREEN, "\u2605"),
 }
 CHIP = (
     "min-width:44px; height:22px; padding:0 3px; border-radius:3px; font-size:11px; line-height:22px; text-align:center"

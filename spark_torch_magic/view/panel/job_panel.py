@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import time
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
 from ...job.runner.control import JobControl
 from ...runtime.protocol.messages import Phase
-from .. import kernel_hook
+from .. import kernel_hook, record
 from ..charts import chart
 from ..feed import Feed, Feeds
 from ..groups import Group, group_ranks
@@ -53,17 +54,62 @@ class ClosedPanel:
                 widget.close()
 
 
-class Panel:
-    """The widgets of one job. `hint` is shown in place of the controls, if the kernel cannot receive clicks."""
+class PanelFrame(ABC):
+    """What the panels of a job and of a sweep share.
+
+    `hint` is shown in place of the controls, if the kernel cannot receive clicks.
+    """
+
+    def __init__(self, job: JobControl, hint: str, token: str, own_sheet: str = "") -> None:
+        self._job, self._state, self._hint, self._token = job, job.record, hint, token
+        self._kit = kit = WidgetKit()
+        self._cancelled = False
+        self._sheets = kit.make("HTML", value=STYLE_SHEET + PANEL_SHEET + own_sheet + snapshot.hiding_sheet(token))
+        self._title, self._notes, self._chart = (kit.make("HTML") for _ in range(3))
+        self._top, self._drawer = kit.make("Box", "stm-top"), Drawer(kit)
+        if not hint:
+            self._cancel_button = kit.button(self._cancel, "Cancel", button_style="danger", icon="times")
+
+    @property
+    def chosen(self) -> list[int]:
+        """The ranks that have cards."""
+        return []
+
+    @property
+    def open_page(self) -> Page | None:
+        return None
+
+    def remember(self) -> None:  # noqa: B027
+        """Have the job's record show what the user has asked this panel for."""
+
+    @abstractmethod
+    def draw(self) -> None: ...
+
+    def close(self, saved: str) -> ClosedPanel:
+        kit, html = self._kit, snapshot.hiding_sheet(self._token)
+        self._drawer.show("")
+        kit.set(self.widget, children=(self._sheets,), _dom_classes=("stm-live", f"stm-live-{self._token}"))
+        kit.set(self._sheets, value="")
+        return ClosedPanel(html + _FULL_WIDTH + saved, self._sheets, kit.close(keeping=(self._sheets, self.widget)))
+
+    def _assemble(self, *body: Any) -> None:
+        classes = (*markup.ROOT_CLASSES, "stm-live", f"stm-live-{self._token}")
+        parts = (self._sheets, self._top, self._notes, *body, self._drawer.widget)
+        self.widget = self._kit.make("Box", *classes, children=parts)
+
+    def _cancel(self) -> None:
+        self._cancelled = True
+        self._job.cancel()
+
+
+class Panel(PanelFrame):
+    """The widgets of one job."""
 
     def __init__(self, job: JobControl, feeds: Feeds, hint: str, token: str) -> None:
+        super().__init__(job, hint, token)
+        kit, state = self._kit, self._state
         self._stacks = ""
-        self._job = job
-        self._state = state = job.record
-        self._kit = kit = WidgetKit()
         self._feeds = feeds
-        self._hint = hint
-        self._token = token
         self._groups: list[Group] = []
         self._merges = True
         self._compares_all = False
@@ -71,13 +117,9 @@ class Panel:
         self._next_card = 0
         self._points_drawn = 0
         self._chart_due = 0.0
-        self._cancelled = False
 
-        self._sheets = kit.make("HTML", value=STYLE_SHEET + PANEL_SHEET + snapshot.hiding_sheet(token))
-        self._title, self._notes, self._grid, self._chart = (kit.make("HTML") for _ in range(4))
-        self._top, self._card_box = kit.make("Box", "stm-top"), kit.make("Box", "stm-cards")
+        self._grid, self._card_box = kit.make("HTML"), kit.make("Box", "stm-cards")
         self._chips = kit.make("Box", "stm-choice")
-        self._drawer = Drawer(kit)
         self._chooser: RankChooser | None = None
         self._rank_count = 0
         self._fit_to_ranks()
@@ -86,13 +128,10 @@ class Panel:
             self._profile_button = kit.button(self._ask_profile, "Profile", tooltip="Show where the time goes")
             tip = "Stop where this iteration ends, and bring back the results as they stand"
             self._keep_button = kit.button(job.finish, "Stop & keep", tooltip=tip) if state.can_finish else None
-            self._cancel_button = kit.button(self._cancel, "Cancel", button_style="danger", icon="times")
             self._search = SearchBox(kit, self._drawer, lambda: state)
             tip = "Ranks with the same output share a card"
             self._merge_button = kit.button(self._switch_merging, "Each rank", tooltip=tip)
-        parts = (self._sheets, self._top, self._notes, self._grid, self._chips, self._card_box, self._chart)
-        classes = (*markup.ROOT_CLASSES, "stm-live", f"stm-live-{token}")
-        self.widget = kit.make("Box", *classes, children=(*parts, self._drawer.widget))
+        self._assemble(self._grid, self._chips, self._card_box, self._chart)
 
     @property
     def chosen(self) -> list[int]:
@@ -106,6 +145,9 @@ class Panel:
     def answers(self) -> str:
         """The last stacks, and the search results if they are open."""
         return self._stacks + (self._drawer.html if 'stm-found"' in self._drawer.html else "")
+
+    def remember(self) -> None:
+        record.remember(self._state, self.chosen if self.has_chosen else None, self.answers)
 
     @property
     def open_page(self) -> Page | None:
@@ -160,13 +202,6 @@ class Panel:
         self._draw_chart()
         self._update_cards()
         self._draw_cards()
-
-    def close(self, record: str) -> ClosedPanel:
-        kit, html = self._kit, snapshot.hiding_sheet(self._token)
-        self._drawer.show("")
-        kit.set(self.widget, children=(self._sheets,), _dom_classes=("stm-live", f"stm-live-{self._token}"))
-        kit.set(self._sheets, value="")
-        return ClosedPanel(html + _FULL_WIDTH + record, self._sheets, kit.close(keeping=(self._sheets, self.widget)))
 
     def _draw_chart(self) -> None:
         points = self._state.metrics.point_count
@@ -229,10 +264,6 @@ class Panel:
 
     def _switch_merging(self) -> None:
         self._merges = not self._merges
-
-    def _cancel(self) -> None:
-        self._cancelled = True
-        self._job.cancel()
 
     def _ask_stacks(self) -> None:
         def fetch(_: object) -> str:

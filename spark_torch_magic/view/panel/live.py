@@ -19,7 +19,7 @@ from ..html.theme import AMBER
 from . import closed_panels, snapshot
 
 if TYPE_CHECKING:
-    from .job_panel import Panel
+    from .job_panel import PanelFrame
     from .log_browser import Page
 
 # A job that ends sooner costs no widgets, nor the import of ipywidgets.
@@ -40,7 +40,7 @@ class LiveView:
         self._frontend = frontend
         self._blocking = blocking
         self._feeds = Feeds()
-        self._panel: Panel | None = None
+        self._panel: PanelFrame | None = None
         self._token = uuid.uuid4().hex
         self._main, self._snapshot = self._token, f"{self._token}-snapshot"
         # By display id. Databricks gives each output a frame of its own, where the panel could not hide the snapshot.
@@ -84,10 +84,13 @@ class LiveView:
         if not self._is_shown:
             self.show_here()
 
-    def _open(self) -> Panel:
+    def _open(self) -> PanelFrame:
         from .job_panel import Panel
+        from .sweep_panel import SweepPanel
 
-        self._panel = panel = Panel(self._job, self._feeds, self._hint, self._token)
+        job, frame = self._job, (self._hint, self._token)
+        panel = SweepPanel(job, job.record.sweep, *frame) if job.record.sweep else Panel(job, self._feeds, *frame)
+        self._panel = panel
         panel.draw()
         self._put(self._main, _widget_bundle(panel.widget, f"[the panel of job {self._job.record.id}]"))
         return panel
@@ -96,7 +99,7 @@ class LiveView:
         state, panel, self._panel, html = self._job.record, self._panel, None, ""
         try:
             if panel:
-                record.remember(state, panel.chosen if panel.has_chosen else None, panel.answers)
+                panel.remember()
             afterword = "" if self._blocking else formatting.unraised_failure(state)
             saved = record.Record(state, self._feeds, afterword)
             data, page = saved.bundle(), panel.open_page if panel else None

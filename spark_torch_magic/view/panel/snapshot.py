@@ -11,7 +11,7 @@ from html import escape
 
 from ...job.diagnosis import hints
 from ...job.record.job_record import JobRecord
-from .. import formatting
+from .. import formatting, sweep_text
 from ..charts import chart
 from ..feed import Feeds
 from ..html import markup
@@ -45,6 +45,7 @@ def bundle(state: JobRecord, feeds: Feeds, numbers: list[int], token: str) -> di
         for number, feed in ((number, feeds.of(state.all_ranks[number])) for number in numbers)
         for line in [*feed.recent, *feed.unsettled()][-max(2, LINES // len(numbers)) :]
     ]
+    lines += [line[:MOST_COLUMNS] for line in sweep_text.lines(state.sweep, LINES // 2)] if state.sweep else []
     lines += [f"[job] {line[:MOST_COLUMNS]}" for line in chart.summary(state.metrics)]
     advice = "This is a snapshot, and is not live. " + (
         f"The job is detached, so it outlives its kernel. {hints.how_to_attach(state.address)}"

@@ -38,6 +38,7 @@ class RunningTask:
     stop_between_turns: Callable[[Why], object] = lambda _: None  # Raises as a halt does.
     on_success: list[Callable[[], None]] = field(default_factory=list)  # Called if the code runs to its end.
     tables: dict[str, Any] = field(default_factory=dict)  # The `TableWriter` of each `--out-table`.
+    variables: dict[str, Any] = field(default_factory=dict)  # The values of a sweep's trial.
     manifest: Manifest = field(default_factory=Manifest)
     counters: defaultdict[str, Iterator[int]] = field(default_factory=lambda: defaultdict(itertools.count))
 
