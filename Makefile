@@ -68,6 +68,7 @@ bench: .venv/peers.stamp
 	python benchmarks/resuming.py
 	python benchmarks/restarts.py
 	python benchmarks/detached.py
+	python benchmarks/sweeps.py
 
 faults: .venv/peers.stamp
 	$(PYTEST) --quiet tests/campaigns/faults.py

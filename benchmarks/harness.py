@@ -2,7 +2,9 @@
 
 import argparse
 import contextlib
+import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -15,6 +17,19 @@ def timed(kernel, code):
     start = time.perf_counter()
     kernel.run(code)
     return time.perf_counter() - start
+
+
+def with_ray(program, *arguments):
+    """Run a program that uses Ray, and return the number that it prints last.
+
+    Ray looks for cloud metadata, so it gets a network namespace that has only loopback. That needs root.
+    """
+    env = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1] / ".venv/ray"), "RAY_USAGE_STATS_ENABLED": "0"}
+    isolated = ["unshare", "--net", "--pid", "--fork", "--mount-proc", "sh", "-c", 'ip link set lo up && "$@"', "-"]
+    command = [*isolated, sys.executable, "-c", program, *map(str, arguments)]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return float(done.stdout.split()[-1])
 
 
 def take_turns(rounds, **contenders):

@@ -14,7 +14,7 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
-from harness import main, show, take_turns, target
+from harness import main, show, take_turns, target, with_ray
 from launch import MAGIC, reruns, warmed
 
 from spark_torch_magic import ParquetData
@@ -61,17 +61,6 @@ def our_rate(table, shuffle=True, **options):
     )
 
 
-def rays_rate(table, folder):
-    """Ray looks for cloud metadata, so it gets a network namespace that has only loopback. That needs root."""
-    env = {**os.environ, "PYTHONPATH": str(HERE.parent / ".venv/ray"), "RAY_USAGE_STATS_ENABLED": "0"}
-    isolated = ["unshare", "--net", "--pid", "--fork", "--mount-proc", "sh", "-c", 'ip link set lo up && "$@"', "-"]
-    done = subprocess.run(
-        [*isolated, sys.executable, "-c", RAY, table, folder], env=env, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    return float(done.stdout.split()[-1])
-
-
 def bare_read(files):
     """The least that gives shuffled tensors: pyarrow on one thread, and a shuffle within each file."""
     count = 0
@@ -91,7 +80,7 @@ def local(stack, folder, rounds):
         ours=lambda: [our_rate(table) for _ in range(3)],
         read_table=lambda: [rate(lambda: len(pq.read_table(files))) for _ in range(3)],
         bare=lambda: [rate(lambda: bare_read(files)) for _ in range(3)],
-        ray=lambda: rays_rate(files, folder),
+        ray=lambda: with_ray(RAY, files, folder),
     )
     median = show(f"{len(table):,} rows of {WIDTH} floats; read_table neither shuffles nor batches", samples, "rows/s")
     target("times Ray Data", median["ours"] / median["ray"], at_least=8)

@@ -22,7 +22,6 @@ from ..errors import LaunchError
 from ..placement.choice import side_by_side
 from ..placement.gang import Placement
 from ..rank_range import RankRange
-from ..runtime.pickling import payload
 from ..runtime.protocol.messages import SweptObject
 from ..runtime.system.imports import is_a
 from ..settings import Settings
@@ -197,17 +196,19 @@ class _Labels:
         self.indices: dict[tuple[str, str], int] = {}
 
     def of(self, name: str, values: Sequence[Any]) -> list[Any]:
-        labels = {id(value): value for value in values if _is_plain(value)}
-        uses = collections.Counter(label for label in labels.values() if isinstance(label, str))
-        for value in values:
-            if id(value) not in labels:
-                uses[label := _label(value)] += 1
-                if isinstance(label, str) and uses[label] > 1 and not _is_literal(value):
-                    label = f"{label} #{uses[label]}"
-                labels[id(value)] = label
-                if self.indices.setdefault((name, repr(label)), len(self.objects)) == len(self.objects):
-                    self.objects.append(value)
-        return [labels[id(value)] for value in values]
+        uses = collections.Counter(repr(value) for value in values if _is_plain(value))
+        known: dict[object, Any] = {}
+
+        def label_of(value: Any) -> Any:
+            identity = (type(value), repr(value)) if _is_literal(value) else id(value)
+            if identity not in known:
+                uses[repr(label := _label(value))] += 1
+                known[identity] = label if uses[repr(label)] == 1 else f"{label} #{uses[repr(label)]}"
+                self.indices[name, repr(known[identity])] = len(self.objects)
+                self.objects.append(value)
+            return known[identity]
+
+        return [value if _is_plain(value) else label_of(value) for value in values]
 
 
 def _is_plain(value: object) -> bool:
@@ -218,13 +219,18 @@ def _is_literal(value: Any) -> bool:
     """Whether the repr of this value says all there is to it."""
     if type(value) in (list, tuple, dict):
         return all(map(_is_literal, value.items() if type(value) is dict else value))
-    return type(value) in _PLAIN
+    return type(value) in _PLAIN or _is_numpy_number(value)
+
+
+def _is_numpy_number(value: object) -> bool:
+    return type(value).__module__ == "numpy" and isinstance(value, numbers.Real)
 
 
 def _label(value: Any) -> Any:
-    if isinstance(value, numbers.Real) and type(value).__module__ == "numpy":
-        return getattr(value, "item")()  # noqa: B009
-    text = value.__name__ if payload.is_definition(value) else re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+    if _is_numpy_number(value):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    is_named = (inspect.isclass(value) or inspect.isroutine(value)) and hasattr(value, "__name__")
+    text = value.__name__ if is_named else re.sub(r" at 0x[0-9a-f]+", "", repr(value))
     if len(text := " ".join(text.split())) <= _LONGEST_LABEL:
         return text
     return f"{text[: _LONGEST_LABEL - 10]}\u2026 {zlib.crc32(text.encode(errors='replace')):08x}"
