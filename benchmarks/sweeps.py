@@ -17,7 +17,8 @@ PLAIN_STEP = STEP.replace("torch.nn.parallel.DistributedDataParallel", "")
 RAY = """
 import ray, sys, time
 from ray import tune
-ray.init(include_dashboard=False, _node_ip_address="127.0.0.1", _temp_dir=sys.argv[1], log_to_driver=False, num_cpus={cpus})
+folder = sys.argv[1]
+ray.init(include_dashboard=False, _node_ip_address="127.0.0.1", _temp_dir=folder, log_to_driver=False, num_cpus={cpus})
 {trial}
 def fit(trials):
     start = time.perf_counter()
@@ -25,7 +26,7 @@ def fit(trials):
         trial,
         param_space={{"lr": tune.grid_search(list(range(trials)))}},
         tune_config=tune.TuneConfig(reuse_actors={reuses}, max_concurrent_trials={at_once}),
-        run_config=tune.RunConfig(storage_path=sys.argv[1], verbose=0),
+        run_config=tune.RunConfig(storage_path=folder, verbose=0),
     ).fit()
     assert len(results) == trials and not results.errors, results.errors
     return trials / (time.perf_counter() - start)
@@ -44,7 +45,7 @@ def loop(config):
 {textwrap.indent(STEP, "    ")}
     ray.train.report({{"loss": config["lr"]}})
 def trial(config):
-    run = ray.train.RunConfig(name=f"trial-{{time.time_ns()}}", storage_path=sys.argv[1])
+    run = ray.train.RunConfig(name=f"trial-{{time.time_ns()}}", storage_path=folder)
     scale = ray.train.ScalingConfig(num_workers=2)
     ray.train.torch.TorchTrainer(loop, train_loop_config=config, scaling_config=scale, run_config=run).fit()
     tune.report({{"loss": config["lr"]}})

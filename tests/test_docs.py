@@ -12,7 +12,6 @@ BLOCKS = {
     for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
     if (runnable := re.findall(r"```python\n(?!# A sketch)(.*?)```", page.read_text(), re.DOTALL))
 }
-del BLOCKS["sweeps.md"]  # `frameworks/test_sweeps.py` runs it, since it needs Optuna.
 # What the pages take from "earlier cells".
 EARLIER = """
 import pandas as pd

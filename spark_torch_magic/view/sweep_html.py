@@ -18,7 +18,7 @@ from .html.theme import BLUE, BORDER, GREEN, MUTED, RED, STATES, sheet
 from .terminal.line import Line
 
 ROW_HEIGHT = 24
-SAVED_ROWS = 30
+SAVED_ROWS = 20
 _SAVED_FAILURES = 5
 _SAVED_OUTPUT_BYTES = 1500
 _MOST_ERRORS = 3

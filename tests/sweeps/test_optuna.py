@@ -16,7 +16,8 @@ def test_a_trial_that_falls_behind_is_pruned_on_all_ranks(local, reporters):
         {SWEEP} -n 2 --prune --out level
         check_in(f"trial{{level}}-{{rank}}"); dist.barrier()
         for step in range(3):
-            if {reporters}: report(step=step, loss=level)
+            if {reporters}: report(step=step, loss=level if level or step else 99)  # The best starts badly.
+            time.sleep(0.3 * (level == 0))
         if level == 9: time.sleep(600)
     """)
     assert_gone(local.pids("trial9-0", "trial9-1"))

@@ -208,7 +208,9 @@ def test_the_query_runs_once_for_all_trials(spark_place):
         rows, space = spark.range(0, 10, 1, 2).select(note("id").alias("x")), {"scale": [2, 1, 3]}
     """)
     for where in ("-n 1", "-n 2 --local"):
-        kernel.run(f"{SWEEP} --data rows {where}\nreport(loss=scale * sum(rows.to_arrow()['x'].to_pylist()) * world_size)")
+        kernel.run(
+            f"{SWEEP} --data rows {where}\nreport(loss=scale * sum(rows.to_arrow()['x'].to_pylist()) * world_size)"
+        )
         assert kernel.value("list(sweep.table().loss)") == [90, 45, 135]
         assert kernel.value("len(open('rows.pids').read()), os.remove('rows.pids')") == (10, None)
 

@@ -16,6 +16,7 @@ from ..record.trials import SweepRecord, Trial
 _STATES = {"succeeded": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
 _KEY = "spark_torch_magic.trial"  # A user attribute, by which a resumed sweep knows the trials that a study has.
 _STARTUP_TRIALS = 3
+_WARM_UP_SHARE = 0.1  # Of a whole trial's steps. The first values say more about the start than about the settings.
 
 
 class Study:
@@ -28,6 +29,7 @@ class Study:
         listed = {name: CategoricalDistribution(list(dict.fromkeys(each))) for name, each in plan.choices.items()}
         self._space = {name: (listed | plan.distributions)[name] for name in plan.names}
         self._running: dict[int, Any] = {}
+        self._has_warm_up, self._last_step = plan.study is None, 0
 
     def could_sample(self, params: Params) -> bool:
         """Whether these values lie in the search space."""
@@ -41,6 +43,7 @@ class Study:
         """Add an earlier run's trials, each with its key and its steps' values, unless the study has them."""
         known = {each.user_attrs.get(_KEY) for each in self._study.get_trials(False, tuple(_STATES.values()))}
         for trial, key, steps in finished:
+            self._last_step = max([self._last_step, *steps])
             if key not in known:
                 details = {"value": self._sweep.value(trial), "intermediate_values": steps, "user_attrs": {_KEY: key}}
                 self._study.add_trial(self._frozen(trial.params, _STATES[trial.status], **details))
@@ -62,7 +65,9 @@ class Study:
     def should_prune(self, number: int, step: int, value: float) -> bool:
         """Report a trial's value at one step, and return whether it has fallen behind."""
         self._running[number].report(value, step)
-        return self._prunes and bool(self._running[number].should_prune())
+        self._last_step = max(self._last_step, step)
+        is_warming_up = self._has_warm_up and step < _WARM_UP_SHARE * self._last_step
+        return self._prunes and not is_warming_up and bool(self._running[number].should_prune())
 
     def end(self, trial: Trial) -> None:
         value = self._sweep.value(trial) if trial.status == "succeeded" else None
