@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import DistributeError
 from ..job import registry
-from ..job.record.job_record import JobRecord, Status
+from ..job.record.job_record import JobRecord
 from ..job.record.trials import UNFINISHED, SweepRecord, Trial
 from ..job.runner import returned_values
 from ..job.runner.control import JobControl, job_ids
@@ -101,7 +101,7 @@ class Sweep(Job):
         if record is None and trial.job and (folder := self._trials.folder):
             with contextlib.suppress(DistributeError):
                 record = (runner := registry.follow(folder / str(trial.job))).record
-        record = record or _without_output(self._record, trial, number or next(job_ids))
+        record = record or self._record.of_trial_without_output(trial, number or next(job_ids))
         self._ids[key] = record.id
         return _TrialJob(record, runner, self, trial.number)
 
@@ -140,16 +140,3 @@ class _TrialJob(Job):
         if self._record.error is not None:
             raise self._error()
         return self._sweep._results_of(self._number)
-
-
-def _without_output(sweep: JobRecord, trial: Trial, number: int) -> JobRecord:
-    """Make a record for a trial of an earlier run, or one that has made room for newer jobs."""
-    record = JobRecord(number, f"{sweep.title}, trial {trial.number}", sweep.ranks, sweep.place, script=sweep.script)
-    why = "its output has made room for newer jobs" if trial.job else "it is from an earlier run of the sweep"
-    record.notify(f"Only this trial's last metrics are known, since {why}.")
-    record.metrics.add(0, [(trial.curve[-1][0] if trial.curve else 0, 0.0, trial.metrics)] * bool(trial.metrics))
-    record.started_at, record.ended_at = 0.0, trial.seconds
-    if trial.status != Status.SUCCEEDED:
-        record.error = DistributeError(trial.error or f"Trial {trial.number} was {trial.status}.")
-    record.status, record.failure = Status(trial.status), trial.error
-    return record

@@ -17,7 +17,7 @@ from .displays import Displays
 from .logs import RankLog
 from .metrics import Metrics
 from .profile import ProfileData
-from .trials import SweepRecord
+from .trials import SweepRecord, Trial
 
 RESULT_RAISES = (
     "A background job's failure stops no cell. Its result() raises this error, which stops Run All and papermill."
@@ -198,6 +198,20 @@ class JobRecord:
     @property
     def sent_lines(self) -> list[str]:
         return [line for line in (self.sent and f"Sent: {self.sent}", self.transfer) if line]
+
+    def of_trial_without_output(self, trial: Trial, number: int) -> JobRecord:
+        """Make a record for a trial of this sweep that is from an earlier run, or has made room for newer jobs."""
+        ranks = [RankState(each.rank, RankLog(0), phase="finished") for each in self.ranks]
+        record = JobRecord(number, f"{self.title}, trial {trial.number}", ranks, self.place, script=self.script)
+        why = "its output has made room for newer jobs" if trial.job else "it is from an earlier run of the sweep"
+        record.notify(f"Only this trial's last metrics are known, since {why}.")
+        record.metrics.add(0, [(trial.curve[-1][0] if trial.curve else 0, 0.0, trial.metrics)] * bool(trial.metrics))
+        record.started_at, record.ended_at = record.started_at - trial.seconds, record.started_at
+        if trial.status != Status.SUCCEEDED:
+            kind = DistributeError if trial.status == Status.FAILED else JobCancelled
+            record.error = kind(trial.error or f"Trial {trial.number} was {trial.status}.")
+        record.status, record.failure = Status(trial.status), trial.error
+        return record
 
     def close(self, error: DistributeError | None) -> None:
         """Record how the job ended."""
