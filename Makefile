@@ -27,7 +27,7 @@ lab: .venv/demo.stamp
 	jupyter lab example_notebooks
 
 test: lint
-	$(NBVAL) --numprocesses 2 --dist loadscope $(wildcard example_notebooks/0[1-59]*.ipynb example_notebooks/1[02]*.ipynb)
+	$(NBVAL) --numprocesses 2 --dist loadscope $(wildcard example_notebooks/0[1-59]*.ipynb example_notebooks/1[023]*.ipynb)
 	$(PYTEST) -m "$(IN_TEST)"
 
 test-long: .venv/peers.stamp

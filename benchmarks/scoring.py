@@ -1,5 +1,9 @@
 """`predict` beside pyspark's `predict_batch_udf`, and wide tables beside one array column."""
 
+import contextlib
+import tempfile
+from pathlib import Path
+
 from harness import main, show, take_turns, target, timed
 from launch import FULL_JVM
 
@@ -12,6 +16,7 @@ SET_UP = """
 import numpy, pyarrow as pa, pyarrow.parquet as pq, time, torch
 from pyspark.ml.functions import predict_batch_udf
 from spark_torch_magic import predict
+from spark_torch_magic.ml import TorchModel
 
 def write(name, rows, width, as_array=True, files=2):
     __import__("os").makedirs(name)
@@ -37,8 +42,8 @@ def peer(model, df):
 """
 
 
-def spark_kernel(stack, folder):
-    kernel = stack.enter_context(classic_kernel(folder, "local[2]", {**FULL_JVM, "spark.driver.memory": "2g"}))
+def spark_kernel(stack, folder, master="local[2]"):
+    kernel = stack.enter_context(classic_kernel(folder, master, {**FULL_JVM, "spark.driver.memory": "2g"}))
     kernel.run(SET_UP)
     return kernel
 
@@ -54,21 +59,46 @@ def against_pyspark(stack, folder, rounds):
     kernel = spark_kernel(stack, folder)
     kernel.run(f"model, df = network(64), write('small', {ROWS}, 64); large = write('large', {ROWS}, 64, files=20)")
     cells = {"ours": "consume(predict(model, df, 'x'))", "predict_batch_udf": "consume(peer(model, df))"}
+    cells["TorchModel"] = "consume(TorchModel(model, 'x').transform(df))"
     kernel.run(cells["ours"])
     peaks = [workers_peak(kernel), timed(kernel, "consume(predict(model, large, 'x'))") and workers_peak(kernel)]
     kernel.run(cells["predict_batch_udf"])
     contenders = {name: lambda code=code: ROWS / timed(kernel, code) for name, code in cells.items()}
     median = show("Scoring rows of 64 floats, the call included", take_turns(2 * rounds, **contenders), "rows/s")
-    target("times predict_batch_udf", median["ours"] / median["predict_batch_udf"], at_least=1)
+    target("times predict_batch_udf", median["ours"] / median["predict_batch_udf"], at_least=1.5)
+    target("TorchModel.transform, of predict", median["TorchModel"] / median["ours"], at_least=0.95)
     target(f"a worker's peak at ten times the rows, from {peaks[0]} MiB", peaks[1] / peaks[0], at_most=1.1)
 
 
 def large_model(stack, folder, rounds):
+    for master in ("local[2]", "local-cluster[2,1,2048]"):
+        with contextlib.ExitStack() as session:
+            kernel = spark_kernel(session, Path(tempfile.mkdtemp(dir=folder)), master)
+            kernel.run("model, df = network(64), write('t', 4000, 64).repartition(20)")
+            samples = {"a small model, new workers": [timed(kernel, "consume(predict(model, df, 'x'))")]}
+            kernel.run("model.register_buffer('ballast', torch.ones(1 << 28))")
+
+            def first(kernel=kernel):
+                kernel.run("model.ballast += 1")
+                return timed(kernel, "frame = predict(model, df, 'x'); consume(frame)")
+
+            samples |= take_turns(rounds, first=first, second=lambda kernel=kernel: timed(kernel, "consume(frame)"))
+            median = show(f"A new model of 1 GiB over 20 tasks, on {master}. The first job has the call", samples)
+            target("the first job, times the second", median["first"] / median["second"], at_most=3)
+
+
+def saving(stack, folder, rounds):
     kernel = spark_kernel(stack, folder)
-    kernel.run("model = network(64); model.register_buffer('ballast', torch.ones(1 << 28)); df = write('t', 4000, 64)")
-    first = timed(kernel, "frame = predict(model, df.repartition(20), 'x'); consume(frame)")
-    samples = take_turns(rounds, again=lambda: timed(kernel, "consume(frame)"))
-    show("A model of 1 GiB, over 20 tasks", {"the call and the first job": [first], **samples})
+    kernel.run("model = network(64); model.register_buffer('ballast', torch.rand(9 << 26)); df = write('t', 40, 64)")
+    cells = {"save": "TorchModel(model, 'x').write().overwrite().save('m')", "load": "loaded = TorchModel.load('m')"}
+    show(
+        "A stage of 2.25 GiB",
+        take_turns(rounds, **{name: lambda at=at: timed(kernel, at) for name, at in cells.items()}),
+    )
+    assert kernel.value("torch.equal(loaded.getModel().ballast, model.ballast), loaded.transform(df).count()") == (
+        True,
+        40,
+    )
 
 
 def wide(stack, folder, rounds):
@@ -97,4 +127,4 @@ def wide(stack, folder, rounds):
 
 
 if __name__ == "__main__":
-    main(__doc__, [against_pyspark, large_model, wide])
+    main(__doc__, [against_pyspark, large_model, saving, wide])

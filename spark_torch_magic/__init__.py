@@ -1,6 +1,6 @@
 """Run a notebook cell as distributed PyTorch: `%load_ext spark_torch_magic`.
 
-The names in `__all__` are the whole public interface; every submodule is private.
+The names in `__all__`, and those of `spark_torch_magic.ml`, are the whole public interface. All else is private.
 """
 
 from importlib import import_module as _import_module

@@ -29,8 +29,10 @@ HOUSES = """
 houses = spark.range(100).selectExpr("array_repeat(id / 100, 4) as features", "id / 50 as price", "1 as a", "2 as b")
 houses.selectExpr("*", "3 as c", "4.0 as d").write.mode("overwrite").parquet(f"{HERE}/houses")
 """
+ON_SPARK = ("data.md", "spark-ml.md")
 SET_UP = {
     "data.md": f"OUTPUTS = 1{HOUSES}",
+    "spark-ml.md": "df = spark.range(99).selectExpr('sin(id) as a', 'cos(id) as b', 'string(sin(id) > 0) as kind')",
     "long-runs.md": "TorchDistributor(1, use_gpu=False, log_dir='logs').run(lambda: report(loss=1))",
     "tracking.md": "import mlflow; mlflow.set_tracking_uri(f'sqlite:///{HERE}/tracked.db')",
 }
@@ -39,7 +41,7 @@ SET_UP = {
 @pytest.mark.parametrize(
     ("page", "_any_place"),
     [
-        pytest.param(page, "spark-cluster", marks=pytest.mark.spark) if page == "data.md" else (page, "local")
+        pytest.param(page, "spark-cluster", marks=pytest.mark.spark) if page in ON_SPARK else (page, "local")
         for page in BLOCKS
     ],
     indirect=["_any_place"],

@@ -49,6 +49,30 @@ def describe(originals: Sequence[Any], namespace: dict[str, Any]) -> tuple[tuple
     )
 
 
+def value_digest(value: object, namespace: dict[str, Any]) -> str:
+    """Hash a value's contents, and the code of the notebook's definitions in it, in the same way in every kernel."""
+    writer = _HashingWriter(digest := hashlib.sha256(), namespace)
+    writer.add("", value)
+    writer.finish()
+    return digest.hexdigest()[:32]
+
+
+class _HashingWriter(payload.Writer):
+    """Pickles into a hash. A function's pickle would have its cell's number, and a class's a random id."""
+
+    def __init__(self, digest: Any, namespace: dict[str, Any]) -> None:
+        super().__init__(types.SimpleNamespace(write=digest.update), payload.Context(namespace))
+        self._namespace, self._seen = namespace, set[int]()
+
+    def reducer_override(self, item: Any) -> Any:
+        if not payload.is_definition(item) or item.__module__ != "__main__":
+            return super().reducer_override(item)
+        cells = () if id(item) in self._seen else getattr(item, "__closure__", None) or ()  # It may be in its own.
+        self._seen.add(id(item))
+        held = [cell.cell_contents for cell in cells], getattr(item, "__defaults__", None)
+        return max, (item.__qualname__, _digest_with_helpers(item, self._namespace), held)  # It is never loaded.
+
+
 class StoredDefinitions(Sequence[Any]):
     """The definitions in a detached process's folder, by index. From `first` on, they are this kernel's `own`."""
 
@@ -121,6 +145,14 @@ class StoredDefinitions(Sequence[Any]):
         return self._copies[first]
 
 
+def without_class_id(item: object, reduced: Any) -> Any:
+    """Take cloudpickle's id out of how a class is pickled. By that, loading would overwrite the original's methods."""
+    if not issubclass(type(item), type) or reduced is NotImplemented or len(reduced) < 3:
+        return reduced
+    make, (*arguments, _, extra), *rest = reduced
+    return make, (*arguments, None, extra), *rest
+
+
 class _CopyWriter(payload.Writer):
     """Pickles definitions with the globals that they read, so that they load as new objects in any process."""
 
@@ -135,9 +167,7 @@ class _CopyWriter(payload.Writer):
         if reduced is NotImplemented or not payload.is_definition(item) or len(reduced) < 3:
             return reduced
         if type(item) is not types.FunctionType:
-            # Without cloudpickle's id for the class, by which loading would overwrite the methods of the original.
-            make, (*arguments, _, extra), *rest = reduced
-            return make, (*arguments, None, extra), *rest
+            return without_class_id(item, reduced)
         if item.__globals__ is self._namespace:
             read = reduced[2][1]["__globals__"]
             self.left_out.update(name for name in read.keys() - self._measured if not self._can_copy(read[name]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import difflib
 from collections.abc import Collection, Mapping, Sequence
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 from ..errors import LaunchError
@@ -92,6 +92,24 @@ def check_swept_names(
                 f"{suggest(name, capture.names_read)} What earlier cells made from it is not made again, so move that "
                 f"code into the cell. If the cell reads it by its name as text, add --in {name}."
             )
+
+
+def swept_global_notices(swept: Collection[str], sent: Sequence[Any], namespace: Mapping[str, Any]) -> list[str]:
+    """Return a notice for each of the notebook's classes whose instances read a swept variable after they are made."""
+    notices = []
+    for cls in (each for each in sent if isinstance(each, type)):
+        functions = [each for name, each in vars(cls).items() if isinstance(each, FunctionType) and name != "__init__"]
+        read: set[str] = set()
+        for function in functions:  # Those that they call are appended on the way.
+            new = {*references(function.__code__).reads} - read if function.__globals__ is namespace else set[str]()
+            functions += [namespace[name] for name in new if isinstance(namespace.get(name), FunctionType)]
+            read |= new
+        notices += [
+            f"A `{cls.__name__}` that comes back will read the notebook's `{name}`, and not its trial's. Store the "
+            f"value in __init__, or add {name} to --out."
+            for name in sorted(read.intersection(swept))
+        ]
+    return notices
 
 
 def filler_notices(settings: Settings, codes: list[CodeType]) -> list[str]:

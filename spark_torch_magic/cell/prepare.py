@@ -36,7 +36,14 @@ from .capture import Capture
 from .mirror import Mirror
 from .namespace_diff import NamespaceDiff
 from .notebook import Notebook
-from .output_names import check_output_names, check_swept_names, check_table_names, filler_notices, suggest
+from .output_names import (
+    check_output_names,
+    check_swept_names,
+    check_table_names,
+    filler_notices,
+    suggest,
+    swept_global_notices,
+)
 from .process_notices import ProcessInspection
 from .submission import Submission
 from .sweep_plan import SweepPlan
@@ -225,8 +232,15 @@ def _add_swept_objects(capture: Capture, sweep: SweepPlan | None) -> None:
 def _with_sweep(submission: Submission, sweep: SweepPlan | None, notebook: Notebook, settings: Settings) -> Submission:
     if sweep is None:
         return submission
-    if settings.checkpoint_dir:  # A rerun must know whether the stored results fit its classes.
-        sweep = replace(sweep, definitions=definitions.describe(submission.context.originals, notebook.namespace))
+    if settings.checkpoint_dir:  # A rerun must know whether the stored trials fit its values and classes.
+        described = definitions.describe(submission.context.originals, notebook.namespace)
+        digests = [definitions.value_digest(each, notebook.namespace) for each in sweep.objects]
+        sweep = replace(sweep, definitions=described, digests=digests)
+    if sweep.study is not None and not sweep.prunes and type(sweep.study.pruner).__name__ == "MedianPruner":
+        submission.notices.append("The study has Optuna's default pruner, which is used only with --prune.")
+    if (task := submission.task).kind == "cell" and (task.out or task.gather):
+        unbound = set(sweep.names) - set(task.out)
+        submission.notices.extend(swept_global_notices(unbound, submission.context.originals, notebook.namespace))
     if "wandb" in open_trackers.open_runs():
         submission.notices.append(
             "Every trial logs to the open W&B run. For a run each, finish that one, and call wandb.init in the code."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dis
+import functools
 import importlib.util
 import inspect
 import keyword
@@ -51,6 +52,7 @@ class SweepPlan:
     prunes: bool
     study: Any = field(repr=False)
     definitions: tuple[tuple[str, str, bool], ...] = ()  # `definitions.describe` of the payload's originals.
+    digests: Sequence[str] = ()  # Of each of `objects`. This and the last are only for a sweep with checkpoints.
 
     @property
     def needs_optuna(self) -> bool:
@@ -68,6 +70,26 @@ class SweepPlan:
     def for_user(self, params: Params) -> dict[str, Any]:
         """Return a trial's values as the search space has them."""
         return SweptObject.resolve(self.for_ranks(params), self.objects)
+
+    def for_storing(self, params: Params) -> dict[str, Any]:
+        """Return a trial's values with a hash in place of each label, which in another run may stand for another."""
+        return SweptObject.resolve(self.for_ranks(params), [{"hash": each} for each in self.digests])
+
+    def from_stored(self, stored: dict[str, Any]) -> Params:
+        """Undo `for_storing`. A hash that no value has now stays as it is."""
+        found = {
+            name: self._labels_by_hash.get((name, each["hash"]), each)
+            for name, each in stored.items()
+            if type(each) is dict
+        }
+        return stored | found
+
+    @functools.cached_property
+    def _labels_by_hash(self) -> dict[tuple[str, str], Any]:
+        labels = (
+            (name, each, self.indices.get((name, repr(each)))) for name in self.choices for each in self.choices[name]
+        )
+        return {(name, self.digests[index]): label for name, label, index in labels if index is not None}
 
     def for_another_process(self) -> SweepPlan:
         return replace(self, objects=(), study=self.study and _ByValue(self.study))
@@ -93,11 +115,13 @@ def read(
     labels, distributions = _Labels(), dict[str, Any]()
     if isinstance(space, Mapping) and space:
         _check_names(space, settings)
-        distributions = {name: each for name, each in space.items() if _is_distribution(each)}
-        choices = {name: labels.of(name, _listed(name, space[name])) for name in space if name not in distributions}
+        # A categorical distribution's choices may be any objects, so they are treated as a list's are.
+        lists = {name: each.choices if _is_distribution(each, "Categorical") else each for name, each in space.items()}
+        distributions = {name: each for name, each in lists.items() if _is_distribution(each)}
+        choices = {name: labels.of(name, _listed(name, lists[name])) for name in space if name not in distributions}
         names, size = tuple(space), math.prod(map(len, choices.values()))
         common, point_at = frozenset(names), lambda index: _grid_point(choices, index)
-        is_sampled = bool(distributions) or (study is not None and trials is not None)
+        is_sampled = any(map(_is_distribution, space.values())) or (study is not None and trials is not None)
     elif isinstance(space, list | tuple) and any(space) and all(isinstance(each, Mapping) for each in space):
         _check_names(names := tuple(dict.fromkeys(name for each in space for name in each)), settings)
         choices = {name: labels.of(name, [each[name] for each in space if name in each]) for name in names}
@@ -107,14 +131,16 @@ def read(
         common = frozenset(name for name in names if len(choices[name]) == size)
     else:
         is_empty = isinstance(space, Mapping | list | tuple) and not any(space)
-        raise LaunchError(f"The search space is {'empty' if is_empty else f'a {type(space).__name__}'}. {_FORMS}")
+        raise LaunchError(
+            f"The search space is {'empty' if is_empty else f'of the type {type(space).__name__}'}. {_FORMS}"
+        )
     if is_sampled and trials is None:
         raise LaunchError("A search space with distributions has no end. Say how many trials to run, with --trials N.")
     total = int(trials if is_sampled and trials else min(size, trials or size))
     if total > MOST_TRIALS:
         raise LaunchError(f"This sweep has {total:,} trials, and the limit is {MOST_TRIALS:,}. Pass a lower --trials.")
     points = [] if is_sampled else [point_at(index) for index in _drawn(size, total, settings.seed)]
-    _check_study(study, settings)
+    _check_study(study, settings, choices)
     prunes = bool(prune) or (study is not None and _has_own_pruner(study))
     at_once = parallel and int(parallel)
     plan = SweepPlan(
@@ -152,8 +178,8 @@ def _check_names(names: Collection[Any], settings: Settings) -> None:
             raise LaunchError(f"`{name}` is in both the search space and --data. Rename one of them.")
 
 
-def _is_distribution(value: object) -> bool:
-    return is_a(value, "optuna.distributions", "BaseDistribution")
+def _is_distribution(value: object, kind: str = "Base") -> bool:
+    return is_a(value, "optuna.distributions", f"{kind}Distribution")
 
 
 def _listed(name: str, values: Any) -> Sequence[Any]:
@@ -161,8 +187,8 @@ def _listed(name: str, values: Any) -> Sequence[Any]:
         values = values.tolist()
     if not isinstance(values, list | tuple | range):
         raise LaunchError(
-            f"The search space's `{name}` is a {type(values).__name__}. Give a list of the values to try, even if "
-            "there is only one, or an Optuna distribution."
+            f"The search space's `{name}` has the type {type(values).__name__}. Give a list of the values to try, "
+            "even if there is only one, or an Optuna distribution."
         )
     if not values or len(values[: MOST_TRIALS + 1]) > MOST_TRIALS:
         raise LaunchError(f"The search space's `{name}` must have from 1 to {MOST_TRIALS:,} values.")
@@ -236,7 +262,7 @@ def _label(value: Any) -> Any:
     return f"{text[: _LONGEST_LABEL - 10]}\u2026 {zlib.crc32(text.encode(errors='replace')):08x}"
 
 
-def _check_study(study: Any, settings: Settings) -> None:
+def _check_study(study: Any, settings: Settings, choices: Mapping[str, list[Any]]) -> None:
     if study is None:
         return
     if not is_a(study, "optuna.study", "Study"):
@@ -247,6 +273,13 @@ def _check_study(study: Any, settings: Settings) -> None:
             f"The study is to {' and '.join(directions)}, and the sweep to {wanted} one metric. Make the study with "
             f"direction={wanted!r}."
         )
+    had = {name: each for trial in study.get_trials(False) for name, each in trial.distributions.items()}
+    for name in choices.keys() & had.keys():
+        if tuple(dict.fromkeys(choices[name])) != getattr(had[name], "choices", None):
+            raise LaunchError(
+                f"The study has other choices for `{name}`, and Optuna cannot change those. Make a new study. With "
+                "--checkpoint-dir, it is given the trials that have finished."
+            )
     if settings.detach and is_a(study._storage, "optuna.storages", "InMemoryStorage"):
         raise LaunchError(
             "With --detach the trials could not reach this study, which is in the kernel's memory. Make it with "

@@ -19,6 +19,7 @@ from ..handles.job import Job
 from ..handles.lookup import handle_of
 from ..job import registry
 from ..job.interrupts import Interrupts, plain_interrupt
+from ..job.runner.control import JobControl
 from ..placement import local
 from ..placement.gang import Placement
 from ..placement.spark.session import Session
@@ -29,7 +30,7 @@ from ..runtime.system.durations import parse_duration
 from ..settings import OPTIONS, Settings, read_tables
 
 Trainable = Callable[..., Any] | str | os.PathLike[str]
-_OPTIONS = {field.name for field in dataclasses.fields(Settings)} - {
+OPTION_NAMES = {field.name for field in dataclasses.fields(Settings)} - {
     "num_processes",
     "on_spark",
     "use_gpu",
@@ -39,9 +40,9 @@ _OPTIONS = {field.name for field in dataclasses.fields(Settings)} - {
 
 def read_options(class_name: str, options: Mapping[str, Any]) -> dict[str, Any]:
     """Check a class's keywords, and convert their values to what `Settings` takes."""
-    for name in options.keys() - _OPTIONS:
-        close = difflib.get_close_matches(name, _OPTIONS, 1)
-        hint = f"Did you mean {close[0]!r}?" if close else f"Its options are {', '.join(sorted(_OPTIONS))}."
+    for name in options.keys() - OPTION_NAMES:
+        close = difflib.get_close_matches(name, OPTION_NAMES, 1)
+        hint = f"Did you mean {close[0]!r}?" if close else f"Its options are {', '.join(sorted(OPTION_NAMES))}."
         raise TypeError(f"{class_name} got an unexpected keyword argument {name!r}. {hint}")
     values = {name: value for name, value in options.items() if value is not None}
     for name in values.keys() & OPTIONS.keys():
@@ -91,11 +92,18 @@ def local_gpus(session: Session | None, settings: Settings, resource: str) -> li
         raise LaunchError(f"Spark gave its driver {error}") from None
 
 
-def launch(make: Callable[[], tuple[Submission, Placement]], settings: Settings, *, in_background: bool) -> Job:
+def launch(
+    make: Callable[[], tuple[Submission, Placement]],
+    settings: Settings,
+    *,
+    in_background: bool,
+    on_start: Callable[[JobControl], None] = lambda _: None,
+) -> Job:
     """Start the job that `make` prepares, and show it. Unless it is in the background, wait for it."""
     with Interrupts() as interrupts:
         if (made := interrupts.allow(lambda: disk.with_room(make))) is not None:
             job = registry.start(*made, settings, lambda job: view.prepare_for(job, in_background=in_background))
+            on_start(job)
             if not in_background or interrupts.count:
                 view.watch(job, settings.display, interrupts)
             else:

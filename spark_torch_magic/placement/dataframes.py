@@ -184,13 +184,13 @@ def stream(frames: Mapping[str, Any], specs: Sequence[FrameSpec], cancelled: Cal
             return
         rows = _with_transfer_columns(frames[spec.name], index, spec)
         if not _can_checkpoint(rows):
-            yield from _collect(_with_key(rows).orderBy(_KEY).drop(_KEY))
+            yield from collect(_with_key(rows).orderBy(_KEY).drop(_KEY))
             continue
         row_bytes = _bytes_of_fields(F.col, rows.schema)
         # Store before adding keys: the query may be long, and is harder to cancel inside their shuffle.
         with _checkpointed(rows) as stored:
             size = stored.select(F.sum(row_bytes)).collect()[0][0] or 0
-            pages, keyed = math.ceil(size / _page_bytes(rows.sparkSession)), _with_key(stored)
+            pages, keyed = math.ceil(size / page_bytes(rows.sparkSession)), _with_key(stored)
             with _checkpointed(keyed) if pages > 1 else nullcontext(keyed) as table:
                 yield from _fetch_pages(table, pages, cancelled)
 
@@ -212,7 +212,7 @@ def _fetch_pages(stored: Any, pages: int, cancelled: Callable[[], bool], keys: r
         if parts < pages:
             with _checkpointed(rows) as smaller:
                 yield from _fetch_pages(smaller, math.ceil(pages / parts), cancelled, page_keys)
-        elif batches := _collect(rows):
+        elif batches := collect(rows):
             yield from pa.Table.from_batches(batches).sort_by(_KEY).drop([_KEY]).to_batches(_BATCH_ROWS)
 
 
@@ -264,12 +264,12 @@ def cached(frame: Any) -> Iterator[Any]:
             own.unpersist()
 
 
-def _collect(frame: Any) -> list[Any]:
+def collect(frame: Any) -> list[Any]:
     # `toArrow` is new in 4.0, and its cast refuses the null children of a null struct.
     return list(frame._to_table()[0].to_batches() if _is_connect(frame) else frame._collect_as_arrow())
 
 
-def _page_bytes(session: Any) -> int:
+def page_bytes(session: Any) -> int:
     setting = re.fullmatch(r"(\d+)([kmgtp]?)b?", session.conf.get("spark.driver.maxResultSize", "1g").strip().lower())
     limit = int(setting[1]) << 10 * " kmgtp".index(setting[2] or " ") if setting else 0
     # Pages vary in size, so leave a margin. A limit of 0 means no limit.

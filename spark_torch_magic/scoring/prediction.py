@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import json
 import numbers
 import pickle
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..cell import shown_notices
 from ..errors import LaunchError
+from ..job.diagnosis import hints
 from ..job.scheduler import scheduler
-from ..placement.dataframes import is_dataframe, unwrap_vector
+from ..placement.dataframes import converts_to_arrow, is_dataframe, unwrap_vector
 from ..placement.spark import bootstrap, stage_errors
 from ..placement.spark import session as sessions
-from ..runtime.protocol.scoring_plan import ScoringPlan
+from ..runtime.protocol.scoring_plan import ROWS_TRIED, Head, Sample, ScoringPlan
 from . import model_transfer
-from .arguments import Arguments
+from .arguments import Arguments, CallSignature
+from .model_transfer import Packed
 
-_ROWS_TRIED = 2
-_MOST_ROWS_TRIED = 1000
 _SCORER = "scorer.scoring_task"
+_SCORES = "array<double>"
+_HEAD_TYPES = {"regression": "double"} | dict.fromkeys(
+    ("logits", "probabilities"), f"struct<prediction:double,probability:{_SCORES},raw:{_SCORES}>"
+)
 
 
 def predict(
@@ -32,6 +38,7 @@ def predict(
     batch_size: int = 1024,
     dtypes: Mapping[str, Any] | None = None,
     use_gpu: bool | None = None,
+    output_type: Any = None,
 ) -> Any:
     """Return a lazy DataFrame: `df`, with the model's output for each row as a new column.
 
@@ -39,27 +46,44 @@ def predict(
 
     Args:
         model: A module, or a function of a batch. It is copied as it is now, and runs in eval mode.
-        df: A Spark DataFrame, classic or Connect.
+        df: A Spark DataFrame, classic or Connect. It may be a stream.
         inputs: A column; a list, with one argument for each; or a dict of keywords. An inner list is stacked.
         output: The new column's name.
         batch_size: The most rows in one call.
         dtypes: A torch dtype, or `list`, by column or keyword. Default: as the shard loader.
         use_gpu: By default the task's GPU, if Spark gives it one.
+        output_type: The new column's Spark type, or its DDL. Default: that of the first rows' output.
     """
-    _check(model, df, output, batch_size)
+    check_model(model)
+    check_rows(df, [output], batch_size, "output=")
+    return score(
+        model, df, inputs, output, batch_size=batch_size, dtypes=dtypes, use_gpu=use_gpu, output_type=output_type
+    )
+
+
+def score(
+    model: Callable[..., Any] | Packed,
+    df: Any,
+    inputs: Any,
+    output: str,
+    *,
+    batch_size: int,
+    dtypes: Mapping[str, Any] | None,
+    use_gpu: bool | None,
+    output_type: Any,
+    head: Head | None = None,
+) -> Any:
+    """Do the work of `predict`, also for a model that is pickled already, and for a classifier or a regressor."""
     session, schema = sessions.wrap(df.sparkSession), df.schema
-    arguments = Arguments(model, schema, inputs, dtypes or {})
+    signature = model.signature if isinstance(model, Packed) else CallSignature.of(model)
+    arguments = Arguments(signature, schema, inputs, dtypes or {})
+    declared = arrow_type(_HEAD_TYPES[head] if head else output_type, df)
     held = scheduler.require_slots(sessions.cluster_of(session), "predict")
-    packed, modules, notices = model_transfer.pack(model, session)
-    for notice in shown_notices.take_new([*held, *notices], shown_notices.in_this_cell()):
-        print(notice, file=sys.stderr)
-    float_dtype = (
-        str(sys.modules["torch"].get_default_dtype()).removeprefix("torch.") if "torch" in sys.modules else "float32"
-    )
-    sources = tuple(arguments.sources)
-    plan = ScoringPlan(
-        packed, modules, sources, arguments.inputs, arguments.call, int(batch_size), float_dtype, use_gpu
-    )
+    packed = model if isinstance(model, Packed) else model_transfer.pack(model)
+    show([*held, *packed.notices])
+    files = (model_transfer.send(each, session) for each in (packed.model, packed.modules))
+    call = tuple(arguments.sources), arguments.inputs, arguments.call
+    plan = ScoringPlan(next(files), next(files), *call, int(batch_size), packed.float_dtype, use_gpu, declared, head)
 
     from pyspark.sql import functions as F
 
@@ -69,56 +93,94 @@ def predict(
         (unwrap_vector(F.col(each)) if each in arguments.vectors else F.expr(each)).alias(f"in{at}")
         for at, each in enumerate(arguments.expressions)
     ]
-    kind = _try_out(plan, plain.select(*columns))
-    return _add_scores(plain, columns, plan, kind, session).toDF(*schema.names, output)
+    kind = None if df.isStreaming else _try_out(plan, plain.where(arguments.has_no_null).select(*columns))
+    if declared is None and kind is None:
+        kind = arrow_type("array<float>", df)
+        why = "A stream has no row to try" if df.isStreaming else "predict found no row without a null to try"
+        show([f"{why}, so the output is taken for an array of floats. If it is something else, pass its output_type."])
+    return _add_scores(plain, columns, plan, kind if declared is None else declared, session).toDF(
+        *schema.names, output
+    )
 
 
-def _check(model: Any, df: Any, output: str, batch_size: int) -> None:
+def show(notices: Iterable[str]) -> None:
+    for notice in shown_notices.take_new(notices, shown_notices.in_this_cell()):
+        print(notice, file=sys.stderr)
+
+
+def check_model(model: Any) -> None:
     if not callable(model) or isinstance(model, type):
         what = f"the class {model.__name__}" if isinstance(model, type) else f"an object of type {type(model).__name__}"
         raise TypeError(
             f"predict takes a model or a function of a batch, not {what}. Call it as predict(model, df, inputs)."
         )
+
+
+def check_rows(df: Any, outputs: Sequence[str], batch_size: int, how_to_rename: str) -> None:
     if not is_dataframe(df):
         kind = f"{type(df).__module__.partition('.')[0]} {type(df).__name__}".removeprefix("builtins ")
         raise TypeError(f"predict scores a Spark DataFrame, not a {kind}. See spark.createDataFrame.")
     if isinstance(batch_size, bool) or not isinstance(batch_size, numbers.Integral) or int(batch_size) < 1:
         raise ValueError(f"batch_size must be a positive integer, not {batch_size!r}.")
-    if not (isinstance(output, str) and output):
-        raise TypeError(f"output is the new column's name, not {output!r:.60}.")
-    if df.isStreaming:
-        raise LaunchError("predict has to try a few rows first, which a stream cannot give. Call it in foreachBatch.")
-    if output.casefold() in map(str.casefold, df.columns):
+    taken = Counter(map(str.casefold, df.columns))
+    for output in outputs:
+        if not (isinstance(output, str) and output):
+            raise TypeError(f"output is the new column's name, not {output!r:.60}.")
+        if taken[output.casefold()]:
+            raise LaunchError(
+                f"The DataFrame has a column {output!r} already. Drop it, or choose another name with {how_to_rename}."
+            )
+        taken[output.casefold()] += 1
+
+
+def arrow_type(given: Any, df: Any) -> Any:
+    """Read a Spark type, its DDL or its JSON. None gives None."""
+    from pyspark.sql import functions as F
+    from pyspark.sql import types
+    from pyspark.sql.pandas.types import to_arrow_type
+
+    if given is None:
+        return None
+    if not isinstance(given, str | types.DataType):
+        raise TypeError(f"output_type is a Spark type or its DDL, such as 'array<float>', not {given!r:.60}.")
+    kind: Any = given
+    try:
+        if isinstance(given, str) and given.startswith(("{", '"')):
+            kind = types._parse_datatype_json_value(json.loads(given))
+        elif isinstance(given, str):  # By this session, since on Connect only the server has a parser.
+            kind = df.sparkSession.range(0).select(F.lit(None).cast(given)).schema.fields[0].dataType
+    except sessions.spark_errors() as error:
+        cause = stage_errors.first_cause(str(error)).partition("\n")[0]
         raise LaunchError(
-            f"The DataFrame has a column {output!r} already. Drop it, or choose another name with output=."
+            f"output_type {given!r:.200} is no Spark type, such as 'struct<a:int,b:string>': {cause:.200}"
+        ) from None
+    if not converts_to_arrow(kind) or '"udt"' in kind.json():
+        raise LaunchError(
+            f"A model's output cannot be a {kind.simpleString()}. Choose numbers, text, arrays or structs."
         )
+    return to_arrow_type(kind)
 
 
 def _try_out(plan: ScoringPlan, rows: Any) -> Any:
-    """Return the prediction's Arrow type. It runs on an executor, so nothing of the notebook's is changed."""
-    import pyarrow as pa
-
+    """Return the prediction's Arrow type, or None if there is no row. The model runs on an executor."""
     function = bootstrap.task_function(pickle.dumps(plan), _SCORER, "score_sample")
-    whole = rows.where(" and ".join(f"{name} is not null" for name in rows.columns))
-    for count in (_ROWS_TRIED, _MOST_ROWS_TRIED):  # The first may all have a null inside.
+    for count in ROWS_TRIED:
         try:
-            answers = [
-                pickle.loads(row[0]) for row in whole.limit(count).mapInArrow(function, "answer binary").collect()
-            ]
+            (answer,) = rows.limit(count).coalesce(1).mapInArrow(function, "answer binary").collect() or [None]
         except sessions.spark_errors() as error:
             raise LaunchError(f"predict could not try the first rows. {stage_errors.explain(error).reason}") from None
-        if problem := next((each for each in answers if isinstance(each, str)), None):
-            raise LaunchError(problem)
-        if (kind := next(filter(None, answers), None)) is not None:
-            return kind
-        if not answers:
+        if answer is None:
+            return None
+        sample: Sample = pickle.loads(answer[0])
+        show(sample.notices)
+        if sample.missing_module:
+            hint = hints.missing_module(ModuleNotFoundError(name=sample.missing_module), sample.host)
+            raise LaunchError(hint.strip() or sample.problem)
+        if not sample.problem:
+            return sample.kind
+        if not sample.needs_more_rows:
             break
-    print(
-        "predict found no row without a null to try, so it takes the output for an array of floats. If it is "
-        "something else, use fillna or dropna first.",
-        file=sys.stderr,
-    )
-    return pa.list_(pa.float32())
+    raise LaunchError(sample.problem)
 
 
 def _add_scores(plain: Any, columns: list[Any], plan: ScoringPlan, kind: Any, session: sessions.Session) -> Any:

@@ -27,7 +27,7 @@ def line(sweep: SweepRecord, trial: Trial) -> str:
     how += f" at step {formatting.step(trial.curve[-1][0])}" if trial.status == "pruned" and trial.curve else ""
     figure = sweep.value(trial)
     detail = trial.error or ("" if figure is None else f"{sweep.metric} {formatting.number(figure)}")
-    return f"[trial {trial.number}] {values(trial.params)}: {how}{', ' * bool(detail)}{detail}"
+    return f"[trial {trial.number}] {values(trial.params) or 'no values'}: {how}{', ' * bool(detail)}{detail}"
 
 
 def tally(sweep: SweepRecord) -> list[tuple[str, int]]:

@@ -231,3 +231,29 @@ def test_jobs_at_the_same_time_get_gpus_of_their_own(notebook, gpus, tmp_path):
     jobs = [notebook.distribute("-n 1 --background --out uuid", cell) for _ in range(gpus)]
     (tmp_path / "go").touch()
     assert len({job.result()["uuid"] for job in jobs}) == gpus
+
+
+def test_a_sweep_runs_a_trial_on_each_gpu(notebook, gpus):
+    notebook["space"] = {"number": range(gpus)}
+    cell = "report(gpu=hash(str(torch.cuda.get_device_properties(device).uuid)) % 10**9 + 0 * number); time.sleep(2)"
+    sweep = notebook.distribute("-n 1 --sweep space", cell)
+    assert len({point["gpu"] for point in sweep.metrics}) == gpus
+
+
+def test_predict_makes_its_gpu_current_and_moves_the_tensors_that_it_needs(gpus, tmp_path):
+    """In a process of its own, as on an executor, since this one must not get a CUDA context."""
+    program = f"""
+import pickle, pathlib, pyarrow as pa, torch
+from spark_torch_magic.runtime.protocol.scoring_plan import *
+from spark_torch_magic.runtime.scorer import scoring_task, worker_models
+from spark_torch_magic.scoring import model_transfer
+scale = torch.full((1,), 3.0)
+packed = model_transfer.pack(lambda x: x * scale + torch.ones(1).cuda())
+worker_models._choose_device = lambda _: "cuda:{gpus - 1}"
+worker_models.processes.PACKAGE_FOLDER = pathlib.Path({str(tmp_path / "a/b")!r})
+files = (PackedFile(each.digest, each.mapped()[:]) for each in packed[:2])
+plan = ScoringPlan(*files, (Source("x"),), (Input("x", (0,), False, None),), "positional", 8, "float32", True)
+print(next(scoring_task.score(pickle.dumps((plan, pa.float32())), [pa.array([2.0])])).to_pylist())
+"""
+    pytest.importorskip("pyspark")
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "[7.0]\n"

@@ -16,6 +16,7 @@ from helpers import killed_runs, package_sets
 from helpers.detached import GATE, open_gate, reach
 from helpers.kept import REFERENCE, Kept, training
 from helpers.kernels import Kernel
+from helpers.pipelines import define_pipeline
 from helpers.places import Place
 from helpers.sparks import spark_env, start_session
 from helpers.support import assert_gone, require
@@ -296,6 +297,16 @@ def test_a_restart_leaves_a_detached_job_running(notebook):
     assert kernel.value("str(job.wait()), type(outcome) is Outcome") == ("succeeded", True)
 
 
+def test_a_sweep_has_a_panel_and_binds_its_best_trial(notebook):
+    kernel = notebook.kernel
+    kernel.run("space = {'width': [1, 2, 3]}")
+    cell = "model = nn.Linear(1, width); report(loss=abs(width - 2)); time.sleep(0.3)"
+    line = "%%torch_distribute -n 1 --sweep space --minimize loss --out model --job sweep"
+    reply = kernel.finish(kernel.start(f"{line}\n{cell}", in_browser=True))
+    assert (reply.error, reply.stderr, "stm-trials" in str(reply.widgets)) == ("", "", True)
+    assert kernel.value("model.out_features, [each['loss'] for each in sweep.metrics]") == (2, [1, 0, 1])
+
+
 def test_the_real_torchrun_starts_the_ranks(notebook):
     notebook.kernel.run("""
         %%torch_distribute --launcher torchrun --gather got
@@ -347,4 +358,18 @@ def test_a_dataframe_trains_on_the_platforms_spark(package_set, notebook):
     """)
     found = kernel.value("sorted((row.id, row.at, row.x[1:]) for row in rows.collect())")
     assert found == [(each, each * 10**6, [1, each % 2]) for each in range(1000)]
+    kernel.run("""
+        def keyed(ids): return [{"odd": [1.0]} if each % 2 else {"even": [2.0]} for each in ids]
+        as_struct, as_map = (predict(keyed, df, "id", output_type=kind) for kind in (None, "map<string,array<float>>"))
+    """)
+    assert kernel.value(
+        "[each.where('id = 41').first().asDict(True)['prediction'] for each in (as_struct, as_map)]"
+    ) == [
+        {"odd": [1], "even": None},
+        {"odd": [1]},
+    ]
+    define_pipeline(kernel)
+    kernel.run("(fitted := pipeline.fit(rows)).save('fitted'); loaded = PipelineModel.load('fitted')")
+    assert kernel.value("BinaryClassificationEvaluator().evaluate(loaded.transform(rows))") > 0.99
+    assert kernel.value("chances(loaded) == chances(fitted)")
     kernel.run("spark.stop()\n%config TorchDistribute.spark = False")

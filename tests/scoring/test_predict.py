@@ -1,5 +1,7 @@
 """`predict`, on classic Spark and Connect, by an Arrow UDF and by the way of Spark before 4.1."""
 
+import socket
+
 import pytest
 
 SETUP = """
@@ -123,6 +125,42 @@ def test_several_inputs_and_outputs(either_way):
     assert value("scored(One(), df.where('id < 0'), 'x')") == []
 
 
+@pytest.mark.long
+@pytest.mark.repeat("connect-direct")
+def test_no_value_is_dropped_or_rounded_in_silence(either_way):
+    kernel = either_way
+    kernel.run("""
+        many = spark.range(0, 1200, 1, 1).selectExpr("id", "if(id < 1100, null, 0.5D) as a", "1.7e9 + id as time")
+        def late(ids, start): return [[{"word": "hit"}] if each >= start else [] for each in ids]
+        def keyed(ids): return [{"ham": 1.0} if each < 40 else {"spam": 0.9} for each in ids]
+    """)
+    assert kernel.value("[len(each) for each in scored(lambda ids: late(ids, 900), many, 'id')[899:901]]") == [0, 1]
+    assert (
+        'output_type="array<string>"'
+        in kernel.fail("predict(lambda i: late(i, 1100), many, 'id')", "LaunchError").message
+    )
+    assert "struct<ham:double,spam:double>" in kernel.finish(kernel.start("scored(keyed, many, 'id')")).message
+    as_map = "scored(keyed, many, 'id', output_type='map<string,double>')[39:41]"
+    assert kernel.value(as_map) == [{"ham": 1}, {"spam": 0.9}]
+    assert kernel.value("scored(lambda x: x.sum(1), many, [['a', 'id']])[1099:1101]") == [None, 1100.5]
+    assert "dtypes={'time': torch.float64}" in kernel.run("predict(abs, many, 'time')").stderr
+
+
+@pytest.mark.long
+@pytest.mark.places("spark-cluster")
+def test_a_package_that_executors_lack_is_named_with_its_host(kernel):
+    (installed := kernel.folder / "site-packages" / "only_here-2.5.dist-info").mkdir(parents=True)
+    (installed / "METADATA").write_text("Name: only-here\nVersion: 2.5\n")
+    (installed / "top_level.txt").write_text("only_here\n")
+    (installed.parent / "only_here.py").write_text("def double(x): return 2 * x\n")
+    kernel.run("sys.path.append(f'{HERE}/site-packages'); import only_here")
+    message = kernel.fail("predict(only_here.double, df, 'id')", "LaunchError").message
+    assert (
+        message
+        == f"The notebook has only-here 2.5, and the Python on {socket.gethostname()} has none. Install it there."
+    )
+
+
 def test_a_function_and_the_models_that_it_reads_run_in_eval_mode(kernel):
     kernel.run("drop = nn.Dropout(1.0); got = scored(lambda x: drop(x)[:, 0], df, 'x')")
     assert kernel.value("got, drop.training") == (list(range(6)), True)
@@ -144,6 +182,7 @@ def test_what_is_wrong_is_said_at_the_call(kernel):
         ("lambda x: spark, df, 'x'", "LaunchError", "only works on the Spark driver"),
         ("nn.Linear(5, 1), df, 'x'", "LaunchError", "given x as float32 (2, 2), and raised"),
         ("lambda x: x.sum(), df, 'x'", "LaunchError", "has the shape () for a batch of 2"),
+        ("abs, df, 'x', output_type='array<flot>'", "LaunchError", "is no Spark type"),
         ("nn.Linear(2, 1), df, 'x', use_gpu=True", "LaunchError", "finds no GPU"),
     ]:
         message = kernel.fail(f"predict({arguments})", error).message

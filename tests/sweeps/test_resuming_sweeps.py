@@ -92,6 +92,51 @@ def test_the_best_trial_runs_again_if_its_stored_results_will_not_do(kernel, tmp
     assert kernel.value("type(model) is Net, model.out_features, len(sweep.table())") == (True, 2, 2)
 
 
+def test_a_best_trial_that_fails_when_run_again_costs_nothing_that_is_stored(kernel, tmp_path):
+    line = f"{SWEEP} -n 1 --checkpoint-dir {tmp_path} --out model"
+    kernel.run(f"{NET}space = {{'x': [1, 2, 3]}}")
+    kernel.run(f"{line}\n{QUICK}")
+    kernel.run(f"{RAN}; first = model")
+    assert "run again" in kernel.fail(f"{line},more\n{QUICK}; more = 1 / 0", "RankError").message
+    kernel.run(f"{line}\n{QUICK}")
+    assert kernel.value(f"{RAN}, torch.equal(model.weight, first.weight)") == (["2"], None, True)
+
+
+def test_objects_are_matched_by_their_contents_and_not_by_their_place(kernel, tmp_path):
+    define = """
+class Config:
+    def __init__(self, value): self.value = value
+    def __call__(self): return self.value
+def constant(value): return lambda: value
+"""
+    cell = f"{SWEEP} -n 1 --checkpoint-dir {tmp_path}\nnote(float(get())); report(loss=get())"
+    kernel.run(f"{NET}{define}space = {{'get': [Config(torch.ones(1)), constant(2), lambda: 3, Config(4)]}}")
+    kernel.run(cell)
+    values = "Config(torch.zeros(1)), constant(5), lambda: 6, Config(torch.ones(1)), lambda: 3, constant(2)"
+    kernel.run(f"{RAN}{define}space = {{'get': [{values}]}}")
+    kernel.run(cell)
+    assert kernel.value(RAN)[0] == ["0.0", "5.0", "6.0"]
+    assert kernel.value("[float(row.get() - row.loss) for row in sweep.table().itertuples()]") == [0] * 6
+
+
+@pytest.mark.parametrize("loop", ["range(2)", "resumable(range(2), every=1)"])
+def test_a_failed_runs_metric_is_not_a_later_runs_score(kernel, tmp_path, loop):
+    line = f"{SWEEP} -n 1 --checkpoint-dir {tmp_path}"
+    kernel.run("space = {'x': [1]}; name, failing = 'loss', 1")
+    cell = f"{line}\nfor step in {loop}:\n    report(**{{name: x}}); assert step != failing"
+    kernel.fail(cell, "RankError")
+    kernel.run("name, failing = 'other', None")
+    assert "never reported" in kernel.fail(cell, "DistributeError").message
+
+
+def test_a_trial_that_failed_after_its_loop_keeps_its_score(kernel, tmp_path):
+    cell = f"{SWEEP} -n 1 --checkpoint-dir {tmp_path}\nfor _ in resumable(range(2)): report(loss=x)\nreport(y=1 / y)"
+    kernel.run("space, y = {'x': [7]}, 0")
+    kernel.fail(cell, "RankError")
+    kernel.run("y = 1")
+    assert "succeeded, loss 7" in kernel.run(cell).text
+
+
 def test_a_folder_in_use_or_of_another_goal_or_format_is_refused(local, tmp_path):
     kernel, line = local.kernel, f"{SWEEP} -n 1 --checkpoint-dir {tmp_path}"
     kernel.run("space = {'x': [1]}")
@@ -108,16 +153,19 @@ def test_a_folder_in_use_or_of_another_goal_or_format_is_refused(local, tmp_path
 
 @pytest.mark.slow
 def test_a_sampled_sweep_goes_on_with_new_values_and_tells_the_study_each_trial_once(kernel, tmp_path):
-    line = f"{SWEEP} -n 1 --checkpoint-dir {tmp_path} --seed 1 --trials"
+    line = f"{SWEEP} -n 1 --checkpoint-dir {tmp_path} --seed 1 --in pair --trials"
     kernel.run("import optuna; space = {'x': optuna.distributions.FloatDistribution(0, 1)}")
+    kernel.run("space['pair'] = optuna.distributions.CategoricalDistribution([(1, 2), abs])")
     kernel.run(f"{line} 2\nreport(loss=x)")
     kernel.run("first = list(sweep.table().x); study = optuna.create_study()")
     kernel.run(f"{line} 3\nreport(loss=x)")
+    key = json.loads((tmp_path / "trial-0000/trial.json").read_text())["key"]
+    kernel.run(f"study.ask().set_user_attr('spark_torch_magic.trial', {key!r})  # As a kill would leave it.")
     for trials in (4, 5):
         kernel.run(f"{line} {trials} --study study\nreport(loss=x)")
     values = kernel.value("list(sweep.table().x)")
     assert (values[:2], len(set(values))) == (kernel.value("first"), 5)
-    assert kernel.value("[each.value for each in study.trials]") == values
+    assert kernel.value("[each.value for each in study.trials[1:]], study.trials[0].state.name") == (values, "FAIL")
 
 
 @pytest.mark.long

@@ -60,9 +60,9 @@ def test_fewer_trials_than_a_grid_has_are_drawn_without_repeats_and_alike_in_a_r
     [
         ({}, {}, "is empty"),
         ([{}], {}, "is empty"),
-        ([1, 2], {}, "is a list"),
-        ({"lr": 0.1}, {}, "`lr` is a float. Give a list"),
-        ({"kind": "adam"}, {}, "`kind` is a str"),
+        ([1, 2], {}, "of the type list"),
+        ({"lr": 0.1}, {}, "`lr` has the type float. Give a list"),
+        ({"kind": "adam"}, {}, "`kind` has the type str"),
         ({"lr": []}, {}, "from 1 to 100,000 values"),
         ({"lr": range(10**30)}, {}, "from 1 to 100,000 values"),
         ({"learning rate": [1]}, {}, "'learning rate' cannot be a variable's name"),
@@ -80,6 +80,13 @@ def test_fewer_trials_than_a_grid_has_are_drawn_without_repeats_and_alike_in_a_r
 def test_a_bad_space_or_option_is_explained(space, options, why):
     with pytest.raises(LaunchError, match=re.escape(why)):
         read(space, **options)
+
+
+def test_a_study_cannot_change_its_choices():
+    (study := optuna.create_study()).ask({"a": optuna.distributions.CategoricalDistribution([1, 2])})
+    assert read({"a": [1, 2]}, study=study).total == 2
+    with pytest.raises(LaunchError, match="other choices for `a`"):
+        read({"a": [1, 2, 3]}, study=study)
 
 
 def test_only_a_pruner_that_was_asked_for_prunes():

@@ -159,6 +159,19 @@ def test_what_cannot_work_is_refused_before_launch(kernel, space, options, body,
     assert not kernel.value("'sweep' in globals()")
 
 
+def test_a_model_that_would_read_a_swept_global_in_the_notebook_draws_a_notice(kernel):
+    kernel.run("""
+        def scaled(x): return x * scale
+        class Net(nn.Linear):
+            def __init__(self): super().__init__(1, width)
+            def forward(self, x): return scaled(x)
+        space = {"scale": [2], "width": [3]}
+    """)
+    for names, expected in (("model", ["scale"]), ("model,scale", [])):
+        said = kernel.run(f"{SWEEP} --dry-run --out {names}\nmodel = Net()").text
+        assert re.findall(r"will read the notebook's `(\w+)`", said) == expected
+
+
 def test_a_dry_run_lists_the_trials(kernel):
     kernel.run("space = {'lr': [0.1, 0.2], 'depth': range(6)}; lr = 5")
     plan = kernel.run(f"{SWEEP} --dry-run --parallel 2 --in depth\nprint(lr)").text
@@ -228,15 +241,15 @@ def test_on_spark_trials_fill_the_slots_and_no_more(spark_place):
 
 @pytest.mark.long
 def test_an_open_mlflow_run_gets_a_nested_run_for_each_trial(kernel):
-    kernel.run(f"{MLFLOW}\nspace = {{'lr': [2, 0]}}")
+    kernel.run(f"{MLFLOW}\nspace = {{'lr': [2, 0], 'kind': [abs]}}")
     try:
-        kernel.run(f"{SWEEP} -n 2\nreport(step=0, loss=lr + rank); mlflow.log_param('inverse', 1 / lr)")
+        kernel.run(f"{SWEEP} -n 2 --in kind\nreport(step=0, loss=lr + rank); mlflow.log_param('kind', 1 / lr)")
         kernel.run("""
             found = client.search_runs(run.info.experiment_id, f"tags.mlflow.parentRunId = '{run.info.run_id}'")
             runs = {each.info.run_name: (each.info.status, each.data.params, each.data.metrics) for each in found}
         """)
-        assert kernel.value("runs['trial 0']") == ("FINISHED", {"lr": "2", "inverse": "0.5"}, {"loss": 2.5})
-        assert kernel.value("runs['trial 1'][:2], len(runs)") == (("FAILED", {"lr": "0"}), 2)
+        assert kernel.value("runs['trial 0']") == ("FINISHED", {"lr": "2", "kind": "0.5"}, {"loss": 2.5})
+        assert kernel.value("runs['trial 1'][:2], len(runs)") == (("FAILED", {"lr": "0", "kind": "abs"}), 2)
         assert kernel.value("stored().data.metrics, stored().info.status") == ({}, "RUNNING")
     finally:
         kernel.run("mlflow.end_run(); mlflow.set_tracking_uri(None)")

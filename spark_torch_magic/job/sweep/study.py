@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import optuna
@@ -47,6 +47,12 @@ class Study:
             if key not in known:
                 details = {"value": self._sweep.value(trial), "intermediate_values": steps, "user_attrs": {_KEY: key}}
                 self._study.add_trial(self._frozen(trial.params, _STATES[trial.status], **details))
+
+    def close_abandoned(self, keys: Collection[str]) -> None:
+        """Fail the study's trials with these keys that a killed run has left running."""
+        for each in self._study.get_trials(False, (TrialState.RUNNING,)):
+            if each.user_attrs.get(_KEY) in keys:
+                self._study.tell(each.number, state=TrialState.FAIL)
 
     def begin(self, number: int, key: str, params: Params | None) -> Params:
         """Start a trial with these values, or with sampled ones, and return them."""

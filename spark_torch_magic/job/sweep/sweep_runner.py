@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import re
+import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -64,13 +65,15 @@ class SweepRunner(Runner):
         self._reporting_ranks: set[int] = set()
         self._trial_notices: set[str] = set()
         self._rows_due = 0.0
-        self._earlier: dict[int, StoredTrial] = {}  # The trials that had finished before this run, by number.
+        self._repeated: StoredTrial | None = None  # An earlier run's best, once it is run again for its results.
         super().__init__(submission, placement, dataclasses.replace(settings, log_dir=None), **options)
 
     def _complete_record(self) -> None:
         self.record.sweep, self.record.can_finish = self.sweep, bool(self.sweep.metric)
         if self._checkpoints is not None:
-            self._folders = TrialFolders(self._checkpoints, self.sweep, self.record.notify, lambda: self.is_stopped)
+            self._folders = TrialFolders(
+                self._checkpoints, self.sweep_plan, self.sweep, self.record.notify, lambda: self.is_stopped
+            )
             try:
                 self._checkpoints.lock()
             except FolderInUse as problem:
@@ -133,7 +136,8 @@ class SweepRunner(Runner):
             # With the same seed, a resumed sweep would sample its first trials again.
             self._study = Study(plan, sweep, None if seed is None else (int(seed) + len(stored)) % 2**32)
         queue = TrialQueue(plan, self._study, stored, folders.next_number if folders else 0)
-        self._earlier = {each.row.number: each for each in queue.finished}
+        if self._study:
+            self._study.close_abandoned({each.key for each in stored})
         if folders and queue.unused_count:
             self.record.notify(f"Trials in {folders.given} that are not among this sweep's: {queue.unused_count:,}.")
         if folders and queue.finished:
@@ -150,11 +154,11 @@ class SweepRunner(Runner):
         return queue
 
     def _restore_best(self, folders: TrialFolders, top: Trial) -> None:
-        results = folders.read_results(top.number, self._wanted, self.sweep_plan.definitions) if self._wanted else None
+        results = folders.read_results(top.number, self._wanted) if self._wanted else None
         if self._wanted and results is None:
             self.record.notify(
                 f"The results of trial {top.number}, the best so far, are not stored for these names and classes. If "
-                "it stays the best, it runs again."
+                "it stays the best, it runs again from the start."
             )
         else:
             self._own_error = self._keep_best(top, results or Results({}, {}))
@@ -216,13 +220,18 @@ class SweepRunner(Runner):
         # On Spark one trial at a time waits for slots, which finds the room even where it cannot be counted.
         while self._may_launch and not any(each.is_waiting_for_slots for each in self._running):
             if len(self._running) >= (self.sweep_plan.parallel or self.sweep.total):
-                return
+                return None
             trial = queue.take(self._begin)
-            if trial is None and queue.is_empty and not self._running and (top := self._best_lacks_results()):
-                trial = self._earlier[top.number]
             if trial is None:
+                self._repeat_best(queue)
                 return
             self._launch(trial)
+
+    def _repeat_best(self, queue: TrialQueue) -> None:
+        """When all else has run, run an earlier run's best again if its results are needed. Only one ever is."""
+        if queue.is_empty and not (self._running or self._repeated) and (top := self._best_lacks_results()):
+            self._repeated = next(each for each in queue.finished if each.row.number == top.number)
+            self._launch(StoredTrial(Trial(top.number, top.params), self._repeated.key, {}))
 
     def _begin(self, trial: StoredTrial, params: Params | None) -> StoredTrial:
         if self._study is not None:
@@ -232,11 +241,15 @@ class SweepRunner(Runner):
     def _launch(self, trial: StoredTrial) -> None:
         row, base, settings = trial.row, self.submission, self._trial_settings
         if self._folders:
-            # Without what it has reported, which a kill would leave out of date.
-            self._folders.write(StoredTrial(Trial(row.number, row.params), trial.key, {}))
-            settings = dataclasses.replace(settings, checkpoint_dir=self._folders.location_of(row.number))
+            location = self._folders.location_of(row.number)
+            if self._repeated:  # Its finished checkpoint would leave its loops nothing to do.
+                location += f"/again-{secrets.token_hex(4)}"
+            else:  # Without what it has reported, which a kill would leave out of date.
+                self._folders.write(StoredTrial(Trial(row.number, row.params), trial.key, {}))
+            settings = dataclasses.replace(settings, checkpoint_dir=location)
         task = dataclasses.replace(base.task, variables=self.sweep_plan.for_ranks(row.params))
-        label = f"{self.record.title}, trial {row.number}"
+        values = ", ".join(f"{name}={value}" for name, value in row.params.items())
+        label = f"{self.record.title}, trial {row.number} ({values:.200})"
         with contextlib.ExitStack() as unless_made:
             payload = unless_made.enter_context(contextlib.closing(base.payload.share()))
             submission = dataclasses.replace(base, task=task, payload=payload, label=label, notices=[], sweep=None)
@@ -256,7 +269,7 @@ class SweepRunner(Runner):
         if is_due := time.monotonic() > self._rows_due:
             self._rows_due = time.monotonic() + _ROW_INTERVAL
         for runner, trial in self._running.items():
-            if self._study is not None and trial.row.number not in self._earlier:
+            if self._study is not None and not self._repeated:
                 with self._ending_on_error("Optuna could not take a trial's metric"):
                     self._report_steps(self._study, runner, trial.row.number)
             if is_due and (row := runner.row()).status in ("starting", "running"):
@@ -283,7 +296,15 @@ class SweepRunner(Runner):
         """Take in a trial whose ranks are gone."""
         trial, row, sweep, former = self._running[runner], runner.row(), self.sweep, self.sweep.best
         self._pass_on_notices(runner, row.number)
-        if self._study is not None and row.number not in self._earlier:
+        if self._repeated and row.status != "succeeded":  # What is stored of it stands.
+            del self._running[runner]
+            sweep.put(self._repeated.row)
+            error = _adding(
+                runner.error or DistributeError(), f"Trial {row.number} was being run again for its results."
+            )
+            self._own_error = error if self._may_launch else self._own_error
+            return
+        if self._study is not None and not self._repeated:
             with self._ending_on_error("Optuna could not take a trial's outcome"):
                 self._report_steps(self._study, runner, row.number)
                 self._study.end(row)
@@ -297,7 +318,7 @@ class SweepRunner(Runner):
         if self._folders:
             with self._ending_on_error(f"The sweep's progress could not be stored in {self._folders.given}"):
                 if is_best and self._wanted:
-                    self._folders.write_results(row.number, runner.results, self._wanted, self.sweep_plan.definitions)
+                    self._folders.write_results(row.number, runner.results, self._wanted)
                 self._folders.write(StoredTrial(row, trial.key, trial.steps | runner.steps))
                 if is_best and former is not None:
                     self._folders.remove_results(former.number)
@@ -359,6 +380,10 @@ class SweepRunner(Runner):
             record.stopped_early = True
             return None
         if counts["succeeded"] and queue.is_empty:
+            if top := self._best_lacks_results():
+                record.notify(
+                    f"Trial {top.number} had a better score in an earlier run, but its results are not stored."
+                )
             return None
         if self._last_failure is None:
             return DistributeError("No trial ran to its end, since each was pruned or cancelled.")

@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from ...cell.sweep_plan import SweepPlan
 from ...errors import LaunchError
 from ...runtime.system.checkpoint_folder import CheckpointFolder
 from ...runtime.system.storage import OUTAGE_PATIENCE, Result, retrying
@@ -43,12 +44,13 @@ class TrialFolders:
     def __init__(
         self,
         folder: CheckpointFolder,
+        plan: SweepPlan,
         sweep: SweepRecord,
         notify: Callable[[str], None],
         is_stopped: Callable[[], bool],
     ) -> None:
         self.given, self._storage, self._sweep = folder.policy.given, folder.storage, sweep
-        self._notify, self._is_stopped = notify, is_stopped
+        self._plan, self._notify, self._is_stopped = plan, notify, is_stopped
         self.next_number = 0  # Above that of any folder, whatever it holds.
 
     def location_of(self, number: int) -> str:
@@ -69,7 +71,9 @@ class TrialFolders:
             if (goal := stored["goal"]) != [self._sweep.metric, self._sweep.maximize]:
                 was = f"--{'maximize' if goal[1] else 'minimize'} {goal[0]}" if goal[0] else "no metric"
                 raise LaunchError(f"{self.given} has a sweep with {was}. Use the same, or another --checkpoint-dir.")
-            row = Trial.load(stored["trial"] | {"number": number, "job": 0})
+            row = Trial.load(
+                stored["trial"] | {"number": number, "job": 0, "params": self._plan.from_stored(stored["values"])}
+            )
             return StoredTrial(row, stored["key"], dict(stored["steps"]))
         except (FileNotFoundError, NotADirectoryError):
             return None
@@ -82,13 +86,14 @@ class TrialFolders:
             "format": FORMAT,
             "goal": goal,
             "key": trial.key,
+            "values": self._plan.for_storing(row.params),
             "trial": row.export(),
             "steps": [*trial.steps.items()],
         }
         self._write_json(f"{_name(row.number)}/trial.json", stored)
 
-    def write_results(self, number: int, results: Results, wanted: Sequence[str], definitions: Definitions) -> None:
-        """Store a trial's results. `wanted` describes what was asked for, and they refer to `definitions` by index."""
+    def write_results(self, number: int, results: Results, wanted: Sequence[str]) -> None:
+        """Store a trial's results. `wanted` describes what was asked for."""
 
         def copy(source: IO[bytes], target: IO[bytes]) -> None:
             source.seek(0)
@@ -102,15 +107,15 @@ class TrialFolders:
                 fill = functools.partial(copy, results.files[returned.file])
                 self._patiently(functools.partial(self._storage.write, name, fill))
         ranks = stored_results.describe_ranks(results.by_rank)
-        index = {"format": FORMAT, "wanted": wanted, "definitions": definitions, "ranks": ranks}
+        index = {"format": FORMAT, "wanted": wanted, "definitions": self._plan.definitions, "ranks": ranks}
         self._write_json(f"{_name(number)}/best/results.json", index)
 
-    def read_results(self, number: int, wanted: Sequence[str], definitions: Definitions) -> Results | None:
+    def read_results(self, number: int, wanted: Sequence[str]) -> Results | None:
         """Fetch a trial's results. None if it has none, or if other names are wanted now, or a class has changed."""
         folder = f"{_name(number)}/best"
         with contextlib.suppress(FileNotFoundError, KeyError, ValueError), tempfile.TemporaryDirectory() as copies:
             index = json.loads(self._patiently(lambda: self._storage.read(f"{folder}/results.json")))
-            numbering = _renumber([tuple(each) for each in index["definitions"]], definitions)
+            numbering = _renumber([tuple(each) for each in index["definitions"]], self._plan.definitions)
             if index["wanted"] != list(wanted) or numbering is None:
                 return None
             by_rank = stored_results.read_ranks(index["ranks"])

@@ -14,6 +14,7 @@ from ...cell.submission import Submission
 from ...errors import DistributeError
 from ...placement.gang import Placement
 from ...runtime.protocol.messages import Raised, Returned
+from ...runtime.system.checkpoint_folder import FINISHED
 from ...settings import Settings
 from ..diagnosis import diagnosis
 from ..record.metrics import Cursor
@@ -61,7 +62,10 @@ class TrialRunner(Runner):
         self.failure_kind: object = None  # Equal for trials that fail alike. None if its values are surely to blame.
         self.steps: dict[int, float] = {}  # What `new_steps` has given.
         self.reporting_ranks: set[int] = set()
-        self._sweep, self._earlier, self._cause = sweep, earlier, ""
+        stored = self._checkpoints.checkpoints() if self._checkpoints and earlier.metrics else []
+        self._had_finished = any(each.manifest.get("place") == FINISHED for each in stored)
+        self._earlier = earlier if stored else Trial(earlier.number, earlier.params)  # It starts afresh.
+        self._sweep, self._cause = sweep, ""
         self._means, self._cursor, self._last_bucket = StepMeans(quiet_seconds=0), Cursor(), -1
 
     @property
@@ -74,11 +78,13 @@ class TrialRunner(Runner):
         spans = next((curve.spans for curve in curves if curve.name == self._sweep.metric), [])
         points = [point for point in earlier.curve if not spans or point[0] < spans[0].step]
         points += [[span.step, span.mean] for span in spans]
+        # If it has trained since, what it reported before is out of date.
+        kept = earlier.metrics if self._had_finished or not curves else {}
         return dataclasses.replace(
             earlier,
             status=status,
             job=record.id,
-            metrics=earlier.metrics | {curve.name: curve.last_value for curve in curves},
+            metrics=kept | {curve.name: curve.last_value for curve in curves},
             curve=points[:: -max(1, math.ceil(len(points) / _CURVE_POINTS))][::-1],
             seconds=earlier.seconds + round(record.elapsed, 3 if record.done else 0),
             error=(self._cause or record.failure)[:_LONGEST_ERROR] if status == "failed" else "",

@@ -38,6 +38,7 @@ class Table(abc.ABC):
     def __init__(self, spec: FrameSpec, notify: Callable[[str], None]) -> None:
         self._spec, self._notify = spec, notify
         self._by_name = {column.name: column for column in spec.columns}
+        self.default_dtypes: Mapping[str, Any] = {}  # A `TorchEstimator`'s, which a loader's own override.
 
     def loader(
         self,
@@ -95,7 +96,8 @@ class Table(abc.ABC):
             raise TypeError(f"dtypes maps columns to types, such as {{'label': torch.int64}}; got {dtypes!r}.")
         if not isinstance(stack, Mapping | None):
             raise TypeError(f"stack maps a name to its columns, such as {{'x': ['a', 'b']}}; got {stack!r:.80}.")
-        dtypes, stacks = dtypes or {}, {name: self._select_columns(names) for name, names in (stack or {}).items()}
+        dtypes = {**self.default_dtypes, **(dtypes or {})}
+        stacks = {name: self._select_columns(names) for name, names in (stack or {}).items()}
         for name in dtypes.keys() - stacks.keys():
             self._find_column(name)
         stacked = {column.name for members in stacks.values() for column in members if columns is None}

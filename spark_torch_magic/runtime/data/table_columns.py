@@ -62,9 +62,6 @@ def _count_rows(value: Any, title: str) -> int:
         raise DataError(f"{title} is a DTensor. Write to_local() on each rank, or full_tensor() on only one.")
     if not (isinstance(value, list) or len(getattr(value, "shape", ()))):
         raise DataError(f"{title} is a single value. Give a tensor, an array or a list, with an item for each row.")
-    is_unsigned = str(getattr(value, "dtype", "")).endswith("uint64")
-    if is_unsigned and (np.asarray(value.cpu() if hasattr(value, "cpu") else value).astype("int64") < 0).any():
-        raise DataError(f"{title} has a number of 2**63 or more, which Spark cannot hold. View it as int64.")
     return len(value)
 
 

@@ -18,6 +18,7 @@ class Context:
     originals: Sequence[Any] = ()
     device: str = "cpu"
     shares_files: bool = False  # A path surely means the same file on both sides.
+    is_code_wanted: bool = True  # If not, only plain values are loaded, which any version of Python can.
     notify: Callable[[str], None] = print  # Shows a notice to the user.
 
 

@@ -254,7 +254,7 @@ def _buffer_collector(buffers: list[memoryview]) -> Any:
     return keep_in_band
 
 
-def _read_index(file: Any) -> dict[str, Any]:
+def _read_index(file: Any, context: Context) -> dict[str, Any]:
     file.seek(0)
     if (header := file.read(len(HEADER))) != HEADER:
         raise ValueError(f"Not a payload that this version reads: it starts with {header!r}.")
@@ -262,14 +262,14 @@ def _read_index(file: Any) -> dict[str, Any]:
     (length,) = _INDEX_LENGTH.unpack(file.read(_INDEX_LENGTH.size))
     file.seek(-_INDEX_LENGTH.size - length, io.SEEK_END)
     index: dict[str, Any] = json.loads(file.read(length))
-    if index["python"] != _PYTHON:
+    if index["python"] != _PYTHON and context.is_code_wanted:
         raise ValueError(f"These variables hold Python {index['python']} code, and this is {_PYTHON}. Use the former.")
     return index
 
 
 def _unpickle(file: Any, fetch: Callable[[int, int, bool], Any], context: Context) -> Iterator[tuple[str, Any]]:
     """Yield each name and value. `fetch(start, size, is_storage)` returns the memory of a block."""
-    index = _read_index(file)
+    index = _read_index(file, context)
     buffers, blocks = ([fetch(*extent) for extent in index[kind]] for kind in ("buffers", "blocks"))
     pieces = [Piece(blocks[block], offset, is_packed) for block, offset, is_packed in index["pieces"]]
     file.seek(len(HEADER))

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 MODEL_NAME = "<model>"
 LAYERS_NAME = "<layers>"  # The torch modules that the model contains or refers to.
+MOVABLE_NAME = "<movable>"  # Its tensors, and its pipelines of Transformers.
+WEIGHTS_NAME = "<weights>"  # Only in a saved model: its `state_dict`.
+ROWS_TRIED = (32, 1000)  # To learn the output's type. Only as many of them are scored as that takes.
+Head = Literal["logits", "probabilities", "regression"]  # What a classifier's or a regressor's model gives.
 
 
 class PackedFile(NamedTuple):
     """A file for the executors. A small one is in `data`, and a large one is the Spark file called `name`."""
 
-    name: str  # Made from a hash of the content.
+    name: str  # Made from a hash of the content. With a local master, it is a whole path.
     data: bytes | None
 
 
@@ -44,3 +48,16 @@ class ScoringPlan:
     batch_size: int
     float_dtype: str
     use_gpu: bool | None
+    declared_type: Any = None  # In Arrow, if the output's type was given.
+    head: Head | None = None
+
+
+class Sample(NamedTuple):
+    """What scoring the first rows has shown."""
+
+    kind: Any  # The output's Arrow type.
+    notices: list[str]
+    problem: str = ""
+    needs_more_rows: bool = False
+    missing_module: str = ""
+    host: str = ""

@@ -36,8 +36,13 @@ def shapes(values: Any, source: Source) -> list[Any] | None:
     return [column_stats(values.slice(row, 1), False).shape for row in range(len(values))]
 
 
-def argument(wanted: Input, columns: list[Any], sources: tuple[Source, ...], float_dtype: Any) -> Any:
-    """Build one of the model's arguments from rows that have no nulls and all have the same shape."""
+def argument(
+    wanted: Input, columns: list[Any], sources: tuple[Source, ...], float_dtype: Any, notices: set[str]
+) -> Any:
+    """Build one of the model's arguments from rows that have no nulls and all have the same shape.
+
+    A notice is added if the default dtype cannot hold its values.
+    """
     first, source = columns[wanted.sources[0]], sources[wanted.sources[0]]
     if wanted.dtype == "list" or not is_numeric(first, source):
         return _numbers(first, source).tolist() if source.is_vector else first.to_pylist()
@@ -46,9 +51,31 @@ def argument(wanted: Input, columns: list[Any], sources: tuple[Source, ...], flo
     default = float_dtype if any(each.is_floating_point() for each in parts) else torch.int64
     default = torch.bool if all(each.dtype == torch.bool for each in parts) else default
     dtype = getattr(torch, wanted.dtype) if wanted.dtype else default
-    if len(parts) == 1 and not wanted.is_stacked:
-        return parts[0].to(dtype, copy=True)  # Arrow's memory is read-only.
-    return torch.cat([each.to(dtype).reshape(len(each), -1) for each in parts], 1)
+    made = [each.to(dtype, copy=not wanted.is_stacked) for each in parts]  # Arrow's memory is read-only.
+    for index, before, after in zip(wanted.sources, parts, made, strict=True):
+        _check_conversion(before, after, sources[index].title, wanted, notices)
+    return torch.cat([each.reshape(len(each), -1) for each in made], 1) if wanted.is_stacked else made[0]
+
+
+def _check_conversion(before: Any, after: Any, title: str, wanted: Input, notices: set[str]) -> None:
+    """Refuse whole numbers that are not the column's, and note a default float that is off by a whole number."""
+    if before.dtype in (after.dtype, torch.bool) or after.dtype == torch.bool or not before.numel():
+        return
+    if not after.is_floating_point():
+        for value in before[after.to(before.dtype) != before][:1].tolist():
+            raise DataError(
+                f"{title} has the value {value}, which is no {after.dtype}. Round it, or use another dtype."
+            )
+        return
+    limit = 2 / torch.finfo(after.dtype).eps  # From here on it lacks some whole numbers.
+    if wanted.dtype is not None or all(abs(each) < limit for each in torch.aminmax(after)):
+        return
+    if ((after.abs() >= limit) & (after.to(before.dtype) != before)).any():
+        column = "COLUMN" if wanted.name.startswith("stack ") else wanted.name
+        notices.add(
+            f"{title} has numbers too large for {after.dtype} to tell apart, so the model gets them rounded. To keep "
+            f"them, pass dtypes={{{column!r}: torch.float64}}, or torch.int64 for ids."
+        )
 
 
 def _numbers(values: Any, source: Source, is_exact: bool = False) -> Any:

@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
+import re
+import socket
+import sys
 import traceback
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
 
-from ..data.outputs import to_arrow
+from ..data.outputs import AmbiguousList, to_arrow
 from ..protocol.frame_spec import DataError
-from ..protocol.scoring_plan import ScoringPlan
+from ..protocol.scoring_plan import ROWS_TRIED, Sample, ScoringPlan
 from ..system import log, stacks
-from . import arrow_tensors
+from . import arrow_tensors, heads, output_types
 from .worker_models import LoadedModel, model_for
+
+_FIRST_ROWS = 2
+_LOGGED: set[str] = set()
 
 
 def score(pickled_plan: bytes, batches: Iterator[Any]) -> Iterator[Any]:
@@ -38,28 +45,92 @@ def score_keeping_columns(pickled_plan: bytes, batches: Iterator[Any]) -> Iterat
 
 
 def score_sample(pickled_plan: bytes, batches: Iterator[Any]) -> Iterator[Any]:
-    """Score a few sample rows, and yield the prediction's Arrow type or an error message, pickled."""
-    for batch in batches:
-        try:
-            scored = _score_rows(pickle.loads(pickled_plan), batch.columns, None)
-            answer = None if scored is None else scored.type
-        except Exception as error:
-            answer = str(error) if isinstance(error, DataError) else f"On an executor: {log.describe(error)}"
-        yield pa.RecordBatch.from_arrays([pa.array([pickle.dumps(answer)])], ["answer"])
+    """Score as few of these rows as show the output's type, and yield a pickled `Sample`."""
+    if not (given := [each for each in batches if len(each)]):
+        return
+    columns, notices = [each.combine_chunks() for each in pa.Table.from_batches(given).columns], set[str]()
+    try:
+        sample = _sample(pickle.loads(pickled_plan), columns, notices)
+    except _MissingModule as error:
+        sample = Sample(None, [], str(error), missing_module=error.name, host=socket.gethostname())
+    except Exception as error:
+        sample = Sample(
+            None, [], str(error) if isinstance(error, DataError) else f"On an executor: {log.describe(error)}"
+        )
+    yield pa.RecordBatch.from_arrays([pa.array([pickle.dumps(sample)])], ["answer"])
+
+
+def _sample(plan: ScoringPlan, columns: list[Any], notices: set[str]) -> Sample:
+    kind, total, start, stop = pa.null(), len(columns[0]), 0, _FIRST_ROWS
+    with _loaded(plan) as model:
+        for rows in _batches(plan, columns):  # Only for the notices about them.
+            _arguments(plan, [each.take(rows) for each in columns], notices)
+        while start < total:
+            some, is_inferred = [each.slice(start, stop - start) for each in columns], False
+            for rows in _batches(plan, some):
+                values, output = _call_model(
+                    model, plan, [each.take(rows) for each in some], plan.declared_type, notices
+                )
+                is_inferred = is_inferred or _has_lists(output)
+                both = output_types.common_type(kind, values.type)
+                kind = next(each for each in (plan.declared_type, both, kind) if each is not None)
+                output_types.fit(values, kind, is_declared=plan.declared_type is not None)
+            is_known = pa.null() not in output_types.leaves(kind)
+            # Python's values, unlike a tensor, may have other keys or be no whole numbers in later rows.
+            may_vary = is_inferred and plan.declared_type is None and re.search("struct<|int", output_types.ddl(kind))
+            if is_known and (stop >= ROWS_TRIED[0] or not may_vary):
+                break
+            start, stop = stop, max(ROWS_TRIED[0], 2 * stop)
+    if pa.null() not in output_types.leaves(kind):
+        return Sample(kind, sorted(notices))
+    problem = (
+        f"In the first {total:,} rows the model's output has only None or empty lists in some place, so its type is "
+        f'not known. Pass it, as in output_type="{output_types.ddl(kind).replace("struct<>", "map<string,double>")}".'
+    )
+    return Sample(None, sorted(notices), problem, needs_more_rows=total >= ROWS_TRIED[0])
+
+
+def _has_lists(output: Any) -> bool:
+    if isinstance(output, Mapping | tuple):
+        return any(map(_has_lists, output.values() if isinstance(output, Mapping) else output))
+    return isinstance(output, list)
+
+
+class _MissingModule(DataError):
+    """The executor's Python lacks a module that the model needs."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"The model needs {name}, and the Python on {socket.gethostname()} has none. Install it there."
+        )
+        self.name = name
+
+
+@contextlib.contextmanager
+def _loaded(plan: ScoringPlan) -> Iterator[LoadedModel]:
+    try:
+        with (model := model_for(plan)).in_use(), torch.no_grad(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # Arrow's is copied at once.
+            yield model
+    except ModuleNotFoundError as error:
+        raise _MissingModule(error.name or str(error)) from None
 
 
 def _score_rows(plan: ScoringPlan, columns: list[Any], kind: Any) -> Any:
-    """Score one Arrow batch. Rows with a null get a null. `kind` is the prediction's Arrow type, if it is known."""
-    total, parts, places = len(columns[0]), list[Any](), list[Any]()
-    model = model_for(plan)
-    with model.in_use(), torch.no_grad():
+    """Score one Arrow batch, as the Arrow type `kind`. Rows with a null get a null."""
+    total, parts, places, notices = len(columns[0]), list[Any](), list[Any](), set[str]()
+    with _loaded(plan) as model:
         for rows in _batches(plan, columns):
             is_run = rows[-1] - rows[0] == len(rows) - 1
             chosen = [each.slice(rows[0], len(rows)) if is_run else each.take(rows) for each in columns]
-            parts.append(_cast_output(_call_model(model, plan, chosen), kind or (parts[0].type if parts else None)))
+            values, _ = _call_model(model, plan, chosen, kind, notices)
+            parts.append(output_types.fit(values, kind, is_declared=plan.declared_type is not None))
             places.append(rows)
+    for notice in notices - _LOGGED:  # An executor has no other way to the user.
+        _LOGGED.add(notice)
+        print(f"spark_torch_magic: {notice}", file=sys.stderr)
     if not parts:
-        return kind and pa.nulls(total, kind)
+        return pa.nulls(total, kind)
     scored, order = pa.concat_arrays(parts), np.concatenate(places)
     if np.array_equal(order, np.arange(total)):
         return scored
@@ -88,27 +159,37 @@ def _batches(plan: ScoringPlan, columns: list[Any]) -> Iterator[Any]:
     return (rows[start : start + plan.batch_size] for rows in groups for start in range(0, len(rows), plan.batch_size))
 
 
-def _call_model(model: LoadedModel, plan: ScoringPlan, columns: list[Any]) -> Any:
-    default, before = getattr(torch, plan.float_dtype), torch.get_default_dtype()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns that Arrow's memory is read-only, but it is copied at once.
-        made = {each.name: arrow_tensors.argument(each, columns, plan.sources, default) for each in plan.inputs}
+def _arguments(plan: ScoringPlan, columns: list[Any], notices: set[str]) -> dict[str, Any]:
+    default = getattr(torch, plan.float_dtype)
+    return {each.name: arrow_tensors.argument(each, columns, plan.sources, default, notices) for each in plan.inputs}
+
+
+def _call_model(
+    model: LoadedModel, plan: ScoringPlan, columns: list[Any], kind: Any, notices: set[str], *, is_retry: bool = False
+) -> tuple[Any, Any]:
+    """Return a batch's output as an Arrow array, and as the model gave it."""
+    made, rows, before = _arguments(plan, columns, notices), len(columns[0]), torch.get_default_dtype()
     given = {name: each.to(model.device) if isinstance(each, torch.Tensor) else each for name, each in made.items()}
     args = {"positional": given.values(), "dict": [given], "keywords": ()}[plan.call]
-    torch.set_default_dtype(default)
+    torch.set_default_dtype(getattr(torch, plan.float_dtype))
     try:
         output = model.call(*args, **(given if plan.call == "keywords" else {}))
+    except ModuleNotFoundError:
+        raise
     except Exception as error:
         raise DataError(_explain(error, given, plan.call == "dict")) from None
     finally:
         torch.set_default_dtype(before)
     try:
-        return to_arrow(output, len(columns[0]))
-    except DataError:
-        if len(columns[0]) > 1 or plan.batch_size == 1:
+        output = heads.apply(plan.head, output, notices) if plan.head else output
+        return to_arrow(output, rows, kind=kind, may_ask=not is_retry), output
+    except DataError as error:
+        # `squeeze()` drops the batch dimension of one row, and any partition can end in one.
+        if is_retry or not (isinstance(error, AmbiguousList) or (rows == 1 and plan.batch_size > 1)):
             raise
-    # Retry with the row doubled: `squeeze()` drops the batch dimension of one row, and any partition can end in one.
-    return _call_model(model, plan, [each.take([0, 0]) for each in columns]).slice(0, 1)
+    with_one_more = [each.take([*range(rows), 0]) for each in columns]
+    values, output = _call_model(model, plan, with_one_more, kind, notices, is_retry=True)
+    return values.slice(0, rows), output
 
 
 def _explain(error: Exception, given: dict[str, Any], is_dict: bool) -> str:
@@ -129,10 +210,3 @@ def _explain(error: Exception, given: dict[str, Any], is_dict: bool) -> str:
         f"The model was given {described}, and raised{where}: {log.describe(error)}\nCheck that these are the columns, "
         "lengths and types that it was trained on. dtypes= changes a type, and inputs=[[a, b]] stacks columns."
     )
-
-
-def _cast_output(values: Any, kind: Any) -> Any:
-    try:
-        return values if kind is None or values.type == kind else values.cast(kind)
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError):
-        raise DataError(f"The model's output was {kind} at first, and is now {values.type}. Return one type.") from None

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import importlib
-import io
 import os
+import re
 import shutil
 import sys
 import tarfile
@@ -15,17 +14,19 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from pyspark import SparkFiles, TaskContext
+from pyspark import TaskContext
 
 from ..pickling import payload
-from ..pickling.manifest import MANIFEST
-from ..protocol.scoring_plan import LAYERS_NAME, MODEL_NAME, PackedFile, ScoringPlan
+from ..protocol.scoring_plan import ScoringPlan
 from ..protocol.spark_messages import MODULES_FOLDER
 from ..rank.results.unwrap import unwrap
 from ..system import devices, processes, stacks
 from ..system.pieced_files import map_file
+from . import stored_models
+from .file_rows import open_packed
 
 _MAX_CACHED_MODELS = 2
+_WRONG_DEVICE = re.compile("same device|should be the same|expected (to be on )?(device|cuda)", re.IGNORECASE)
 _loaded: dict[tuple[str, str, str], LoadedModel] = {}  # The most recently used comes last.
 
 
@@ -38,31 +39,31 @@ class LoadedModel:
         # Next to the runtime's own files, so that Spark removes it.
         self._folder = tempfile.mkdtemp(prefix="modules-", dir=processes.PACKAGE_FOLDER.parent.parent)
         atexit.register(self.remove_files)
-        with _open(plan.modules) as file, tarfile.open(fileobj=file) as archive:
+        with open_packed(plan.modules) as file, tarfile.open(fileobj=file) as archive:
             archive.extraction_filter = getattr(tarfile, "data_filter", None)
             archive.extractall(self._folder)
-        with self.in_use():
-            values = self._load(plan.model)
-        for layer in values[LAYERS_NAME]:
-            layer.eval().to(device)
-        self.call = unwrap(values[MODEL_NAME])
-
-    def _load(self, packed: PackedFile) -> dict[str, Any]:
-        # Otherwise cloudpickle would overwrite the methods of an earlier model's classes with this one's.
-        sys.modules["cloudpickle.cloudpickle"]._DYNAMIC_CLASS_TRACKER_BY_ID.clear()
-        namespace: dict[str, Any] = {"__name__": "__main__", "__builtins__": __builtins__}
-        context = payload.Context(namespace, device=self.device)
-        with _open(packed) as file:
-            entries = (
-                payload.load(file, context) if packed.data else payload.load_mapped(map_file([file.fileno()]), context)
-            )
-            for name, value in entries:
-                namespace[name] = value
-        for name in namespace[MANIFEST].submodules:
-            importlib.import_module(name)
-        for filename, (text, label) in namespace[MANIFEST].sources.items():
+        with self.in_use(), open_packed(plan.model) as file:
+            read, source = (payload.load, file) if plan.model.data else (payload.load_mapped, map_file([file.fileno()]))
+            loaded = stored_models.load(read, source, device)
+        for filename, (text, label) in loaded.sources.items():
             stacks.register_source(filename, text, label)
-        return namespace
+        for layer in loaded.layers:
+            layer.eval().to(device)
+        self._tensors = [each for each in loaded.movable if isinstance(each, torch.Tensor)]
+        for pipeline in (each for each in loaded.movable if not isinstance(each, torch.Tensor)):
+            pipeline.device = torch.device(device)
+        self._call = unwrap(loaded.model)
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the model. Tensors that it refers to stay on the CPU, where its code may want them, until that fails."""
+        try:
+            return self._call(*args, **kwargs)
+        except RuntimeError as error:
+            if self.device == "cpu" or not self._tensors or not _WRONG_DEVICE.search(str(error)):
+                raise
+        while self._tensors:
+            move(self._tensors.pop(), self.device)
+        return self._call(*args, **kwargs)
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -77,6 +78,8 @@ class LoadedModel:
         sys.modules.update(self._modules)
         sys.path.insert(0, folder)
         try:
+            if self.device != "cpu":  # Or `.cuda()` would mean GPU 0 in every task.
+                torch.cuda.set_device(self.device)
             yield
         finally:
             sys.path.remove(folder)
@@ -87,8 +90,9 @@ class LoadedModel:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _open(packed: PackedFile) -> Any:
-    return io.BytesIO(packed.data) if packed.data else open(SparkFiles.get(packed.name), "rb")
+def move(tensor: Any, device: str) -> None:
+    """Move a tensor in place, so that all that refers to it follows."""
+    tensor.data = tensor.data.to(device)
 
 
 def model_for(plan: ScoringPlan) -> LoadedModel:
