@@ -1,6 +1,7 @@
 """`predict` beside pyspark's `predict_batch_udf`, and wide tables beside one array column."""
 
 import contextlib
+import re
 import tempfile
 from pathlib import Path
 
@@ -63,10 +64,14 @@ def against_pyspark(stack, folder, rounds):
     kernel.run(cells["ours"])
     peaks = [workers_peak(kernel), timed(kernel, "consume(predict(model, large, 'x'))") and workers_peak(kernel)]
     kernel.run(cells["predict_batch_udf"])
-    contenders = {name: lambda code=code: ROWS / timed(kernel, code) for name, code in cells.items()}
-    median = show("Scoring rows of 64 floats, the call included", take_turns(2 * rounds, **contenders), "rows/s")
-    target("times predict_batch_udf", median["ours"] / median["predict_batch_udf"], at_least=1.5)
-    target("TorchModel.transform, of predict", median["TorchModel"] / median["ours"], at_least=0.95)
+    for frame, rows in (("df", ROWS), ("large", 10 * ROWS)):
+        on_frame = {name: re.sub(r"\bdf\b", frame, code) for name, code in cells.items()}
+        contenders = {name: lambda at=at, rows=rows: rows / timed(kernel, at) for name, at in on_frame.items()}
+        median = show(
+            f"Scoring {rows:,} rows of 64 floats, the call included", take_turns(rounds, **contenders), "rows/s"
+        )
+        target("times predict_batch_udf", median["ours"] / median["predict_batch_udf"], at_least=1.5)
+        target("TorchModel.transform, of predict", median["TorchModel"] / median["ours"], at_least=0.95)
     target(f"a worker's peak at ten times the rows, from {peaks[0]} MiB", peaks[1] / peaks[0], at_most=1.1)
 
 

@@ -7,6 +7,7 @@ import mmap
 import os
 import sys
 import tempfile
+import threading
 import weakref
 from typing import IO, Any, NamedTuple
 
@@ -26,6 +27,7 @@ from .arguments import CallSignature
 
 _LARGEST_IN_CLOSURE = 1 << 20
 _PIPELINE = ("transformers.pipelines.base", "Pipeline")
+_adding = threading.Lock()
 _added: weakref.WeakKeyDictionary[Any, dict[str, str]] = weakref.WeakKeyDictionary()  # By SparkSession and digest.
 
 
@@ -129,8 +131,9 @@ def send(file: HashedFile, session: Session) -> PackedFile:
     name = f"stm-model-{file.digest}.bin"
     if file.size <= _LARGEST_IN_CLOSURE:
         return PackedFile(name, os.pread(file.file.fileno(), file.size, 0))
-    if name not in (added := _added.setdefault(session.spark, {})):
-        added[name] = _add_to_spark(file, name, session)
+    with _adding:  # A tuning's threads may have the same file.
+        if name not in (added := _added.setdefault(session.spark, {})):
+            added[name] = _add_to_spark(file, name, session)
     return PackedFile(added[name], None)
 
 
@@ -142,18 +145,21 @@ def _add_to_spark(file: HashedFile, name: str, session: Session) -> str:
         return name
     from pyspark import SparkFiles
 
-    # The driver serves the file from its own folder while the session lasts, and then removes it.
-    path = _place(file, os.path.join(tempfile.mkdtemp(prefix="stm-", dir=SparkFiles.getRootDirectory()), name))
-    if is_local_master(session.conf("spark.master")):  # Its workers can read that, and Spark would copy it twice.
+    # The driver would copy it to just this place, from which it is removed when the session ends.
+    path = _place(file, os.path.join(SparkFiles.getRootDirectory(), name))
+    if is_local_master(session.conf("spark.master")):  # Its workers can read it there.
         return path
     session.spark.sparkContext.addFile(path)
     return name
 
 
 def _place(file: HashedFile, path: str) -> str:
+    if os.path.exists(path):  # From another session of the same context.
+        return path
     with contextlib.suppress(OSError, TypeError):  # It is on another disk, or has no name.
         os.link(file.file.name, path)
         return path
-    with file.mapped() as whole, open(path, "wb") as target:
+    with file.mapped() as whole, open(f"{path}.partial", "wb") as target:
         target.write(whole)
+    os.rename(target.name, path)
     return path

@@ -72,7 +72,8 @@ class LoadedModel:
         names = {name.removesuffix(".py") for name in os.listdir(folder)} if os.path.isdir(folder) else set()
 
         def remove_from_sys_modules() -> dict[str, Any]:
-            return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in names}
+            loaded = list(sys.modules) if names else ()  # There are thousands, and this runs for each batch.
+            return {name: sys.modules.pop(name) for name in loaded if name.partition(".")[0] in names}
 
         others = remove_from_sys_modules()
         sys.modules.update(self._modules)
