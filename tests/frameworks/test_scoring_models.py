@@ -50,7 +50,8 @@ CASES = {
     """,
     "detection": """
         small = dict(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8)
-        detector = hf.YolosForObjectDetection(hf.YolosConfig(**small, image_size=[16, 16], num_detection_tokens=3)).eval()
+        config = hf.YolosConfig(**small, image_size=[16, 16], num_detection_tokens=3)
+        detector = hf.YolosForObjectDetection(config).eval()
         def detect(numbers):
             found = detector(numbers.float().view(-1, 1, 1, 1).expand(-1, 3, 16, 16))
             scores, labels = found.logits.softmax(-1).max(-1)

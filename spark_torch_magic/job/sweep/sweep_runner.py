@@ -220,7 +220,7 @@ class SweepRunner(Runner):
         # On Spark one trial at a time waits for slots, which finds the room even where it cannot be counted.
         while self._may_launch and not any(each.is_waiting_for_slots for each in self._running):
             if len(self._running) >= (self.sweep_plan.parallel or self.sweep.total):
-                return None
+                return
             trial = queue.take(self._begin)
             if trial is None:
                 self._repeat_best(queue)
