@@ -16,6 +16,7 @@ from ..record.trials import SweepRecord, Trial
 _STATES = {"succeeded": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
 _KEY = "spark_torch_magic.trial"  # A user attribute, by which a resumed sweep knows the trials that a study has.
 _STARTUP_TRIALS = 3
+_KEPT_PERCENT = 25  # The median lets most trials through once the sampler has found a good region.
 _WARM_UP_SHARE = 0.1  # Of a whole trial's steps. The first values say more about the start than about the settings.
 
 
@@ -101,7 +102,7 @@ def _create(maximize: bool, seed: int | None) -> Any:
         return optuna.create_study(
             direction="maximize" if maximize else "minimize",
             sampler=optuna.samplers.TPESampler(seed=seed),
-            pruner=optuna.pruners.MedianPruner(n_startup_trials=_STARTUP_TRIALS),
+            pruner=optuna.pruners.PercentilePruner(_KEPT_PERCENT, n_startup_trials=_STARTUP_TRIALS),
         )
     finally:
         optuna.logging.set_verbosity(verbosity)
