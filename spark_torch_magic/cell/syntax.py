@@ -7,9 +7,9 @@ import io
 import re
 import tokenize
 import unicodedata
-import warnings
 
 from ..errors import LaunchError
+from ..runtime.system.parsing import compile_quietly
 
 _ASSIGNED = r"\s*(?:[\w\s,.*\[\]]+=\s*)?"
 _IPYTHON_SYNTAX = [
@@ -49,19 +49,17 @@ def parse_cell(source: str, label: str, *, may_be_empty: bool = False) -> ast.Mo
     if "\0" in source:
         number = next(number for number, line in enumerate(lines, 1) if "\0" in line)
         raise LaunchError(f"{label}, line {number} holds a NUL character. Remove it.")
-    tree = None
-    with warnings.catch_warnings():
-        # The ranks compile the cell again, and show its warnings then.
-        warnings.simplefilter("ignore")
-        try:
-            tree = ast.parse(source, label)
-            compile(source, label, "exec", dont_inherit=True)
-        except SyntaxError as error:
-            raise LaunchError(_explain(error, source, lines, label, parsed=tree is not None)) from None
-        except (RecursionError, MemoryError):
-            raise LaunchError(f"{label} nests too deeply for Python. Split its longest statement.") from None
-        except ValueError as error:
-            raise LaunchError(f"{label} is not valid Python source: {error}") from None
+    is_parsed = False
+    try:  # The ranks compile the cell again, and show its warnings then.
+        tree: ast.Module = compile_quietly(source, label, flags=ast.PyCF_ONLY_AST)
+        is_parsed = True
+        compile_quietly(source, label)
+    except SyntaxError as error:
+        raise LaunchError(_explain(error, source, lines, label, parsed=is_parsed)) from None
+    except (RecursionError, MemoryError):
+        raise LaunchError(f"{label} nests too deeply for Python. Split its longest statement.") from None
+    except ValueError as error:
+        raise LaunchError(f"{label} is not valid Python source: {error}") from None
     if not (tree.body or may_be_empty):
         raise LaunchError(f"{label} has no code to run. Put the training code below the magic's line.")
     return tree
@@ -83,7 +81,7 @@ def _explain(error: SyntaxError, source: str, lines: list[str], label: str, *, p
 
 def _is_top_level_await(error: SyntaxError, source: str) -> bool:
     try:
-        compile(source, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+        compile_quietly(source, "<cell>", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
     except SyntaxError as other:
         return (other.lineno, other.offset) != (error.lineno, error.offset)
     return True

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import functools
 import os
 import re
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from importlib import machinery
 from pathlib import Path
@@ -18,6 +16,7 @@ import cloudpickle
 from ..errors import LaunchError
 from ..runtime.protocol.messages import Task
 from ..runtime.system import imports, processes
+from ..runtime.system.parsing import parse_or_empty
 
 # Platforms put these on sys.path by hand, and every executor has its own.
 _NEVER_SENT = {"cloudpickle", "py4j", "pyspark", "spark_torch_magic", "tensorflow", "torch"}
@@ -117,15 +116,13 @@ def _walk(name: str, package: Path) -> Iterator[tuple[str, Path]]:
 def _imports_in(file: Path) -> list[str]:
     found: list[str] = []
     # A module that does not parse is sent all the same, and the rank that imports it says why.
-    with warnings.catch_warnings(), contextlib.suppress(SyntaxError, ValueError):
-        warnings.simplefilter("ignore")
-        for node in ast.walk(ast.parse(file.read_bytes())):
-            match node:
-                case ast.Import(names=aliases):
-                    found += [alias.name for alias in aliases]
-                case ast.ImportFrom(module=str(module), level=0):
+    for node in ast.walk(parse_or_empty(file.read_bytes())):
+        match node:
+            case ast.Import(names=aliases):
+                found += [alias.name for alias in aliases]
+            case ast.ImportFrom(module=str(module), level=0):
+                found.append(module)
+            case ast.Call(func=function, args=[ast.Constant(value=str(module)), *_]):
+                if getattr(function, "attr", getattr(function, "id", "")) in ("import_module", "__import__"):
                     found.append(module)
-                case ast.Call(func=function, args=[ast.Constant(value=str(module)), *_]):
-                    if getattr(function, "attr", getattr(function, "id", "")) in ("import_module", "__import__"):
-                        found.append(module)
     return [package for name in found if (package := name.partition(".")[0]).isidentifier()]

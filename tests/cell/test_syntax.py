@@ -1,9 +1,13 @@
+import gc
+import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from spark_torch_magic.cell.syntax import parse_cell
 from spark_torch_magic.errors import LaunchError
+from spark_torch_magic.runtime.system.parsing import parse_or_empty
 
 
 def refusal(source):
@@ -84,3 +88,21 @@ def test_no_warnings_reach_the_notebook():
         parse_cell("x is 1\ny = '\\d'", "Cell In[5]")
         refusal("y = '\\d'\n!ls")
     assert not caught
+
+
+@pytest.mark.parametrize("parse", [parse_or_empty, lambda source: parse_cell(source, "Cell")])
+def test_threads_may_parse_at_once(parse):
+    def let_others_run(*_):  # As a finalizer may, during a collection.
+        time.sleep(0.0001)
+
+    def parse_at(depth):
+        return parse_at(depth - 1) if depth else len(parse("x = f(g(1), [2, 3])\n" * 300).body)
+
+    filters = list(warnings.filters)
+    gc.callbacks.append(let_others_run)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert set(pool.map(parse_at, range(20))) == {300}
+    finally:
+        gc.callbacks.remove(let_others_run)
+    assert (warnings.filters, gc.isenabled()) == (filters, True)
