@@ -99,3 +99,29 @@ def test_a_trainer_is_refused_with_what_to_ask_for_before_launch_if_the_code_sho
         True,
     )
     assert kernel.value("type(job.results[0]['model']) is Net")
+
+
+HIDDEN_STATES = """
+import torch, transformers as hf
+config = hf.{0}Config(vocab_size=9, hidden_size=8, num_hidden_layers=2, num_attention_heads=1, intermediate_size=8)
+def states(model): return torch.stack(model.eval()(torch.tensor([[1, 2]]), output_hidden_states=True).hidden_states)
+"""
+
+
+def test_a_transformers_model_gives_its_hidden_states_wherever_it_was_built(local):
+    kernel = local.kernel
+    kernel.run(f"{HIDDEN_STATES.format('Electra')}\nteacher = hf.ElectraForMaskedLM(config)")
+    for _ in ("before the notebook has asked for them", "and after"):
+        kernel.run("%%torch_distribute -n 1 --out got\ngot = states(teacher)")
+        assert kernel.value("len(got), got.allclose(states(teacher), atol=1e-5)") == (3, True)
+    kernel.run(HIDDEN_STATES.format("Roberta"))
+    for sharding in ("", "torch.distributed.fsdp.fully_shard(student.encoder)"):
+        kernel.run(f"""
+            %%torch_distribute -n 2 --out student,got
+            import torch.distributed.fsdp
+            torch.manual_seed(0)
+            student = hf.RobertaModel(config)
+            {sharding}
+            got = states(student)
+        """)
+        assert kernel.value("len(got), got.allclose(states(student), atol=1e-5)") == (3, True)

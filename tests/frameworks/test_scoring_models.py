@@ -48,6 +48,13 @@ CASES = {
         got, output = scored(encoder, rows, {"input_ids": "ids"}), encoder(ids)
         expected = [{name: output[name][row] for name in output} for row in range(6)]
     """,
+    "hidden states, before and after the notebook has asked for them": """
+        config = hf.DistilBertConfig(vocab_size=13, dim=8, n_layers=2, n_heads=1, hidden_dim=8)
+        small = hf.DistilBertForMaskedLM(config).eval()
+        def middle(tokens): return small(tokens, output_hidden_states=True).hidden_states[1]
+        got, expected = [scored(middle, rows, "ids")], [middle(ids)] * 2
+        got.append(scored(middle, rows, "ids"))
+    """,
     "detection": """
         small = dict(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8)
         config = hf.YolosConfig(**small, image_size=[16, 16], num_detection_tokens=3)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..system.imports import is_a
+from . import transformers_models
 
 # `from random import shuffle` is a method of one of these. A copy would repeat itself on every rank and run.
 _GLOBAL_GENERATORS = (("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator"))
@@ -45,7 +46,7 @@ def reduce(item: Any) -> tuple[Any, ...] | None:
         return _blank, (kind,), vars(item)
     if kind.__name__ == "AsyncCollectiveTensor":  # Its memory holds the result only after `wait`.
         return itself, (item.wait(),)
-    return None
+    return transformers_models.reduce(item)
 
 
 def itself(value: Any) -> Any:
