@@ -82,7 +82,7 @@ class TorchEstimator(Estimator, ScoringParams, persistence.Persistent):
             raise TypeError(f"train is a function of a shard that returns the model, not {train!r:.60}.")
         _check_call(train, values)
         stage, rows = self._checked_stage(dataset), self._training_rows(dataset)
-        settings, given = self._settings({"shard": rows}), self.getOrDefault("dtypes")
+        settings, given = self._settings({"shard": rows}), self.getOrDefault("dtypes") or {}
 
         def make() -> tuple[Submission, Placement]:
             placement, dtypes = place(settings), {name: given[name] for name in given if name in rows.columns}
@@ -96,8 +96,9 @@ class TorchEstimator(Estimator, ScoringParams, persistence.Persistent):
         with pool_threads.cancelled_with_cell() as on_start:
             job = common.launch(make, settings, in_background=False, on_start=on_start)
         if not callable(model := job.result()) or isinstance(model, type):
+            returned = "None" if model is None else f"a value of type {type(model).__name__}"
             error = DistributeError(
-                f"train must return the model, or a function of a batch, and on rank 0 it returned {model!r:.60}. "
+                f"train must return the model, or a function of a batch, and on rank 0 it returned {returned}. "
                 "That value is in this error's job.result()."
             )
             error.job = job
@@ -110,10 +111,10 @@ class TorchEstimator(Estimator, ScoringParams, persistence.Persistent):
         get, added = self.getOrDefault, list(self._added_columns().values())
         prediction.check_rows(dataset, added, get("batchSize"), "outputCol, probabilityCol or rawPredictionCol")
         prediction.arrow_type(get("outputType"), dataset)
-        scored = columns_in(get("inputs"))
-        for name in get("dtypes").keys() - {*scored, *dataset.columns}:
+        scored, dtypes = columns_in(get("inputs")), get("dtypes") or {}
+        for name in dtypes.keys() - {*scored, *dataset.columns}:
             raise LaunchError(f"dtypes: {no_such_column('The DataFrame', name, dataset.columns)}")
-        stage.setParams(dtypes={name: kind for name, kind in get("dtypes").items() if name in scored})
+        stage.setParams(dtypes={name: kind for name, kind in dtypes.items() if name in scored})
         Arguments(CallSignature(None, False), dataset.schema, get("inputs"), stage.getOrDefault("dtypes"))
         return stage
 

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import pickle
 import re
+from decimal import Decimal
 from unittest import mock
 
 import numpy as np
@@ -85,10 +86,14 @@ def test_a_tensors_type_takes_only_two_rows():
     [
         (1, 0.5, 'output_type="struct<x:double>"'),
         (np.float32(1), 0.1, 'output_type="struct<x:double>"'),
-        (True, 2, "Return one type"),
-        ("text", 5, "Return one type"),
-        (5, "7", "Return one type"),
-        (0.5, 2**53 + 1, "Return one type"),
+        (True, 2, "return one type"),
+        ("text", 5, "return one type"),
+        (5, "7", "return one type"),
+        (0.5, 2**53 + 1, "return one type"),
+        (0.5, [0.5], 'like these, pass output_type="struct<x:array<double>>"'),
+        (Decimal("1.5"), Decimal("1.2345"), 'output_type="struct<x:decimal(38, 4)>"'),
+        (Decimal("1.5"), 1.25, 'output_type="struct<x:double>"'),
+        (0.5, Decimal("0.12345678901234567890"), "cannot hold all"),
         ([{"a": 1}], [{"a": 1, "b c": "x"}], 'output_type="struct<x:array<struct<a:bigint,`b c`:string>>>"'),
     ],
 )
@@ -186,6 +191,10 @@ def test_a_head_says_what_does_not_fit_it():
         return torch.stack([v, v * 2, v * 0], 1)
 
     assert 'scores="probabilities"' in sample(lambda v: three(v).softmax(1), head="logits").notices[0]
+    assert 'scores="probabilities"' in sample(torch.sigmoid, head="logits").notices[0]
+    assert not sample(lambda v: v, head="logits").notices  # Though its first two are 0 and 1.
+    for classes in (lambda v: three(v).argmax(1), lambda v: v > 3):
+        assert "not the class" in sample(classes, head="logits").problem
     assert 'scores="logits"' in sample(three, head="probabilities").problem
     assert "shape (2, 3)" in sample(three, head="regression").problem
     assert scored(lambda v: v[:, None].squeeze(), [1.0], head="regression") == [1]
@@ -211,3 +220,8 @@ def test_on_a_gpu_the_device_is_current_and_captured_tensors_follow_when_they_mu
     with mock.patch("torch.cuda.set_device") as set_device:
         assert (scored(model), moved) == (EIGHT, ["cuda:1"])
     assert {each.args for each in set_device.call_args_list} == {("cuda:1",)}
+
+
+def test_a_model_that_fails_on_text_is_told_to_tokenize():
+    assert "tokenize" in sample(torch.nn.Embedding(3, 2), ["a", "b"]).problem
+    assert "tokenize" not in sample(torch.nn.Embedding(3, 2)).problem

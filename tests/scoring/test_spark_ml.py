@@ -196,7 +196,8 @@ def test_mistakes_are_named_before_training(kernel):
     ]:
         assert words in kernel.fail(f"TorchEstimator({arguments}).fit(numbers)", error).message
     assert not (kernel.folder / "trained.pids").exists()
-    assert "it returned None" in kernel.fail("TorchEstimator(train, 'x').fit(numbers)", "DistributeError").message
+    failure = kernel.fail("TorchEstimator(train, 'x', dtypes=None).fit(numbers)", "DistributeError")
+    assert "it returned None" in failure.message
 
 
 @pytest.mark.repeat("connect-direct")

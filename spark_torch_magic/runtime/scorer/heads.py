@@ -11,8 +11,8 @@ from ..protocol.frame_spec import DataError
 from ..protocol.scoring_plan import Head
 
 _LOOKS_LIKE_PROBABILITIES = (
-    "The model's outputs sum to 1 in each row, and are taken for logits, which makes `probability` wrong. If the model "
-    'ends in a softmax, pass scores="probabilities".'
+    "The model's outputs look like probabilities, and are taken for logits, which makes {} wrong. If the model ends in "
+    'a {}, pass scores="probabilities".'
 )
 _SLACK = 0.02  # For 16-bit floats.
 
@@ -26,7 +26,13 @@ def apply(head: Head, output: Any, notices: set[str]) -> Any:
             f"For this task the model must return a tensor, or a dict with `logits`, and it gave a "
             f"{type(output).__name__}. Wrap it in a function that picks the tensor."
         )
-    scores = torch.as_tensor(output).detach().cpu().double()
+    output = torch.as_tensor(output)
+    if head == "logits" and not output.is_floating_point():
+        raise DataError(
+            f"A classifier must give scores, not the class, and its output is {output.dtype}. Return the logits, or "
+            "leave `task` out to get the output as it is."
+        )
+    scores = output.detach().cpu().double()
     if not scores.ndim:
         return scores  # Refused, or tried again, like any output that has no rows.
     scores = scores.unsqueeze(1) if scores.ndim == 1 else scores
@@ -44,9 +50,11 @@ def apply(head: Head, output: Any, notices: set[str]) -> Any:
             raise DataError('The model\'s outputs are no probabilities. If they are logits, pass scores="logits".')
         scores = (torch.cat([1 - scores, scores], 1) if scores.shape[1] == 1 else scores).log()
     elif scores.shape[1] == 1:
+        if are_shares and len(scores) > 1:
+            notices.add(_LOOKS_LIKE_PROBABILITIES.format("`prediction` and `probability`", "sigmoid"))
         scores = torch.cat([torch.zeros_like(scores), scores], 1)
     elif sum_to_one and len(scores) > 1:
-        notices.add(_LOOKS_LIKE_PROBABILITIES)
+        notices.add(_LOOKS_LIKE_PROBABILITIES.format("`probability`", "softmax"))
     # The binary evaluator ranks rows by the second raw score alone, so that has to be the margin, as it is in Spark.
     raw = scores - scores.flip(1) if scores.shape[1] == 2 else scores
     prediction = torch.where(scores.isnan().any(1), torch.nan, scores.argmax(1).double())

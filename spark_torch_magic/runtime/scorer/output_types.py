@@ -19,6 +19,7 @@ _DDL_NAMES = {
     "date32[day]": "date",
     "null": "string",
 }
+_MOST_DIGITS = 38  # In one of Spark's decimals.
 _FAMILIES = (
     lambda kind: pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind),
     lambda kind: pa.types.is_string(kind) or pa.types.is_large_string(kind),
@@ -32,15 +33,16 @@ class _Misfit(Exception):
 
 
 def fit(values: Any, kind: Any, *, is_declared: bool) -> Any:
-    """Cast to `kind`, or raise a DataError with the `output_type` that would do. A declared float rounds doubles."""
+    """Cast to `kind`, or raise a DataError with the `output_type` that would do. Only a declared type rounds."""
     try:
         return _cast(values, kind, is_declared)
     except (_Misfit, pa.ArrowException):
         was = f"output_type is {ddl(kind)}" if is_declared else f"The model's output was taken for {ddl(kind)}"
         both = common_type(kind, values.type)
-        remedy = (
-            f'Pass output_type="{ddl(both)}".' if both not in (None, kind) else "Return one type, or pass output_type."
-        )
+        if both not in (None, kind):
+            remedy = f'Pass output_type="{ddl(both)}".'
+        else:
+            remedy = f'If all rows are like these, pass output_type="{ddl(values.type)}". If not, return one type.'
         if both is not None and pa.types.is_struct(both) and len(kinds := {each.type for each in both}) == 1:
             remedy += f' For keys that differ from row to row, pass "map<string,{ddl(kinds.pop())}>".'
         raise DataError(f"{was}, which cannot hold all of a batch of {ddl(values.type)}. {remedy}") from None
@@ -73,6 +75,8 @@ def _cast(values: Any, kind: Any, may_round: bool) -> Any:
         is_kept = pc.equal(pc.is_finite(cast), pc.is_finite(values)) if may_round else pc.equal(cast.cast(have), values)
         if pc.all(pc.or_(is_kept, pc.is_nan(values))).as_py() is False:
             raise _Misfit
+    elif not may_round and any(map(pa.types.is_decimal, (have, kind))) and not cast.cast(have).equals(values):
+        raise _Misfit
     return cast
 
 
@@ -88,6 +92,8 @@ def common_type(one: Any, other: Any) -> Any:
         return None if any(each is None for each in fields.values()) else pa.struct(fields.items())
     if all(map(pa.types.is_integer, (one, other))):
         return pa.int64()
+    if all(map(pa.types.is_decimal, (one, other))):
+        return pa.decimal128(_MOST_DIGITS, max(one.scale, other.scale))
     return pa.float64() if all(map(_FAMILIES[0], (one, other))) else None
 
 

@@ -61,7 +61,8 @@ def score_sample(pickled_plan: bytes, batches: Iterator[Any]) -> Iterator[Any]:
 
 
 def _sample(plan: ScoringPlan, columns: list[Any], notices: set[str]) -> Sample:
-    kind, total, start, stop = pa.null(), len(columns[0]), 0, _FIRST_ROWS
+    kind, total, start = pa.null(), len(columns[0]), 0
+    stop = ROWS_TRIED[0] if plan.head == "logits" else _FIRST_ROWS  # Two logits may well look like probabilities.
     with _loaded(plan) as model:
         for rows in _batches(plan, columns):  # Only for the notices about them.
             _arguments(plan, [each.take(rows) for each in columns], notices)
@@ -83,9 +84,10 @@ def _sample(plan: ScoringPlan, columns: list[Any], notices: set[str]) -> Sample:
             start, stop = stop, max(ROWS_TRIED[0], 2 * stop)
     if pa.null() not in output_types.leaves(kind):
         return Sample(kind, sorted(notices))
+    example = output_types.ddl(kind).replace("struct<>", "map<string,double>")
     problem = (
         f"In the first {total:,} rows the model's output has only None or empty lists in some place, so its type is "
-        f'not known. Pass it, as in output_type="{output_types.ddl(kind).replace("struct<>", "map<string,double>")}".'
+        f'not known. Pass it, as in output_type="{example}", with the type that later rows have in that place.'
     )
     return Sample(None, sorted(notices), problem, needs_more_rows=total >= ROWS_TRIED[0])
 
@@ -206,7 +208,10 @@ def _explain(error: Exception, given: dict[str, Any], is_dict: bool) -> str:
         for name, each in list(given.items())[:8]
     )
     described = f"one dict, with {described}" if is_dict else described
+    has_text = any(isinstance(each, list) and isinstance(each[0], str) for each in given.values())
     return (
         f"The model was given {described}, and raised{where}: {log.describe(error)}\nCheck that these are the columns, "
         "lengths and types that it was trained on. dtypes= changes a type, and inputs=[[a, b]] stacks columns."
+        + " Text arrives as a list of strings: tokenize it in a function that calls the model."
+        * has_text
     )
