@@ -74,7 +74,7 @@ faults: .venv/peers.stamp
 	$(PYTEST) --quiet tests/campaigns/faults.py
 
 campaign: .venv/peers.stamp
-	$(PYTEST) --quiet tests/campaigns/notebooks.py tests/campaigns/kills.py
+	$(PYTEST) --quiet tests/campaigns/notebooks.py tests/campaigns/kills.py tests/campaigns/sweeps.py
 
 # Tracing slows the ranks, so a test that fails here need not be at fault.
 coverage: .venv/peers.stamp

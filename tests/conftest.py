@@ -28,6 +28,11 @@ PLACES = [
     ),
 ]
 DATA_PLACES = ("spark-cluster", "connect-direct")
+OUTCOMES = {
+    "killed run": "killed runs ended with the right weights",
+    "struck kernel": "detached jobs lost nothing",
+    "struck sweep": "struck sweeps ended as single jobs do",
+}
 
 
 def _folder(factory):
@@ -124,12 +129,10 @@ def pytest_terminal_summary(terminalreporter):
         endings = collections.Counter(ending for place, ending, _ in struck if place == name)
         counts = {each: sum(place == name and each in problems for place, _, problems in struck) for each in COUNTS}
         terminalreporter.write_line(f"{endings.total()} {name} jobs ended as {dict(endings)}, with {counts}")
-    if runs := [value for report in reports for name, value in report.user_properties if name == "killed run"]:
-        counts = sum(map(collections.Counter, runs), collections.Counter())
-        terminalreporter.write_line(f"{len(runs)} killed runs ended with the right weights: {dict(counts)}")
-    if runs := [value for report in reports for name, value in report.user_properties if name == "struck kernel"]:
-        counts = sum(map(collections.Counter, runs), collections.Counter())
-        terminalreporter.write_line(f"{len(runs)} detached jobs lost nothing: {dict(counts)}")
+    for kind, outcome in OUTCOMES.items():
+        if runs := [value for report in reports for name, value in report.user_properties if name == kind]:
+            counts = sum(map(collections.Counter, runs), collections.Counter())
+            terminalreporter.write_line(f"{len(runs)} {outcome}: {dict(counts)}")
     for line in summary([value for report in reports for name, value in report.user_properties if name == "notebook"]):
         terminalreporter.write_line(line)
 
