@@ -137,6 +137,22 @@ def test_a_trial_that_failed_after_its_loop_keeps_its_score(kernel, tmp_path):
     assert "succeeded, loss 7" in kernel.run(cell).text
 
 
+OWN_LOOP = "for step in range(load_checkpoint() or 0, 3):\n    save_checkpoint(step + 1)"
+
+
+@pytest.mark.parametrize("loop", ["for step in resumable(range(3), every=1):", OWN_LOOP], ids=["resumable", "own"])
+def test_a_trial_that_resumes_after_its_last_report_runs_again_and_that_run_resumes_too(local, tmp_path, loop):
+    kernel, line = local.kernel, f"{SWEEP} -n 1 --checkpoint-dir {tmp_path}"
+    cell = f"{line}\n{loop}\n    assert step != failing; note(step); report(**{{name: x + step}})"
+    kernel.run(f"{NET}space, name, failing = {{'x': [1]}}, 'other', None")
+    kernel.fail(cell, "DistributeError")  # As after a kill, the checkpoint has got further than any stored score.
+    kernel.run("name, failing = 'loss', 1")
+    assert "Trial 0 resumed and then never reported `loss`" in kernel.fail(cell, "RankError").text
+    kernel.run("failing = None; os.remove('ran.pids')")
+    assert "succeeded, loss 3" in kernel.run(cell).text
+    assert "0" not in kernel.value(RAN)[0]
+
+
 def test_a_folder_in_use_or_of_another_goal_or_format_is_refused(local, tmp_path):
     kernel, line = local.kernel, f"{SWEEP} -n 1 --checkpoint-dir {tmp_path}"
     kernel.run("space = {'x': [1]}")

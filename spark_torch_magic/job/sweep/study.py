@@ -12,6 +12,7 @@ from optuna.trial import TrialState
 
 from ...cell.sweep_plan import Params, SweepPlan
 from ..record.trials import SweepRecord, Trial
+from .trial_folders import StoredTrial
 
 _STATES = {"succeeded": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
 _KEY = "spark_torch_magic.trial"  # A user attribute, by which a resumed sweep knows the trials that a study has.
@@ -40,10 +41,10 @@ class Study:
             return False
         return params.keys() == self._space.keys()
 
-    def add_finished(self, finished: Iterable[tuple[Trial, str, dict[int, float]]]) -> None:
-        """Add an earlier run's trials, each with its key and its steps' values, unless the study has them."""
+    def add_finished(self, finished: Iterable[StoredTrial]) -> None:
+        """Add an earlier run's trials, unless the study has them."""
         known = {each.user_attrs.get(_KEY) for each in self._study.get_trials(False, tuple(_STATES.values()))}
-        for trial, key, steps in finished:
+        for trial, key, steps, _ in finished:
             self._last_step = max([self._last_step, *steps])
             if key not in known:
                 details = {"value": self._sweep.value(trial), "intermediate_values": steps, "user_attrs": {_KEY: key}}

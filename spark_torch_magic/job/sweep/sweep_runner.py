@@ -6,7 +6,6 @@ import contextlib
 import copy
 import dataclasses
 import re
-import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -231,7 +230,7 @@ class SweepRunner(Runner):
         """When all else has run, run an earlier run's best again if its results are needed. Only one ever is."""
         if queue.is_empty and not (self._running or self._repeated) and (top := self._best_lacks_results()):
             self._repeated = next(each for each in queue.finished if each.row.number == top.number)
-            self._launch(StoredTrial(Trial(top.number, top.params), self._repeated.key, {}))
+            self._launch(self._repeated.afresh())
 
     def _begin(self, trial: StoredTrial, params: Params | None) -> StoredTrial:
         if self._study is not None:
@@ -241,12 +240,9 @@ class SweepRunner(Runner):
     def _launch(self, trial: StoredTrial) -> None:
         row, base, settings = trial.row, self.submission, self._trial_settings
         if self._folders:
-            location = self._folders.location_of(row.number)
-            if self._repeated:  # Its finished checkpoint would leave its loops nothing to do.
-                location += f"/again-{secrets.token_hex(4)}"
-            else:  # Without what it has reported, which a kill would leave out of date.
-                self._folders.write(StoredTrial(Trial(row.number, row.params), trial.key, {}))
-            settings = dataclasses.replace(settings, checkpoint_dir=location)
+            if not self._repeated:  # Without what it has reported, which a kill would leave out of date.
+                self._folders.write(trial._replace(row=Trial(row.number, row.params), steps={}))
+            settings = dataclasses.replace(settings, checkpoint_dir=self._folders.checkpoint_location(trial))
         task = dataclasses.replace(base.task, variables=self.sweep_plan.for_ranks(row.params))
         values = ", ".join(f"{name}={value}" for name, value in row.params.items())
         label = f"{self.record.title}, trial {row.number} ({values:.200})"
@@ -304,6 +300,14 @@ class SweepRunner(Runner):
             )
             self._own_error = error if self._may_launch else self._own_error
             return
+        if runner.has_resumed_past_metric and self._may_launch:
+            self.record.notify(
+                f"Trial {row.number} resumed and then never reported `{sweep.metric}`, so it runs again from its start."
+            )
+            with self._ending_on_error("The sweep could not launch its next trial"):
+                self._launch(trial.afresh())
+                del self._running[runner]
+                return
         if self._study is not None and not self._repeated:
             with self._ending_on_error("Optuna could not take a trial's outcome"):
                 self._report_steps(self._study, runner, row.number)
@@ -319,7 +323,7 @@ class SweepRunner(Runner):
             with self._ending_on_error(f"The sweep's progress could not be stored in {self._folders.given}"):
                 if is_best and self._wanted:
                     self._folders.write_results(row.number, runner.results, self._wanted)
-                self._folders.write(StoredTrial(row, trial.key, trial.steps | runner.steps))
+                self._folders.write(trial._replace(row=row, steps=trial.steps | runner.steps))
                 if is_best and former is not None:
                     self._folders.remove_results(former.number)
         if is_best:

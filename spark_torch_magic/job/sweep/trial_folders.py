@@ -2,6 +2,7 @@
 
 trial-0003/   that trial's own checkpoint folder
               trial.json     its row, and the steps that Optuna was told
+              again-ID/      its checkpoint folder instead, once it has had to start afresh
               best/          only for the best trial: results.json, and each rank's values
 """
 
@@ -11,6 +12,7 @@ import contextlib
 import functools
 import json
 import re
+import secrets
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
@@ -36,6 +38,11 @@ class StoredTrial(NamedTuple):
     row: Trial
     key: str  # The same in each of its runs, and in no other trial's.
     steps: dict[int, float]
+    subfolder: str = ""  # Of the trial's folder, for its checkpoints.
+
+    def afresh(self) -> StoredTrial:
+        """Return the same trial with nothing done, and a subfolder in which its code finds no checkpoint."""
+        return StoredTrial(Trial(self.row.number, self.row.params), self.key, {}, f"again-{secrets.token_hex(4)}")
 
 
 class TrialFolders:
@@ -53,8 +60,8 @@ class TrialFolders:
         self._plan, self._notify, self._is_stopped = plan, notify, is_stopped
         self.next_number = 0  # Above that of any folder, whatever it holds.
 
-    def location_of(self, number: int) -> str:
-        return f"{self._storage.location.rstrip('/')}/{_name(number)}"
+    def checkpoint_location(self, trial: StoredTrial) -> str:
+        return f"{self._storage.location.rstrip('/')}/{_name(trial.row.number)}/{trial.subfolder}".rstrip("/")
 
     def read(self) -> list[StoredTrial]:
         """Return the stored trials, in order of number."""
@@ -74,7 +81,7 @@ class TrialFolders:
             row = Trial.load(
                 stored["trial"] | {"number": number, "job": 0, "params": self._plan.from_stored(stored["values"])}
             )
-            return StoredTrial(row, stored["key"], dict(stored["steps"]))
+            return StoredTrial(row, stored["key"], dict(stored["steps"]), stored["subfolder"])
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (KeyError, TypeError, ValueError):
@@ -89,6 +96,7 @@ class TrialFolders:
             "values": self._plan.for_storing(row.params),
             "trial": row.export(),
             "steps": [*trial.steps.items()],
+            "subfolder": trial.subfolder,
         }
         self._write_json(f"{_name(row.number)}/trial.json", stored)
 

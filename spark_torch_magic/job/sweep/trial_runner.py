@@ -31,6 +31,7 @@ _POINTS_AT_ONCE = 20_000
 _STEP_BITS = 7
 _FRACTIONS = 1_000_000
 _LONGEST_ERROR = 300
+_NO_METRIC = "no metric"
 
 
 class Results(NamedTuple):
@@ -62,7 +63,8 @@ class TrialRunner(Runner):
         self.failure_kind: object = None  # Equal for trials that fail alike. None if its values are surely to blame.
         self.steps: dict[int, float] = {}  # What `new_steps` has given.
         self.reporting_ranks: set[int] = set()
-        stored = self._checkpoints.checkpoints() if self._checkpoints and earlier.metrics else []
+        stored = self._checkpoints.checkpoints() if self._checkpoints else []
+        self._had_checkpoints = bool(stored)
         self._had_finished = any(each.manifest.get("place") == FINISHED for each in stored)
         self._earlier = earlier if stored else Trial(earlier.number, earlier.params)  # It starts afresh.
         self._sweep, self._cause = sweep, ""
@@ -71,6 +73,11 @@ class TrialRunner(Runner):
     @property
     def is_waiting_for_slots(self) -> bool:
         return self.placement.plan.on_spark and not (self._lease.holds_slots or self.record.done)
+
+    @property
+    def has_resumed_past_metric(self) -> bool:
+        """Whether it lacks a score that it may have reported before the checkpoint that it went on from."""
+        return self._had_checkpoints and self.failure_kind == _NO_METRIC
 
     def row(self) -> Trial:
         record, earlier, status = self.record, self._earlier, str(self.record.status)
@@ -143,7 +150,7 @@ class TrialRunner(Runner):
     def _check_metric(self) -> DistributeError | None:
         row, metric = self.row(), self._sweep.metric
         if metric and (value := self._sweep.value(row)) is None:
-            self.failure_kind, reported = "no metric", "`, `".join(row.metrics)
+            self.failure_kind, reported = _NO_METRIC, "`, `".join(row.metrics)
             return DistributeError(
                 f"`{metric}` was never reported, only `{reported}`. Give one of those to --minimize or --maximize."
                 if reported

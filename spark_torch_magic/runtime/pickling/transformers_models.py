@@ -18,7 +18,7 @@ _CAPTURING = "transformers.utils.output_capturing"
 
 def reduce(item: Any) -> tuple[Any, ...] | None:
     """Return how to rebuild a model or the hooks' collector, or None for anything else."""
-    if is_a(item, _MODELS, "PreTrainedModel") and type(item).__reduce__ is object.__reduce__:
+    if is_a(item, _MODELS, "PreTrainedModel") and type(item).__reduce__ is vars(object)["__reduce__"]:
         make, arguments, state, *_ = item.__reduce_ex__(5)
         return make, arguments, state, None, None, _restore
     if is_a(item, _CAPTURING, "CompileableContextVar") and item is _collector():
