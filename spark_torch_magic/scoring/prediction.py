@@ -146,7 +146,9 @@ def arrow_type(given: Any, df: Any) -> Any:
     kind: Any = given
     try:
         if isinstance(given, str) and given.startswith(("{", '"')):
-            kind = types._parse_datatype_json_value(json.loads(given))
+            kind = types.StructField.fromJson(
+                {"name": "", "type": json.loads(given), "nullable": True, "metadata": {}}
+            ).dataType
         elif isinstance(given, str):  # By this session, since on Connect only the server has a parser.
             kind = df.sparkSession.range(0).select(F.lit(None).cast(given)).schema.fields[0].dataType
     except sessions.spark_errors() as error:

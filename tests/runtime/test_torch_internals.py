@@ -35,6 +35,7 @@ NOT_TORCHS = {
     "Lightning": "_FabricModule _LoggerConnector _accelerator _experiment _experiment_name _is_alone_in_job "
     "_original_module _run_id _run_name _start_method _FitLoop _load_combined_loader_states",
     "MLflow, W&B": "_active_run_stack _artifact_repository_registry _tracking_store_registry _is_tmp",
+    "PySpark": "_dummy _resetUid _sparkSession",
     "ours, in checkpoints and batches": "_stm_sharding _valid",
     "ours, in trackers' stand-ins": "_prefix _read_in_task _written_in_task",
     "only the end of a name": "_epoch _hooks _step",
