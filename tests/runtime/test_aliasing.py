@@ -2,7 +2,10 @@
 
 import io
 import random
+import subprocess
+import sys
 import tempfile
+import textwrap
 import types
 
 import numpy as np
@@ -133,3 +136,25 @@ def test_a_mapped_file_that_is_out_of_sight_comes_as_a_copy_that_cannot_be_writt
 def test_sizes_are_judged_before_anything_is_copied():
     with pytest.raises(payload.TooLarge):
         payload.dumps(np.broadcast_to(np.ones(2), (1 << 45, 2)), payload.Context(), 1 << 20)
+
+
+def test_the_collector_may_run_while_a_finished_writer_frees_what_it_pickled():
+    """Another thread can start a collection whenever a finalizer runs."""
+    program = """
+        import gc
+        from spark_torch_magic.runtime.pickling import payload
+
+        class Temporary:
+            def __reduce__(self): return list, ()
+            def __del__(self): print(gc.collect() >= 0)
+
+        class Value:
+            def __reduce__(self): return tuple, ([Temporary() for _ in range(20)],)
+
+        assert payload.loads(payload.dumps(Value(), payload.Context()), payload.Context()) == ([],) * 20
+    """
+    # Development mode overwrites freed memory, so a look at it crashes.
+    ended = subprocess.run(
+        [sys.executable, "-X", "dev", "-c", textwrap.dedent(program)], capture_output=True, text=True
+    )
+    assert (ended.returncode, ended.stdout) == (0, "True\n" * 20), ended.stderr

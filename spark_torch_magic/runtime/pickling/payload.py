@@ -149,7 +149,7 @@ class Writer(cloudpickle.Pickler):
             self.add(SHARED, [stand_in for _, stand_in in fresh])
             memo = self._memo_copy()
             memo.update({id(item): (memo.pop(id(stand_in))[0], item) for item, stand_in in fresh})
-            self.memo = memo
+            self.memo = memo  # `written` keeps the old one's objects alive, for the reason in `finish`.
 
     def _memo_copy(self) -> dict[int, tuple[int, object]]:
         copy: dict[int, tuple[int, object]] = self.memo.copy()
@@ -182,7 +182,8 @@ class Writer(cloudpickle.Pickler):
         self._file.write(text + _INDEX_LENGTH.pack(len(text)))
         for holder in (self._buffers, self._ledger.spans, self._lazily_copied, self._cells):
             holder.clear()
-        self.clear_memo()
+        # This drops the memo. `clear_memo` leaves freed objects in it meanwhile, which crashes a garbage collection.
+        super().__init__(self._file)
 
     def _write_block(self, lead: int, data: memoryview) -> int:
         if lead + len(data) >= _LARGE_BYTES:
