@@ -81,8 +81,10 @@ class Kernel:
         deadline = time.monotonic() + seconds
         while not condition():
             assert time.monotonic() < deadline, f"timed out; so far: {list(self._replies.values())[-1]}"
-            with contextlib.suppress(queue.Empty):
+            try:
                 self._take(self.client.get_iopub_msg(timeout=0.02))
+            except queue.Empty:
+                assert self.manager.is_alive(), f"the kernel has ended with {self.manager.provisioner.process}"
 
     def until_printed(self, reply, text, times=1):
         self.until(lambda: reply.done or reply.text.count(text) >= times)
