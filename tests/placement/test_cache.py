@@ -11,6 +11,7 @@ from helpers.support import wait_until, warm_processes
 
 from spark_torch_magic.placement.cache import segments
 from spark_torch_magic.placement.cache.outgoing import OutgoingFile
+from spark_torch_magic.runtime.system import wire
 from spark_torch_magic.settings import Settings
 
 MIB = 1 << 20
@@ -163,3 +164,32 @@ def test_any_writes_and_cuts_read_back_whole():
         assert file.read_all() == b"".join(parts), seed
         file.close()
     segments.drop_all()
+
+
+def test_a_smaller_value_is_cached_after_many_larger_ones(store):
+    for seed in range(100):
+        store(seed.to_bytes(2, "big") * (MIB // 2 + 64)).close()
+    assert [store(bytes(MIB)).reused for _ in range(2)] == [0, MIB]
+
+
+def test_a_job_just_over_the_limit_reuses_what_fits(store):
+    data = random.Random(0).randbytes(36 * MIB)
+    assert [store(data, max_cache_bytes=32 * MIB).reused >> 20 for _ in range(3)] == [0, 32, 32]
+
+
+def test_a_job_that_draws_on_many_earlier_ones_can_pass_its_descriptors_on(store):
+    parts = [number.to_bytes(2, "big") * (MIB // 2) for number in range(80)]
+    for part in parts:
+        store(part).close()
+    file = OutgoingFile(Settings())
+    for part in parts:
+        file.write(part)
+    file.flush()
+    ours, theirs = wire.pair()
+    with ours, theirs:
+        wire.send_descriptors(ours, file.descriptors)
+        received = OutgoingFile.received(wire.receive_descriptors(theirs), file.size, file.reused, file.pieces)
+    assert received.read_all() == b"".join(parts)
+    assert file.reused >= 32 * MIB
+    file.close()
+    received.close()

@@ -16,6 +16,8 @@ from . import segments
 
 _LARGE_BYTES = 1 << 20
 _LEAST_PIECE_BYTES = 1 << 16
+_SEGMENTS_IN_A_FULL_CACHE = 8  # Eviction takes whole segments, so none that is cached should be most of the cache.
+_MOST_REUSED_SEGMENTS = 32  # Their descriptors, and those of the new ones, must fit in one message.
 _LONGEST_LEAD = 16  # The furthest into a page that a block which the pickler has aligned can start.
 
 
@@ -45,7 +47,7 @@ class OutgoingFile:
         self._suspended: bytes | None = None
         self._known: dict[str, segments.Segment] | None = None
         self._sources: list[segments.Segment] = []
-        self._new_segment: segments.Segment | None = None
+        self._new_segments: list[segments.Segment] = []
 
     @classmethod
     def received(cls, descriptors: list[int], size: int, reused: int, pieces: dict[str, StoredPiece]) -> OutgoingFile:
@@ -86,8 +88,8 @@ class OutgoingFile:
     def flush(self) -> None:
         if self._settings is not None:
             self.cut()
-            if self._new_segment is not None:
-                self._new_segment.mark_complete()
+            for segment in self._new_segments:
+                segment.mark_complete()
             if self._sources and not self._only_measures:
                 limit = self._settings.max_cache_bytes if self._settings.warm_for else 0
                 segments.keep(self._sources, limit, self._settings.warm_idle_timeout)
@@ -127,7 +129,7 @@ class OutgoingFile:
             self._suspended = None
 
     def close(self) -> None:
-        self._sources, self._new_segment, self._known, self.pieces = [], None, None, {}
+        self._sources, self._new_segments, self._known, self.pieces = [], [], None, {}
         self._suspended = None
         with contextlib.suppress(OSError):  # On a full disk, its buffer cannot be flushed.
             self.file.close()
@@ -135,13 +137,14 @@ class OutgoingFile:
     def _store(self, views: list[memoryview]) -> None:
         known = self._known = segments.by_piece() if self._known is None else self._known
         for name, view in zip(all_cores.map_over(content_hash, views), views, strict=True):
-            if name in known and known[name] is not self._new_segment:
+            if name in known and known[name] not in self._sources and len(self._sources) >= _MOST_REUSED_SEGMENTS:
+                del known[name]
+            if name in known and known[name] not in self._new_segments:
                 self.reused += len(view)
             if self._only_measures:
                 continue
             if name not in known:
-                new = self._new_segment = self._new_segment or segments.Segment()
-                offset = new.append(view)
+                offset = (new := self._segment_for(len(view))).append(view)
                 # If another thread changed the data meanwhile, the hash is wrong, and later jobs must not find it.
                 name = name if content_hash(view) == name else secrets.token_hex(16)
                 new.offsets[name], known[name] = offset, new
@@ -149,3 +152,12 @@ class OutgoingFile:
                 self._sources.append(segment)
             self.pieces[name] = StoredPiece(name, len(view), self._sources.index(segment), segment.offsets[name])
             self._recipe.append(self.pieces[name])
+
+    def _segment_for(self, size: int) -> segments.Segment:
+        """Return the segment to add a piece to. The last one takes all that is more than the cache can hold."""
+        assert self._settings is not None
+        new, limit = self._new_segments, self._settings.max_cache_bytes
+        is_full = bool(new) and new[-1].size + size > limit // _SEGMENTS_IN_A_FULL_CACHE
+        if not new or (is_full and sum(each.size for each in new[:-1]) < limit):
+            new.append(segments.Segment())
+        return new[-1]

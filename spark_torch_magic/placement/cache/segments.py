@@ -14,11 +14,11 @@ import weakref
 from ...runtime.system import disk
 from ...runtime.system.pieced_files import PAGE_BYTES
 
-_MOST_SEGMENTS = 32  # Each is a descriptor that a job may have to pass on.
+_MOST_SEGMENTS = 96  # Each is an open file, and macOS allows a process 256 of those.
 
 
 class Segment:
-    """A file that holds the pieces which one `OutgoingFile` added. It is closed when nothing refers to it."""
+    """A file that holds pieces which one `OutgoingFile` added. It is closed when nothing refers to it."""
 
     def __init__(self, descriptor: int | None = None) -> None:
         if descriptor is None:
@@ -67,8 +67,7 @@ def keep(used: list[Segment], limit: int, seconds: float) -> None:
     global _expiry
     with _lock:
         _cached[:] = [*(each for each in _cached if each not in used), *(each for each in used if each.size <= limit)]
-        while len(_cached) > _MOST_SEGMENTS:
-            _cached.remove(min(_cached, key=lambda each: each.size))
+        del _cached[:-_MOST_SEGMENTS]
         excess = max(sum(each.size for each in _cached) - limit, disk.shortfall(tempfile.gettempdir()))
         while _cached and excess > 0:
             excess -= _cached.pop(0).size
