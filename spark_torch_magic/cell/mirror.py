@@ -23,6 +23,7 @@ from ..runtime.rank.kept import training_state
 from ..runtime.system.imports import is_a
 from . import definitions, fingerprint, forward_writes, history
 from .fingerprint import Fingerprint
+from .function_reads import FunctionReads
 from .notebook import Notebook
 
 if TYPE_CHECKING:
@@ -99,6 +100,8 @@ class Mirror:
         self.holds: dict[str, tuple[str, ...]] = {}  # For a wrapper or optimizer on the ranks, the names of its models.
         self.globals_read: set[str] = set()  # By any function on the ranks.
         self.globals_read_by: dict[str, set[str]] = {}  # The same, for each named function or class.
+        self.function_reads = FunctionReads()
+        self.without_code: set[str] = set()  # Names whose values on the ranks hold no code but their own.
         self.classes: set[str] = set()  # Classes defined by cells that ran on the ranks.
         # Names from an earlier kernel that this notebook has not had yet, and whether each was a copy of that one's.
         self.inherited: dict[str, bool] = {}
@@ -133,6 +136,7 @@ class Mirror:
                 **{name: copy.copy(getattr(self, name)) for name in _PLAIN},
                 "holds": self.holds,
                 "globals_read_by": {name: sorted(reads) for name, reads in self.globals_read_by.items()},
+                "function_reads": self.function_reads.export(),
                 "copies": [name for name, is_copy in copies.items() if is_copy],
                 "digests": {name: self._digests.get(name, "") for name in self.inherited}
                 | {name: each.portable_digest for name, each in self.baselines.items() if name not in unsure},
@@ -143,6 +147,11 @@ class Mirror:
         vars(self).update({name: set(exported[name]) for name in _SETS} | {name: exported[name] for name in _PLAIN})
         self.holds = {name: tuple(others) for name, others in exported["holds"].items()}
         self.globals_read_by = {name: set(reads) for name, reads in exported["globals_read_by"].items()}
+        self.function_reads = (
+            FunctionReads.inherit(exported["function_reads"])
+            if "function_reads" in exported
+            else FunctionReads(indirect=set(self.globals_read))
+        )
         self.names = set(self.names if is_busy else ()).union(*(each.names for each in holdings))
         self.trained = self.trained.union(*(each.trained for each in holdings))
         self.holds |= {name: others for each in holdings for name, others in each.holds.items()}

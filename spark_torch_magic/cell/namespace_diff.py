@@ -13,15 +13,16 @@ from ..errors import LaunchError
 from ..runtime.pickling.manifest import Part
 from ..runtime.protocol.control import Holdings
 from ..runtime.rank.kept import training_state
+from ..runtime.rank.kept.code_holders import is_plain_function
 from ..runtime.rank.script.notebook_objects import own_object
 from ..runtime.system.imports import is_a
 from . import definitions, fingerprint, model_edits
 from .bytecode import references
 from .fingerprint import Fingerprint
+from .function_reads import FunctionReads, functions_in
 from .mirror import Baseline, Mirror
 
 _NEVER_SHARED = (ModuleType, int, float, complex, str, bytes, type(None))
-_COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>")
 
 
 @dataclass(eq=False)
@@ -83,6 +84,7 @@ class NamespaceDiff:
         self._surely_binds: Collection[str] = ()
         self._codes: list[CodeType] = []
         self._definitions: list[str] = []
+        self._function_reads = FunctionReads()
         self._facts: set[Hashable] = set()
         self._key = secrets.token_hex(8)
 
@@ -241,19 +243,31 @@ class NamespaceDiff:
         return [*sorted(self.mirror.globals_read_by.get(name, ())), *copies]
 
     def names_possibly_read(self, reads: Iterable[str]) -> list[str]:
-        """List all globals that earlier functions on the ranks read, if any of `reads` could lead to one."""
-        reaches_code = any(
-            name in self.mirror.names
-            and not (name in self._namespace and isinstance(self._namespace[name], _NEVER_SHARED))
-            for name in reads
-        )
-        return sorted(self.mirror.globals_read) if reaches_code else []
+        """List the globals of the earlier functions on the ranks that any of `reads` could lead to."""
+        return sorted(self.mirror.function_reads.reached_from(reads, self._may_hold_code))
 
-    def record_code(self, cell: CodeType | None, functions: Iterable[CodeType], named: Iterable[str]) -> None:
+    def _may_hold_code(self, name: str) -> bool:
+        mirror = self.mirror
+        if name in mirror.without_code and not mirror.pending and name not in self.replaced:
+            return False
+        is_simple = name in self._namespace and isinstance(self._namespace[name], _NEVER_SHARED)
+        return name in mirror.names and not is_simple
+
+    def record_code(self, cell: CodeType | None, functions: Collection[CodeType], named: Iterable[str]) -> None:
         """Record the cell's code, the code of the functions sent, and the names of the functions and classes sent."""
-        self._codes = [*(_functions_in(cell) if cell else ()), *functions]
-        self._reads |= {code.co_name: set(references(code).reads) for code in (_functions_in(cell) if cell else ())}
+        self._codes = [*(functions_in(cell) if cell else ()), *functions]
+        self._reads |= {code.co_name: set(references(code).reads) for code in (functions_in(cell) if cell else ())}
         self._definitions = [name for name in named if name.isidentifier()]
+        reads, sent = self._function_reads, {name: self._namespace[name] for name in self.replaced if cell}
+        plain = {name: each.__code__ for name, each in sent.items() if is_plain_function(each, name)}
+        reads.add_sent(functions, list(plain.values()))
+        reads.indirect.update(set(self._definitions) - plain.keys())
+        for name in {*plain, *self.mirror.function_reads.by_name} & self._namespace.keys():
+            if any(id(self._namespace[name]) in self._fingerprint(other)[1] for other in sent if other != name):
+                reads.passed_on.add(name)
+
+    def record_cell(self, cell: CodeType, source: str) -> None:
+        self._function_reads.add_cell(cell, source)
 
     def record_binds(self, binds: Collection[str], surely: Collection[str]) -> None:
         """Record the names that the task may bind. Their values on the ranks will then be newer than the notebook's."""
@@ -274,6 +288,7 @@ class NamespaceDiff:
                 mirror.set(name, baseline)
             mirror.globals_read.update(self._definitions, *(references(code).reads for code in self._codes))
             mirror.globals_read_by.update(self._reads)
+            mirror.function_reads.update(self._function_reads)
             mirror.classes.update(classes)
             mirror.known_facts.update(self._facts)
             mirror.names = mirror.names.union(self._sent, self._binds)
@@ -329,6 +344,7 @@ class NamespaceDiff:
             mirror.trained -= {*(self.replaced if has_loaded else ()), *bound}
             mirror.trained = mirror.trained.union(*(each.trained for each in holdings))
             mirror.holds = {name: others for each in holdings for name, others in each.holds.items()}
+            mirror.without_code = set.intersection(*(set(each.without_code) for each in holdings))
             for name in self._written.keys() & {name for each in holdings for name in each.other_models}:
                 self._written[name].is_copy = False
             for name in bound - self._previous.keys() - set(self._binds):  # Bound through `globals()`, say.
@@ -360,10 +376,3 @@ def _shareable_parts(value: Any) -> Iterator[tuple[object, str | None]]:
             yield from ((part, path) for path, part in listing())
     elif not issubclass(type(value), _NEVER_SHARED):
         yield value, None
-
-
-def _functions_in(code: CodeType) -> Iterator[CodeType]:
-    """Yield the code of the functions and classes that `code` defines, also inside its comprehensions."""
-    for nested in code.co_consts:
-        if isinstance(nested, CodeType):
-            yield from _functions_in(nested) if nested.co_name in _COMPREHENSIONS else [nested]

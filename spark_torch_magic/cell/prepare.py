@@ -132,6 +132,7 @@ def from_cell(
         check_table_names(settings, provided, usage, capture, tree, diff.mirror.globals_read if diff else ())
         if diff is not None:
             diff.record_binds(usage.binds, usage.surely_binds)
+            diff.record_cell(code, source)
 
     sent, futures = list(capture.sizes), notebook.future_imports()
     seed, policy = _seed(settings), settings.checkpoint_policy if is_saved else None

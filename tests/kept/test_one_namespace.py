@@ -211,3 +211,48 @@ def test_two_jobs_from_one_cell_each_keep_their_own_lines(kept):
     bodies = ("def divide():\n    return 1 / 0", "first = 1\nsecond = 2\ndivide()")
     reply = kept.kernel.fail("".join(call(f"--on {kept.label}", body) for body in bodies), "RankError")
     assert re.search(r"\] #2, line 4\n(?s:.*)---> 4 divide\(\)\n(?s:.*)---> 3     return 1 / 0", reply.message)
+
+
+COUNTED_ROWS = """
+class Rows(list):
+    pickled = 0
+    def __reduce__(self):
+        Rows.pickled += 1
+        return list, (list(self),)
+rows = Rows([1])
+"""
+
+
+def test_only_a_cell_that_can_reach_a_value_pickles_it_again(kept):
+    kernel = kept.kernel
+    kernel.run(f"{COUNTED_ROWS}def total(): return sum(row for row in rows)")
+    kept.run("net = nn.Linear(1, 1); sums = torch.tensor(total())\ndef twice(): return 2 * total()")
+    kernel.run("Rows.pickled = 0")
+    kept.run("net(sums[None].float())")
+    assert kernel.value("Rows.pickled") == 0
+    kept.run("class Lazy:\n    def first(self): return rows[0]\nlazy = Lazy()")
+    kernel.run("Rows.pickled = 0; rows[0] = 5")
+    kept.run("sums + 1")
+    assert kernel.value("Rows.pickled") == 0
+    assert kept.each("twice()") == [10, 10]
+
+
+@pytest.mark.parametrize(
+    ("in_notebook", "on_ranks"),
+    [
+        ("", "def read(): return rows[0]\nholder = [read]"),
+        ("", "def read(): return rows[0]\nholder = [read]\ndef read(): pass"),
+        ("", "holder = []\n@holder.append\ndef read(): return rows[0]"),
+        ("", "def make(): return lambda: rows[0]\nholder = [make()]"),
+        ("", "def read(): return rows[0]\nholder = [lambda: read()]"),
+        ("", "def read():\n    while True: yield rows[0]\nholder = [read().__next__]"),
+        ("", "def read(): return rows[0]\ndef keep(): return [read]\nholder = keep()"),
+        ("def read(): return rows[0]\nholder = [read]", "read(), holder"),
+        ("def read(): return rows[0]\ndef keep(): return [read]", "holder = keep()"),
+    ],
+)
+def test_a_function_that_any_object_holds_sees_new_values(kept, in_notebook, on_ranks):
+    kept.kernel.run(f"rows = [1]\n{in_notebook}")
+    kept.run(on_ranks)
+    kept.kernel.run("rows[0] = 2")
+    assert kept.each("holder[0]()") == [2, 2]

@@ -138,7 +138,7 @@ def test_the_only_side_that_has_changed_a_model_wins_and_a_lost_wrapper_is_named
 
 
 def test_a_new_model_is_sent_only_to_a_cell_that_uses_it(trained):
-    trained.run("history = []")
+    trained.run("history = [lambda: model]")
     trained.kernel.run("model = Net()")
     trained.run("history.append(1)")
     assert "does not name it" in trained.notices[0]

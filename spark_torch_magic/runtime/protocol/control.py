@@ -97,6 +97,7 @@ class Holdings(Event):
     other_models: tuple[str, ...] = ()  # Rebound names whose model is a new one, and not the old in a wrapper.
     trained: tuple[str, ...] = ()  # Models, optimizers and the like that have changed since they were sent or fetched.
     holds: dict[str, tuple[str, ...]] = field(default_factory=dict)  # For a wrapper or optimizer: its models' names.
+    without_code: tuple[str, ...] = ()  # Plain data, and functions that hold no other code.
 
 
 class Replica(NamedTuple):

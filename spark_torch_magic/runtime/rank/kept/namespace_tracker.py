@@ -15,6 +15,7 @@ from ...system import imports, log, stacks
 from ..groups import cuda
 from ..results.unwrap import unwrap
 from ..uplink import current, uplink
+from .code_holders import is_data, is_plain_function
 from .control_flow import flow_of
 from .iterations import CallStack
 from .training_state import fingerprint, holders, objects_in
@@ -70,7 +71,9 @@ class NamespaceTracker:
         trainable = {name: objects for name in now if (objects := objects_in(namespace.get(name)))}
         trained = tuple(name for name in trainable if name not in self._synced)
         self._mark_synced(() if has_failed else fetched, namespace)
-        return Holdings(rank, tuple(now), rebound, self._ids is not None, other_models, trained, holders(trainable))
+        plain = tuple(name for name in now if is_data(value := namespace.get(name)) or is_plain_function(value, name))
+        has_loaded = self._ids is not None
+        return Holdings(rank, tuple(now), rebound, has_loaded, other_models, trained, holders(trainable), plain)
 
 
 @functools.cache
