@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from .errors import LaunchError
 from .paths import local_path, path_or_url
+from .pip_option import read_requirements
 from .rank_range import RankRange, parse_range
 from .runtime.protocol.messages import CheckpointPolicy
 from .runtime.system.storage import is_url, locate
@@ -33,7 +34,9 @@ _LONGEST_POLL = 24 * 24 * 3600.0  # The system's calls take their timeout as a 3
 class Option:
     """How one setting is given and checked."""
 
-    kind: Literal["switch", "count", "ranks", "bytes", "duration", "text", "choice", "folder", "paths", "env"]
+    kind: Literal[
+        "switch", "count", "ranks", "bytes", "duration", "text", "choice", "folder", "paths", "packages", "env"
+    ]
     text: str  # In Markdown, with links into the manual.
     # Its spellings on the magic's line, then its value's name. A switch may have a second flag, which means False.
     usage: str = ""
@@ -122,6 +125,12 @@ class Settings:
         "Copy a file or folder into each Spark task's working folder. Repeatable.",
         "--files PATH",
         is_fixed=True,
+    )
+    pip: tuple[str, ...] = _setting(
+        (),
+        "packages",
+        "[Give executors](packages.md) a package, or with `auto` all that the job imports and they lack. Repeatable.",
+        "--pip REQUIREMENT",
     )
     backend: str | None = _setting(
         None,
@@ -306,6 +315,8 @@ def _checked(name: str, option: Option, value: Any) -> Any:
             raise ValueError(f"{name} must be one of {', '.join(option.choices)}, not {value!r}.")
         case "folder" if value:
             return path_or_url(value, option.flags[0])
+        case "packages":
+            return read_requirements(value)
         case "paths":
             return tuple(local_path(each, option.flags[0]) for each in value)
     return value

@@ -17,6 +17,7 @@ from ..runtime.pickling import compiled, payload, tensors, unpicklable
 from ..runtime.pickling.manifest import MANIFEST, Manifest
 from ..runtime.rank.kept import training_state
 from ..runtime.rank.output import display
+from ..runtime.rank.parquet.parquet_data import ParquetData
 from ..runtime.system import imports, process_settings, reporting
 from ..runtime.system.sizes import format_size
 from ..runtime.torch_internals import core
@@ -65,6 +66,8 @@ class Capture(payload.Writer):
         self.hidden: list[str] = []  # Provided names that would otherwise have been sent.
         self.notices: dict[str, None] = {}
         self.modules: set[str] = set()
+        self.pickled_modules: set[str] = set()  # Those of them that loading the payload imports.
+        self.table_urls: list[str] = []  # Of each `ParquetData`.
         self.codes: list[types.CodeType] = []
         self.manifest = Manifest()
         self.originals: list[Any] = []  # Classes and functions sent by value. Results refer to them by index.
@@ -168,6 +171,8 @@ class Capture(payload.Writer):
             self._sent_modules.append(item)
         if imports.is_a(item, "torch", "Tensor") and core.has_backward_hooks(item):
             self.notices["Hooks from `register_hook` are not sent with a tensor. Register them in this cell."] = None
+        if issubclass(kind, ParquetData):
+            self.table_urls.append(item.__getstate__()["location"])
         if kind.__module__.startswith("optuna.") and kind.__name__ in ("Trial", "Study"):
             self.notices[_OPTUNA_NOTICE] = None
         if not payload.is_definition(item):
@@ -240,6 +245,7 @@ class Capture(payload.Writer):
                 manifest.class_sources[name] = text
         codes = [*self.codes, *filter(None, [cell])]
         manifest.submodules = _submodules_used(self._sent_modules, codes)
+        self.pickled_modules = set(filter(_is_imported_by_name, self.modules))
         self.modules.update(manifest.submodules, *(references(code).imports for code in codes))
         self._record_process_state()
         if self._diff is not None:
@@ -259,6 +265,14 @@ class Capture(payload.Writer):
                 self.manifest.settings[name] = cloudpickle.dumps(value)
             except Exception as error:  # A setting can hold a user's function, which can refer to anything.
                 self.notices[f"The ranks do not get {name} ({error}). Set that in the cell."] = None
+
+
+def _is_imported_by_name(name: str | None) -> bool:
+    """Whether a rank must find this module, which is not sent by value, nor made by the import of another."""
+    if not (name and imports.file_of(module := sys.modules.get(name))):
+        return False
+    is_by_value = any(f"{name}.".startswith(f"{each}.") for each in cloudpickle.list_registry_pickle_by_value())
+    return getattr(vars(module).get("__spec__"), "name", None) == name and not is_by_value
 
 
 def _submodules_used(modules: list[types.ModuleType], codes: list[types.CodeType]) -> list[str]:

@@ -29,7 +29,7 @@ from ..runtime.system import imports
 from ..runtime.system.parsing import compile_quietly
 from ..runtime.system.sizes import format_size
 from ..settings import Settings
-from . import definitions, names, open_trackers, script
+from . import definitions, names, needed_modules, open_trackers, script
 from .bytecode import references
 from .call_label import describe_call
 from .capture import Capture
@@ -138,6 +138,8 @@ def from_cell(
     seed, policy = _seed(settings), settings.checkpoint_policy if is_saved else None
     text = script.cell_script(source, tree, title, sent, plan, futures, make_strategy, seed, bool(diff), policy)
     task = Task("cell", title, text, out=wanted.out, gather=wanted.gather, **module_fields(capture.modules))
+    if plan.on_spark:
+        task = needed_modules.add_to(task, source, notebook.namespace, settings, capture)
     notices = [
         f"`{name}` is each rank's own here, and hides the notebook's `{name}` ({notebook.namespace[name]!r:.40}). "
         "Rename yours to use it."
@@ -187,6 +189,8 @@ def from_function(
             diff.record_binds((), ())
     wanted: dict[str, Any] = {"gather" if every_rank else "out": (RESULT_NAME,)}
     task = Task("function", f"{name}()", script.function_script(name), **wanted, **module_fields(capture.modules))
+    if plan.on_spark:
+        task = needed_modules.add_to(task, "", notebook.namespace, settings, capture, function)
     inspection = ProcessInspection(notebook, capture.codes, capture.modules, "", diff)
     submission = _from_capture(
         task, file, capture, {}, inspection.notices(plan, settings) + filler_notices(settings, capture.codes)
@@ -214,6 +218,8 @@ def from_file(
     modules = {module for code in codes for module in references(code).imports}
     fields = module_fields(modules)
     task = Task("file", os.path.basename(path), source, path, tuple(args), wanted.out, wanted.gather, **fields)
+    if plan.on_spark:
+        task = needed_modules.add_to(task, source, {}, settings)
     inspection = ProcessInspection(notebook, codes, modules, source, diff)
     with _payload_file() as empty:
         return _complete(Submission(task, empty), inspection, plan, settings, diff)
@@ -257,11 +263,20 @@ def _complete(
     submission: Submission, inspection: ProcessInspection, plan: Plan, settings: Settings, diff: NamespaceDiff | None
 ) -> Submission:
     """Fill in the fields that every kind of task takes from the plan, the settings and the notebook's process."""
+    if settings.pip:
+        from ..placement.packages import notebook_packages  # Most jobs need not wait for this import.
+
+        try:
+            notebook_packages.current(search_path()).check(settings.pip, is_local=not plan.on_spark)
+        except LaunchError:
+            submission.payload.close()
+            raise
     open_runs = open_trackers.open_runs()
     watched = inspection.watched_variables(plan, settings, [name for name, facts in open_runs.items() if facts["id"]])
     task = replace(
         submission.task,
         seed=_seed(settings),
+        pip=settings.pip if plan.on_spark else (),
         limits=inspection.limits(plan),
         shares_files=plan.shares_files,
         watched_env=tuple(watched),

@@ -26,7 +26,7 @@ def save_script(submission: Submission, destination: str) -> Path:
         with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as name:
             staging = Path(name)
             for relative, source in {
-                **bundle.own_modules(submission.task, search_path(), submission.notices.append),
+                **bundle.own_modules(submission.task, search_path(), submission.notices.append).files,
                 **bundle.runtime(),
             }.items():
                 target = staging / SUPPORT_FOLDER / relative

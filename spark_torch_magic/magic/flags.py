@@ -149,6 +149,7 @@ def _reading_of(option: Option) -> dict[str, Any]:
         "duration": {"type": _timeout if option.least else _duration},
         "choice": {"choices": option.choices},
         "folder": {"type": os.path.expanduser},
+        "packages": {"action": "append"},
         "paths": {"type": os.path.expanduser, "action": "append"},
     }
     return by_kind.get(option.kind, {})

@@ -86,7 +86,7 @@ def _trait_of(name: str, option: Option) -> Any:
             trait = _Ranks(default, **common)
         case "choice":
             trait = traitlets.Enum(option.choices, default, **common)
-        case "env" | "paths":
+        case "env" | "paths" | "packages":
             trait = (traitlets.Dict if option.kind == "env" else traitlets.List)(traitlets.Unicode(), **common)
         case kind:
             trait = {"switch": traitlets.Bool, "duration": _Duration}.get(kind, traitlets.Unicode)(default, **common)
@@ -119,7 +119,7 @@ class TorchDistribute(Magics):
         """Combine the `%config` defaults with what a magic's line gave."""
         values = {name: getattr(self, TRAIT_NAMES.get(name, name)) for name in OPTIONS} | given
         values["env"] = {**self.env, **given.get("env", {})}
-        values["files"] = (*self.files, *given.get("files", ()))
+        values |= {name: (*getattr(self, name), *given.get(name, ())) for name in ("files", "pip")}
         try:
             return Settings(**values)
         except ValueError as error:

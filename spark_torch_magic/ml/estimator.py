@@ -55,7 +55,7 @@ class TorchEstimator(Estimator, ScoringParams, persistence.Persistent):
         super().__init__()
         self._setDefault(numProcesses=1, localMode=False, columns=None)
         self._train, self._train_params = train, tuple(params or ())
-        self._options = {name: keywords.pop(name) for name in common.OPTION_NAMES & keywords.keys()}
+        self._options = {name: keywords.pop(name) for name in common.OPTION_NAMES & keywords.keys() - {"pip"}}
         for name in self._options.keys() & _NOT_FOR_A_FIT:
             raise TypeError(f"TorchEstimator takes no {name}: fit() gives it its rows, and waits for its model.")
         self.setParams(**keywords, **{} if inputs is None else {"inputs": inputs})
@@ -74,7 +74,9 @@ class TorchEstimator(Estimator, ScoringParams, persistence.Persistent):
         get, options = self.getOrDefault, common.read_options(type(self).__name__, self._options)
         if folder := options.get("checkpoint_dir"):  # Or one fold would go on from another's weights.
             options["checkpoint_dir"] = f"{folder.rstrip('/')}/fit-{secrets.token_hex(8)}"
-        return Settings(get("numProcesses"), not get("localMode"), get("useGpu"), data=frames, **options)
+        return Settings(
+            get("numProcesses"), not get("localMode"), get("useGpu"), pip=get("pip") or (), data=frames, **options
+        )
 
     def _fit(self, dataset: Any) -> TorchModel:
         train, values = self._train, {name: self.getOrDefault(name) for name in self._train_params}

@@ -64,6 +64,7 @@ class TorchModel(Model, ScoringParams, persistence.Persistent):
             dtypes=get("dtypes"),
             use_gpu=get("useGpu"),
             output_type=None if head else get("outputType") or (self._seen_type if dataset.isStreaming else None),
+            pip=get("pip"),
             head=head,
         )
         if not is_classifier:

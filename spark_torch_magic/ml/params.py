@@ -9,6 +9,7 @@ from typing import Any
 from pyspark.ml.param import Param, Params, TypeConverters
 from pyspark.sql.types import DataType
 
+from ..pip_option import read_requirements
 from ..runtime.protocol.scoring_plan import Head
 from ..scoring.arguments import dtype_name
 
@@ -52,6 +53,10 @@ def _dtype_names(dtypes: Any) -> dict[str, str]:
     return {name: kind for name, dtype in dtypes.items() if (kind := dtype_name(name, dtype))}
 
 
+def _requirements(given: Any) -> list[str]:
+    return list(read_requirements(given))
+
+
 def _type_text(kind: Any) -> str:
     return str(kind.json() if isinstance(kind, DataType) else TypeConverters.toString(kind))
 
@@ -80,12 +85,13 @@ class ScoringParams(Params):
     batchSize = declare("batchSize", "the most rows in one call of the model.", TypeConverters.toInt)
     dtypes = declare("dtypes", "a torch dtype, or list, by column or keyword.", _dtype_names)
     useGpu = declare("useGpu", "whether to use GPUs. By default, those that Spark gives.", TypeConverters.toBoolean)
+    pip = declare("pip", 'packages for the executors: "auto", or requirements.', _requirements)
 
     def __init__(self) -> None:
         super().__init__()
         self._setDefault(inputs="features", outputCol="prediction", task=None, scores="logits", outputType=None)
         self._setDefault(probabilityCol="probability", rawPredictionCol="rawPrediction")
-        self._setDefault(batchSize=1024, dtypes={}, useGpu=None)
+        self._setDefault(batchSize=1024, dtypes={}, useGpu=None, pip=None)
 
     def setParams(self, **values: Any) -> Any:
         """Set several params by name, and return this stage."""

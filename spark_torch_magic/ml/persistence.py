@@ -101,6 +101,7 @@ class _Writer(MLWriter):
                 "files": [[each.size, each.digest] for each in (packed.model, packed.modules)],
                 "signature": packed.signature,
                 "floatDtype": packed.float_dtype,
+                "imported": packed.imported,
                 **stored.details,
             },
         }
@@ -125,7 +126,8 @@ class _Reader(MLReader):
                 + weights
             )
         model, modules = _fetch(spark, path, details["files"])
-        packed = Packed(model, modules, CallSignature(*details["signature"]), details["floatDtype"], [])
+        signature, imported = CallSignature(*details["signature"]), details.get("imported", {})
+        packed = Packed(model, modules, signature, details["floatDtype"], [], imported)
         return self._kind._from_store(Stored(packed, metadata["paramMap"], details))._resetUid(metadata["uid"])
 
 

@@ -40,6 +40,9 @@ class Gang(ABC):
         self._is_disposed = False
         self._thread: threading.Thread | None = None
 
+    def gather_packages(self, task: Task, cancel: threading.Event) -> None:  # noqa: B027
+        """Get the packages of a task's `--pip` ready, before `run`. Read `events` meanwhile. May raise LaunchError."""
+
     def run(self, task: Task, payload: OutgoingFile, *, then_close: bool = False) -> int:
         """Queue a task, and return the id that its events will have. Keep `payload` open until it has started.
 

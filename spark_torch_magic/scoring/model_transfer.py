@@ -15,6 +15,7 @@ from ..cell import definitions
 from ..cell.capture import Capture
 from ..cell.notebook import Notebook, current_shell
 from ..cell.prepare import module_fields
+from ..placement import bundle
 from ..placement.local import search_path
 from ..placement.spark import inputs
 from ..placement.spark.session import Session, is_local_master
@@ -72,6 +73,7 @@ class Packed(NamedTuple):
     signature: CallSignature
     float_dtype: str
     notices: list[str]
+    imported: dict[str, bool]  # The top-level modules that it names, each with whether loading it imports that.
 
 
 class _ModelCapture(Capture):
@@ -107,10 +109,14 @@ def pack(model: Any, *, shown_as: str = "model", with_weights: bool = False) -> 
     capture.add_value(LAYERS_NAME, capture.outer_layers(), shown_as)
     capture.add_value(MOVABLE_NAME, list(capture.movable), shown_as)
     capture.close(None)
-    notices, task = list(capture.notices), Task("function", "predict", "", **module_fields(capture.modules))
-    inputs.write_archive(archive, task, search_path(), {}, notices.append)
+    notices, required = list(capture.notices), tuple(capture.pickled_modules - {"__main__"})
+    task = Task("function", "predict", "", required_modules=required, **module_fields(capture.modules))
+    modules = bundle.own_modules(task, search_path(), notices.append)
+    inputs.write_archive(archive, modules.files, {})
     float_dtype = str(sys.modules["torch"].get_default_dtype()) if "torch" in sys.modules else "float32"
-    return Packed(pickled, archive, CallSignature.of(model), float_dtype.removeprefix("torch."), notices)
+    return Packed(
+        pickled, archive, CallSignature.of(model), float_dtype.removeprefix("torch."), notices, modules.imported
+    )
 
 
 def _weights_of(model: Any, shown_as: str) -> dict[str, Any]:

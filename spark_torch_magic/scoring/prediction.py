@@ -14,6 +14,7 @@ from ..cell import shown_notices
 from ..errors import LaunchError
 from ..job.diagnosis import hints
 from ..job.scheduler import scheduler
+from ..pip_option import read_requirements
 from ..placement.dataframes import converts_to_arrow, is_dataframe, unwrap_vector
 from ..placement.spark import bootstrap, stage_errors
 from ..placement.spark import session as sessions
@@ -39,6 +40,7 @@ def predict(
     dtypes: Mapping[str, Any] | None = None,
     use_gpu: bool | None = None,
     output_type: Any = None,
+    pip: str | Sequence[str] | None = None,
 ) -> Any:
     """Return a lazy DataFrame: `df`, with the model's output for each row as a new column.
 
@@ -53,12 +55,12 @@ def predict(
         dtypes: A torch dtype, or `list`, by column or keyword. Default: as the shard loader.
         use_gpu: By default the task's GPU, if Spark gives it one.
         output_type: The new column's Spark type, or its DDL. Default: that of the first rows' output.
+        pip: Packages for the executors, as for `--pip`: "auto", a requirement, or a list of them.
     """
     check_model(model)
     check_rows(df, [output], batch_size, "output=")
-    return score(
-        model, df, inputs, output, batch_size=batch_size, dtypes=dtypes, use_gpu=use_gpu, output_type=output_type
-    )
+    options = {"batch_size": batch_size, "dtypes": dtypes, "use_gpu": use_gpu, "output_type": output_type, "pip": pip}
+    return score(model, df, inputs, output, **options)
 
 
 def score(
@@ -71,19 +73,28 @@ def score(
     dtypes: Mapping[str, Any] | None,
     use_gpu: bool | None,
     output_type: Any,
+    pip: str | Sequence[str] | None,
     head: Head | None = None,
 ) -> Any:
     """Do the work of `predict`, also for a model that is pickled already, and for a classifier or a regressor."""
-    session, schema = sessions.wrap(df.sparkSession), df.schema
+    session, schema, words = sessions.wrap(df.sparkSession), df.schema, read_requirements(pip or ())
     signature = model.signature if isinstance(model, Packed) else CallSignature.of(model)
     arguments = Arguments(signature, schema, inputs, dtypes or {})
     declared = arrow_type(_HEAD_TYPES[head] if head else output_type, df)
     held = scheduler.require_slots(sessions.cluster_of(session), "predict")
     packed = model if isinstance(model, Packed) else model_transfer.pack(model)
-    show([*held, *packed.notices])
+    show(held)
+    packages, notices = None, packed.notices
+    if words:
+        from .scoring_packages import send_packages
+
+        packages, notices = send_packages(words, packed, session)
+    show(notices)
     files = (model_transfer.send(each, session) for each in (packed.model, packed.modules))
     call = tuple(arguments.sources), arguments.inputs, arguments.call
-    plan = ScoringPlan(next(files), next(files), *call, int(batch_size), packed.float_dtype, use_gpu, declared, head)
+    plan = ScoringPlan(
+        next(files), next(files), *call, int(batch_size), packed.float_dtype, use_gpu, declared, head, packages
+    )
 
     from pyspark.sql import functions as F
 
@@ -176,7 +187,8 @@ def _try_out(plan: ScoringPlan, rows: Any) -> Any:
         sample: Sample = pickle.loads(answer[0])
         show(sample.notices)
         if sample.missing_module:
-            hint = hints.missing_module(ModuleNotFoundError(name=sample.missing_module), sample.host)
+            missing = ModuleNotFoundError(name=sample.missing_module)
+            hint = hints.missing_module(missing, sample.host, on_spark=True, as_keyword=True)
             raise LaunchError(hint.strip() or sample.problem)
         if not sample.problem:
             return sample.kind

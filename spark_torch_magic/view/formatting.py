@@ -20,6 +20,7 @@ _PHASES = {
     Phase.STARTING: "starting",
     Phase.STARTING_SPARK: "starting Spark",
     Phase.WAITING_FOR_SLOTS: "waiting for {state.nodes} slots{behind}",
+    Phase.GATHERING_PACKAGES: "gathering packages",
     Phase.LOADING_VARIABLES: "loading variables",
     Phase.LOADING_DATA: "loading data",
     Phase.RUNNING: "running",

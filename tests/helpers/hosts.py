@@ -24,6 +24,11 @@ class Host:
     def prefix(self):
         return ("ip", "netns", "exec", self.namespace)
 
+    @property
+    def bytes_sent(self):
+        counter = [*self.prefix, "cat", "/sys/class/net/net0/statistics/tx_bytes"]
+        return int(subprocess.run(counter, capture_output=True, check=True).stdout)
+
     def filter(self, *rules):
         """Replace its input rules."""
         table = "table inet test { chain input { type filter hook input priority 0; iif lo accept; "

@@ -16,14 +16,14 @@ from helpers.kernels import Kernel
 from helpers.support import marked_processes, require, wait_until
 
 # These JVMs live for a minute, so optimising, verifying and concurrent collection would only take cores from the tests.
-_SHORT_LIVED = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
+SHORT_LIVED = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
 if (_CLASS_ARCHIVE := Path(sys.prefix, "spark.jsa")).exists():  # A JVM with another class path ignores it.
-    _SHORT_LIVED += f" -Xlog:disable -XX:SharedArchiveFile={_CLASS_ARCHIVE}"
+    SHORT_LIVED += f" -Xlog:disable -XX:SharedArchiveFile={_CLASS_ARCHIVE}"
 QUIET = {
     "spark.ui.showConsoleProgress": "false",
     "spark.sql.shuffle.partitions": "4",
-    "spark.driver.extraJavaOptions": _SHORT_LIVED,
-    "spark.executor.extraJavaOptions": _SHORT_LIVED,
+    "spark.driver.extraJavaOptions": SHORT_LIVED,
+    "spark.executor.extraJavaOptions": SHORT_LIVED,
 }
 
 

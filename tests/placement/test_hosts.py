@@ -1,20 +1,18 @@
-"""Spark across separate hosts, whose Python lacks this package and which cannot see the notebook's folder."""
+"""Spark across separate hosts, which have only torch, pandas and pyarrow, and reach no index or notebook's folder."""
 
 import contextlib
 import os
 import signal
-import site
 import subprocess
-import sys
 import time
-from pathlib import Path
 
 import psutil
 import pytest
 from helpers.hosts import network
 from helpers.places import SPARK_SLACK, Place
-from helpers.sparks import ConnectServer, Daemon, classic_kernel, connect_kernel, spark_env
-from helpers.support import assert_gone, runtime_processes, wait_until
+from helpers.sparks import ConnectServer, connect_kernel
+from helpers.standalone import await_executors, hiding, standalone_cluster
+from helpers.support import assert_gone, marked_processes, runtime_processes, wait_until
 
 pytestmark = [pytest.mark.spark, pytest.mark.namespaces, pytest.mark.long]
 TRAIN = """
@@ -37,21 +35,6 @@ COUNT = """
 """
 NO_DIALLING_IN = "tcp flags & (syn | ack) == syn drop"
 RESIST = "%%torch_distribute --background --job job --grace 0.5\nresist(f'rank{rank}')"
-
-
-def bare_python(folder):
-    """An interpreter with all of ours but this package and tqdm."""
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
-    (packages,) = folder.glob("lib/*/site-packages")
-    for entry in Path(site.getsitepackages()[0]).iterdir():
-        if not any(name in entry.name for name in ("spark_torch_magic", "cloudpickle", "tqdm")):
-            (packages / entry.name).symlink_to(entry)
-    return folder / "bin" / "python"
-
-
-def hiding(folder):
-    """`ip netns exec` gives each command mounts of its own, so this hides the folder from it alone."""
-    return ("sh", "-c", 'mount -t tmpfs hidden "$0" && exec "$@"', folder)
 
 
 class Remote(Place):
@@ -81,33 +64,9 @@ class Remote(Place):
 @pytest.fixture(scope="module")
 def _standalone(tmp_path_factory):
     """A master and the notebook on one host, and two workers on hosts of their own."""
-    tmp_path = tmp_path_factory.mktemp("standalone")
-    notebooks = tmp_path / "notebooks"
-    notebooks.mkdir()
-    python = bare_python(tmp_path / "python")
-    with network(3) as (driver, *executors), contextlib.ExitStack() as stack:
-        url, small = f"spark://{driver.address}:7077", {"SPARK_DAEMON_JAVA_OPTS": "-XX:TieredStopAtLevel=1"}
-        arguments = ["spark-class", "org.apache.spark.deploy.master.Master", "--host", driver.address]
-        env = {**spark_env(driver.address), **small}
-        stack.enter_context(Daemon(tmp_path, arguments, "elected leader", env, driver.prefix)).wait()
-        workers = []
-        for host in executors:
-            arguments = ["spark-class", "org.apache.spark.deploy.worker.Worker", "--host", host.address, "--cores", "1"]
-            arguments += ["--work-dir", tmp_path / host.namespace, url]
-            env = {
-                **spark_env(host.address, python),
-                **small,
-                "SPARK_LOCAL_DIRS": str(tmp_path / f"{host.namespace}-tmp"),
-            }
-            prefix = (*host.prefix, *hiding(notebooks))
-            workers.append(stack.enter_context(Daemon(tmp_path, arguments, "Successfully registered", env, prefix)))
-        for worker in workers:
-            worker.wait()
-        conf, env = {"spark.driver.host": driver.address}, spark_env(driver.address, python)
-        kernel = stack.enter_context(classic_kernel(notebooks, url, conf, env, prefix=driver.prefix))
-        wait_until(lambda: kernel.value("spark.sparkContext._jsc.sc().getExecutorMemoryStatus().size()") == 3, 120)
+    with standalone_cluster(tmp_path_factory.mktemp("standalone"), 2) as (kernel, hosts, workers):
         place = Remote("standalone", kernel)
-        place.interface, place.hosts, place.workers = "net0", (driver, *executors), workers
+        place.interface, place.hosts, place.workers = "net0", hosts, workers
         yield place
 
 
@@ -150,11 +109,51 @@ def test_parts_go_through_the_notebook_from_hosts_that_cannot_reach_its_folder(s
     assert kernel.value(f"torch.equal(load_checkpoint('parts')['split'], {whole})")
 
 
-def test_a_package_that_only_the_notebook_has_is_named(standalone):
+def test_packages_that_only_the_notebook_has_are_named_and_then_sent(standalone):
     kernel = standalone.kernel
-    kernel.run("import tqdm")
-    message = kernel.fail("%%torch_distribute\ntqdm.trange(1)", "LaunchError").message
-    assert f"The notebook has tqdm {kernel.value('tqdm.__version__')}" in message
+    kernel.run("import tqdm, xxhash")
+    cell = "%%torch_distribute --gather got {}\ncheck_in('began'); tqdm.trange(1)\nimport xxhash\n"
+    cell += "got = tqdm.__version__, xxhash.xxh32_hexdigest(b''), subprocess.check_output(['tqdm', '--version'])"
+    message, versions = (
+        kernel.fail(cell.format(""), "LaunchError").message,
+        kernel.value("tqdm.__version__, xxhash.VERSION"),
+    )
+    assert "The notebook has tqdm {}, xxhash {}, and the Python on".format(*versions) in message
+    assert message.endswith("Add --pip tqdm --pip xxhash, or --pip auto.")
+    assert not (standalone.meeting_point / "began.pids").exists()
+    kernel.run(cell.format("--pip auto"))
+    assert kernel.value("got") == [(versions[0], "02cc5d05", f"{versions[0]}\n".encode())] * 2
+    assert not list(standalone.meeting_point.glob("python/lib/*/site-packages/tqdm*"))
+
+
+SEND = "%%torch_distribute --job job --gather total\ntotal = big.sum().item()"
+
+
+def test_the_kernel_sends_a_piece_once_and_a_lost_host_costs_only_time(standalone):
+    kernel, (driver, *_) = standalone.kernel, standalone.hosts
+    kernel.run("big = torch.randint(9, (4 << 20,))")
+    before = driver.bytes_sent
+    kernel.run(SEND)
+    assert kernel.value("total == [big.sum().item()] * 2")
+    assert 1 < (driver.bytes_sent - before) / (32 << 20) < 1.2
+
+    slowly = [*driver.prefix, "tc", "qdisc", "add", "dev", "net0", "root", "tbf", "rate", "80mbit", "burst", "1mb"]
+    subprocess.run([*slowly, "latency", "1s"], check=True)
+    kernel.run("big += 1")
+    before, reply = driver.bytes_sent, kernel.start(SEND)
+    try:
+        wait_until(lambda: driver.bytes_sent - before > 10 << 20)
+        for process in marked_processes(standalone.workers[1].marker):
+            if "CoarseGrainedExecutorBackend" in " ".join(process.cmdline()):
+                process.kill()
+    finally:
+        subprocess.run([*driver.prefix, "tc", "qdisc", "del", "dev", "net0", "root"], check=True)
+    assert kernel.finish(reply).error is None, reply
+    assert kernel.value("total == [big.sum().item()] * 2")
+    assert kernel.value("job.notices") == [
+        "An executor was lost before any code had run, so the job's tasks are submitted again."
+    ]
+    await_executors(kernel, 2)
 
 
 def test_a_job_outlasts_its_link_and_loses_no_line(standalone):

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import os
 import random
 import tarfile
@@ -14,17 +15,27 @@ import pytest
 
 from spark_torch_magic.placement.cache import segments
 from spark_torch_magic.placement.cache.outgoing import OutgoingFile
+from spark_torch_magic.placement.spark.certificate import make_keys
 from spark_torch_magic.runtime.protocol.messages import Run, Task, Transferred, file_name
-from spark_torch_magic.runtime.protocol.spark_messages import FILES_INPUT, PAYLOAD_INPUT, FilesSent, piece_path
+from spark_torch_magic.runtime.protocol.spark_messages import (
+    FILES_INPUT,
+    PAYLOAD_INPUT,
+    AllFetched,
+    FilesSent,
+    WantFiles,
+    piece_path,
+)
 from spark_torch_magic.runtime.spark_task import node as node_module
+from spark_torch_magic.runtime.spark_task import piece_chain
 from spark_torch_magic.runtime.spark_task.input_fetcher import InputFetcher
 from spark_torch_magic.runtime.system import disk
 from spark_torch_magic.runtime.system.pieced_files import map_file
+from spark_torch_magic.runtime.system.stopping import StopRequest
 from spark_torch_magic.settings import Settings
 
 MIB = 1 << 20
 DATA = random.Random(0).randbytes(8 * MIB)
-CONFIG = SimpleNamespace(session_token="session", max_cache_bytes=64 * MIB)
+CONFIG = SimpleNamespace(session_token="session", max_cache_bytes=64 * MIB, keys=make_keys())
 
 
 @pytest.fixture
@@ -63,14 +74,15 @@ def fetch(tmp_path, monkeypatch):
             def post(message):
                 if isinstance(message, Transferred):
                     sent[node] = message.sent // MIB
-                    return
-                requests[node] += 1
-                for path in message.paths:
-                    (folder / path).write_bytes(files[path])
+                elif isinstance(message, WantFiles):
+                    requests[node] += 1
+                    for path in message.paths:
+                        (folder / path).write_bytes(files[path])
 
             channel = SimpleNamespace(post=post, failures={}, folder=str(folder))
-            fetcher = InputFetcher(CONFIG, channel, lambda _: FilesSent(), all_gather)
-            fetcher.cache_root = str(tmp_path / executor)
+            answers = itertools.cycle([FilesSent(), AllFetched()])
+            fetcher = InputFetcher(CONFIG, node, channel, lambda _: next(answers), all_gather, StopRequest())
+            fetcher.cache_root, fetcher.address = str(tmp_path / executor), "127.0.0.1"
             fetcher.fetch(run)
             with open(folder / file_name(1, PAYLOAD_INPUT), "rb") as recipe:
                 assert map_file([recipe.fileno()], str(folder / piece_path(1)))[:] == DATA
@@ -82,9 +94,9 @@ def fetch(tmp_path, monkeypatch):
     return fetch
 
 
-def test_each_machine_is_sent_a_piece_once_and_each_node_asks_once(fetch):
+def test_the_kernel_sends_a_piece_once_and_each_node_asks_once(fetch):
     nodes = [("one", "a"), ("two", "b"), ("one", "c"), ("two", "d")]
-    assert fetch(*nodes) == [(1, 8), (1, 8), (1, 0), (1, 0)]
+    assert fetch(*nodes) == [(1, 8), (1, 0), (1, 0), (1, 0)]
     assert fetch(*nodes) == [(1, 0)] * 4
     assert fetch(("one", "new"), ("one", "c")) == [(1, 0)] * 2
 
@@ -95,3 +107,20 @@ def test_a_node_that_cannot_read_its_neighbours_pieces_asks_the_kernel(fetch, mo
 
     monkeypatch.setattr(os, "link", refuse)
     assert fetch(("one", "a"), ("one", "b")) == [(1, 8), (2, 8)]
+
+
+def test_new_hosts_get_pieces_from_any_that_has_them(fetch):
+    fetch(("old", "old"))
+    assert fetch(("a", "a"), ("b", "b"), ("old", "old"), ("c", "c")) == [(1, 0)] * 4
+
+
+def test_a_host_that_fails_in_the_middle_costs_only_what_it_had_not_sent(fetch, monkeypatch):
+    has_arrived, served = piece_chain._has_arrived, itertools.count()
+
+    def fails_once(path, size):
+        if (is_there := has_arrived(path, size)) and path.parents[1].name == "job0-1" and next(served):
+            raise OSError("lost")
+        return is_there
+
+    monkeypatch.setattr(piece_chain, "_has_arrived", fails_once)
+    assert fetch(*((name, name) for name in "abcd")) == [(1, 8), (1, 0), (2, 4), (1, 0)]

@@ -203,7 +203,7 @@ def test_a_head_says_what_does_not_fit_it():
 
 def test_a_missing_module_is_named_with_its_host():
     found = sample(lambda v: __import__("not_installed_here"))
-    assert (found.missing_module, f"{found.host} has none. Install it" in found.problem) == ("not_installed_here", True)
+    assert (found.missing_module, f"{found.host} has none. Pass pip" in found.problem) == ("not_installed_here", True)
 
 
 def test_on_a_gpu_the_device_is_current_and_captured_tensors_follow_when_they_must(monkeypatch):

@@ -1,7 +1,5 @@
 """`predict`, on classic Spark and Connect, by an Arrow UDF and by the way of Spark before 4.1."""
 
-import socket
-
 import pytest
 
 SETUP = """
@@ -144,21 +142,6 @@ def test_no_value_is_dropped_or_rounded_in_silence(either_way):
     assert kernel.value(as_map) == [{"ham": 1}, {"spam": 0.9}]
     assert kernel.value("scored(lambda x: x.sum(1), many, [['a', 'id']])[1099:1101]") == [None, 1100.5]
     assert "dtypes={'time': torch.float64}" in kernel.run("predict(abs, many, 'time')").stderr
-
-
-@pytest.mark.long
-@pytest.mark.places("spark-cluster")
-def test_a_package_that_executors_lack_is_named_with_its_host(kernel):
-    (installed := kernel.folder / "site-packages" / "only_here-2.5.dist-info").mkdir(parents=True)
-    (installed / "METADATA").write_text("Name: only-here\nVersion: 2.5\n")
-    (installed / "top_level.txt").write_text("only_here\n")
-    (installed.parent / "only_here.py").write_text("def double(x): return 2 * x\n")
-    kernel.run("sys.path.append(f'{HERE}/site-packages'); import only_here")
-    message = kernel.fail("predict(only_here.double, df, 'id')", "LaunchError").message
-    assert (
-        message
-        == f"The notebook has only-here 2.5, and the Python on {socket.gethostname()} has none. Install it there."
-    )
 
 
 def test_a_function_and_the_models_that_it_reads_run_in_eval_mode(kernel):

@@ -128,8 +128,8 @@ def explain(
         error.rank, error.host, error.exit_code = rank.rank, rank.host, cause.code
     elif not started:
         detail = fault.traceback if fault.where else fault.summary
-        hint = hints.missing_module(cause, rank.host) or hints.memory_limit(fault.summary, plan)
-        hint = hint or ("" if fault.where else DOCTOR_HINT)
+        hint = hints.missing_module(cause, rank.host, on_spark=plan.on_spark)
+        hint = hint or hints.memory_limit(fault.summary, plan) or ("" if fault.where else DOCTOR_HINT)
         error = LaunchError(f"{who} could not start: {detail}{hint}")
     elif sentence := _explain_lost_peer(fault, ranks):
         # Leave out gloo's "connection closed by peer", which would make the user suspect the network.

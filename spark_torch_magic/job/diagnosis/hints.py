@@ -38,8 +38,10 @@ def for_error(
     cause: object, fault: Raised, host: str, unsent: Collection[str], data: Collection[str], plan: Plan
 ) -> str:
     """Return advice to add to a rank's traceback, or "". `unsent` are the notebook variables that were not sent."""
-    if hint := missing_module(cause, host) or memory_limit(fault.summary, plan):
+    if hint := missing_module(cause, host, on_spark=plan.on_spark) or memory_limit(fault.summary, plan):
         return hint
+    if plan.on_spark and isinstance(cause, ImportError) and "install" in fault.summary.lower():
+        return "\nTo give the executors a package that a library asks for, install it here and add --pip with its name."
     path = cause.filename if isinstance(cause, FileNotFoundError) else None
     if plan.on_spark and isinstance(path, str) and not os.path.isabs(path) and os.path.exists(path):
         return f"\nThe notebook's folder has {path}. To have it on Spark, add --files {shlex.quote(path)}."
@@ -64,16 +66,29 @@ def memory_limit(error: str, plan: Plan) -> str:
     )
 
 
-def missing_module(cause: object, host: str) -> str:
-    if not isinstance(cause, ModuleNotFoundError) or not cause.name:
+def missing_module(cause: object, host: str, *, on_spark: bool, as_keyword: bool = False) -> str:
+    """Say which `--pip`, or which `pip` keyword, gives executors the modules that they could not find."""
+    if not (on_spark and isinstance(cause, ModuleNotFoundError) and cause.name) or "." in cause.name:
         return ""
-    package = cause.name.partition(".")[0]
-    from importlib import metadata
+    from ...placement.packages import notebook_packages, resolver
 
-    for distribution in metadata.packages_distributions().get(package, ()) if cause.name == package else ():
-        version = metadata.version(distribution)
-        return f"\nThe notebook has {distribution} {version}, and the Python on {host} has none. Install it there."
-    return ""
+    notebook, modules = notebook_packages.current(()), vars(cause).get("names", [cause.name])
+    names = list(dict.fromkeys(name for module in modules for name in notebook.providers_of(module)))
+    hint = ""
+    if own := [name for name in names if resolver.is_executors_own(name)]:
+        return f"\nThe Python on {host} has no {own[0]}, and --pip never sends that. Use a cluster that has it."
+    if names:
+        versions = ", ".join(f"{name} {notebook.versions[name]}" for name in names)
+        option = (
+            f"Pass pip={names!r}, or pip='auto'" if as_keyword else f"Add --pip {' --pip '.join(names)}, or --pip auto"
+        )
+        hint = f"\nThe notebook has {versions}, and the Python on {host} has none. {option}."
+    if unknown := [module for module in modules if not notebook.providers_of(module)]:
+        hint += (
+            f"\nNo package in the notebook has `{'`, `'.join(unknown)}` either. Check the name, or %pip install its "
+            f"package and {'pass pip=' + repr('auto') if as_keyword else 'add --pip auto'}."
+        )
+    return hint
 
 
 def how_to_reach(job: int, member: str = "") -> str:

@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import itertools
 import queue
+import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from io import BufferedReader
 from pathlib import Path
 from typing import NamedTuple
 
 from ...cell.submission import Submission
+from ...errors import DistributeError, LaunchError
 from ...placement.gang import Gang
 from ...runtime.protocol import messages as m
 from ...runtime.protocol.control import LoopStage, Position, Replicas
@@ -21,7 +24,7 @@ from ...runtime.protocol.observations import WHOLE_JOB, Observation, Sample, Str
 from ...runtime.protocol.output_events import RankOutput
 from ...runtime.protocol.prompts import FramesCopy, Prompt
 from ...runtime.protocol.tracker_calls import OwnRun, TrackerCall, TrackerQuestion, WantReports
-from ...runtime.system import stacks
+from ...runtime.system import disk, stacks
 from ...runtime.system.stopping import stop_delay
 from ...settings import Settings
 from ..checks.checker import Checker
@@ -98,6 +101,25 @@ class Attempt:
     @property
     def failure_is_overdue(self) -> bool:
         return self._failed_at is not None and time.monotonic() - self._failed_at > _FAILURE_PATIENCE
+
+    def gather_packages(self, is_stopped: Callable[[], bool]) -> DistributeError | None:
+        """Have the gang gather the task's `--pip`, and handle its events meanwhile. Returns why not, if it cannot."""
+        self.halting = Halting(self.gang.send, m.WHOLE_GANG, 0, self._settings.grace, self.last_save)
+        cancel = threading.Event()
+        with ThreadPoolExecutor(1, f"job {self._record.id} packages") as pool:
+            gathering = pool.submit(self.gang.gather_packages, self._submission.task, cancel)
+            gathering.add_done_callback(lambda _: self.gang.wake())
+            while not gathering.done():
+                if is_stopped() or self.faults or self.ended:
+                    cancel.set()
+                Attempt.step(self)
+        try:
+            gathering.result()
+        except DistributeError as error:
+            return None if self.faults or self.ended else error  # Then the ranks are ending, which says more.
+        except OSError as error:
+            return LaunchError(f"--pip could not gather the packages: {disk.explain(error, self.gang.folder)}")
+        return None
 
     def begin(self) -> None:
         self._run(then_close=True)
@@ -360,7 +382,7 @@ class Attempt:
         limit, phase = self._settings.startup_timeout, self._record.stage
         # The user's query takes as long as it takes, and so do the user's other jobs.
         is_behind_ours = not self._lease.holds_slots and scheduler.slot_holders(self._lease)
-        if is_behind_ours or phase in (Phase.LOADING_VARIABLES, Phase.LOADING_DATA):
+        if is_behind_ours or phase in (Phase.GATHERING_PACKAGES, Phase.LOADING_VARIABLES, Phase.LOADING_DATA):
             self._waiting_since = time.monotonic()
         # Where there is no live route, nothing is heard of ranks that are running well.
         if phase is Phase.RUNNING:

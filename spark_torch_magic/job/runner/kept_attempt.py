@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
+from ...errors import DistributeError
 from ...placement.gang import Gang
 from ...runtime.protocol import messages as m
 from ...runtime.protocol.control import AskPosition, Holdings, Position, Recover
@@ -38,6 +40,11 @@ class KeptAttempt(Attempt):
     @property
     def failure_is_overdue(self) -> bool:
         return bool(self.loss) and super().failure_is_overdue
+
+    def gather_packages(self, is_stopped: Callable[[], bool]) -> DistributeError | None:
+        if (error := super().gather_packages(is_stopped)) and self._are_new:
+            self.loss = "they had not started"
+        return error
 
     def begin(self) -> None:
         self._run(then_close=False)

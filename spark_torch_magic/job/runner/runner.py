@@ -280,6 +280,8 @@ class Runner(JobControl):
         record, grace_given, cancelled_first = self.record, None, False
         if self.folder and self.placement.plan.on_spark:  # No keeper has the kernel's side of a Spark gang.
             self.folder.home.note_temporary(attempt.gang.folder)
+        if self.task.pip and (refusal := attempt.gather_packages(lambda: self._has_to_stop(attempt))):
+            return self._stop_reason or refusal
         attempt.begin()
         while not attempt.ended:
             if record.is_finishing:
@@ -296,6 +298,11 @@ class Runner(JobControl):
                 self._end(self._judge(attempt), are_ranks_gone=False)
         attempt.report_halt()
         return self.error or (self._stop_reason if cancelled_first else self._judge(attempt))
+
+    def _has_to_stop(self, attempt: Attempt) -> bool:
+        if not self.is_stopped:
+            self._clock.check(attempt, self.stop)
+        return self.is_stopped
 
     def _check_home(self) -> None:
         if self.folder and not self.record.done and (notice := self.folder.home.take_notice()):

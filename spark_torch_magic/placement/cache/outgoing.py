@@ -103,6 +103,10 @@ class OutgoingFile:
         """The file's own descriptor, followed by those of the segments that hold its pieces."""
         return [self.file.fileno(), *(each.descriptor for each in self._sources)]
 
+    @property
+    def is_intact(self) -> bool:
+        return all(each.is_intact for each in self._sources)
+
     def read_all(self) -> bytes:
         if not self.size:
             return b""

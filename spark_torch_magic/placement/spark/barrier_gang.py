@@ -12,28 +12,38 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ...errors import LaunchError
 from ...runtime.protocol import messages as m
 from ...runtime.protocol.frame_spec import FrameSpec
 from ...runtime.protocol.plan import Plan
-from ...runtime.protocol.spark_messages import FILES_INPUT, PAYLOAD_INPUT, Endpoint, Keys, SparkTaskConfig
+from ...runtime.protocol.spark_messages import (
+    FILES_INPUT,
+    PACKAGES_INPUT,
+    PAYLOAD_INPUT,
+    Endpoint,
+    Keys,
+    SparkTaskConfig,
+)
 from ...runtime.spark_task.main import ROW_SCHEMA
 from ...runtime.system import log, network
 from ...runtime.system.sizes import format_size
 from ...runtime.system.stopping import StopRequest
 from ...settings import Settings
-from .. import dataframes
+from .. import bundle, dataframes
 from ..cache.outgoing import OutgoingFile
 from ..gang import Gang
 from ..planning import size_notices
-from . import bootstrap, inputs, routes
+from . import bootstrap, executor_python, inputs, routes
 from .extra_demand import ExtraDemand
 from .session import Session, is_local_master
 from .sizing import Sizing
 from .stage import QueuedCommand, Stage
 from .tagged_job import TaggedJob
+
+if TYPE_CHECKING:
+    from .gang_packages import GangPackages
 
 # Spark Connect refuses a message over 128 MiB, and a closure is copied several times on the driver's heap.
 LARGEST_CLOSURE = 100 << 20
@@ -66,8 +76,6 @@ _OWN_EXECUTORS = (
 )
 # The route that worked for each SparkSession, so that only its first job has to try them.
 _found_routes: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-# A random name for each SparkSession's part of the executors' caches.
-_session_tokens: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def why_a_link_is_needed(session: Session) -> str:
@@ -109,10 +117,25 @@ class SparkGang(Gang):
         self._taken = taken
         self._sizing: Sizing | None = None
         self._replacements = 0
+        self._packages: GangPackages | None = None
         self._lock = threading.Lock()
         self._stage: Stage | None = None
         self._stop_request = StopRequest()
         self._queued: dict[int, QueuedCommand] = {}  # The tasks by id until they are forgotten, and `Close` after them.
+
+    def gather_packages(self, task: m.Task, cancel: threading.Event) -> None:
+        from .gang_packages import GangPackages  # Most jobs need not wait for this import.
+
+        self._packages = self._packages or GangPackages(self._settings, self.emit)
+        self._packages.gather(task, self._search_path(task), self._connect(), self._stage, cancel)
+
+    def _search_path(self, task: m.Task) -> tuple[str, ...]:
+        return (*self._placement.sys_path, *task.search_path)
+
+    def _connect(self) -> Session:
+        if self._placement.session is None:
+            self.emit(m.Progress(m.Phase.STARTING_SPARK))
+        return self._placement.connect()
 
     def send(self, command: m.Immediate) -> None:
         with self._lock:
@@ -126,7 +149,7 @@ class SparkGang(Gang):
         super().forget(task)
         with self._lock:
             queued = self._queued.pop(task, None)
-        for file in queued.files.values() if queued else ():
+        for file in (queued.files | queued.on_request).values() if queued else ():
             file.close()
 
     def _is_idle(self) -> bool:
@@ -145,14 +168,20 @@ class SparkGang(Gang):
 
     def _queue_task(self, run: m.Run, payload: OutgoingFile, work_files: dict[str, Path]) -> m.Run:
         """Queue a `Task` with its payload and its archive of files, and return its `Run` with their pieces listed."""
-        path = (*self._placement.sys_path, *run.task.search_path)
+        task, gathered = run.task, self._packages.take() if self._packages and run.task.pip else None
+        editable = self._packages.editable_modules if self._packages else {}
+        modules = bundle.own_modules(task, self._search_path(task), lambda text: self.emit(m.Notice(text)), editable)
         with contextlib.closing(OutgoingFile(self._settings)) as archive:
-            inputs.write_archive(archive, run.task, path, work_files, lambda text: self.emit(m.Notice(text)))
+            inputs.write_archive(archive, modules.files, work_files, task.path)
             # Shared, since the caller closes `payload` once the task has started, when a slow node may still need it.
             files = {PAYLOAD_INPUT: payload.share(), FILES_INPUT: archive.share()}
         pieces = {piece.name: piece.size for file in files.values() for piece in file.pieces.values()}
-        run = dataclasses.replace(run, pieces=pieces)
-        self._add_to_queue(run.id, QueuedCommand(run, {m.file_name(run.id, name): files[name] for name in files}))
+        required = tuple(name for name, is_required in modules.imported.items() if is_required)
+        task, packages = dataclasses.replace(task, required_modules=required), gathered.packages if gathered else None
+        run = dataclasses.replace(run, task=task, pieces=pieces, packages=packages)
+        on_request = {m.file_name(run.id, PACKAGES_INPUT): gathered.file.share()} if gathered and gathered.file else {}
+        by_path = {m.file_name(run.id, name): file for name, file in files.items()}
+        self._add_to_queue(run.id, QueuedCommand(run, by_path, on_request))
         return run
 
     def _add_to_queue(self, position: int, queued: QueuedCommand) -> None:
@@ -162,9 +191,7 @@ class SparkGang(Gang):
                 self._stage.send_later_commands()
 
     def _launch_and_follow(self, first: m.Run, payload: OutgoingFile) -> None:
-        if self._placement.session is None:
-            self.emit(m.Progress(m.Phase.STARTING_SPARK))
-        session = self._placement.connect()
+        session = self._connect()
         self.emit(m.Progress(spark_ui=session.ui_url()))
         if (largest := self._placement.largest).least_nodes:
             self._sizing = Sizing(largest, session, self._placement.profile, self._settings, self._taken)
@@ -263,8 +290,10 @@ class SparkGang(Gang):
                 if sizing and (smaller := sizing.smaller_plan(plan, len(stage.routes))) and stage.withdraw():
                     self._placement.plan = smaller
 
-            may_replace = bool(self._sizing and opened) and self._replacements < _MOST_REPLACEMENTS
-            stage.follow(job, on_tick, may_replace=may_replace)
+            may_replace = bool(opened) and self._replacements < _MOST_REPLACEMENTS
+            stage.follow(job, on_tick, may_replace=may_replace, is_sized=bool(self._sizing))
+        if first.task.pip and not stage.has_launched:
+            executor_python.forget(session)
         if stage.is_withdrawn:
             self._replacements += self._placement.plan is plan
             return self._stop_request.is_set()
@@ -298,19 +327,21 @@ class SparkGang(Gang):
     def _task_config(
         self, session: Session, keys: Keys, endpoints: tuple[Endpoint, ...], first: m.Run
     ) -> SparkTaskConfig:
-        files = self._queued[first.id].files
+        files = self._queued[first.id].files | self._queued[first.id].on_request
         total, settings = sum(file.size for file in files.values()), self._settings
         if not endpoints and total > LARGEST_CLOSURE:
             raise LaunchError(
-                f"The job's variables and files take {format_size(total)}, and with no live link the limit is "
-                f"{format_size(LARGEST_CLOSURE)}. Use a live --link, or have the ranks read the data from storage."
+                f"The job's variables{', packages' * bool(first.packages)} and files take {format_size(total)}, and "
+                f"with no live link the limit is {format_size(LARGEST_CLOSURE)}. Use a live --link, or have the ranks "
+                "read the data from storage."
             )
         in_closure = {}
         # The closure may travel unencrypted, so inputs go in it only if they would pass through Spark anyway.
         is_relayed = all(endpoint.route == "spark" for endpoint in endpoints)
         if not endpoints or (is_relayed and total <= _LARGEST_CLOSURE_WITH_RELAY):
             in_closure = {name: file.read_all() for name, file in files.items()}
-            first = dataclasses.replace(first, pieces={})
+            packages = first.packages and dataclasses.replace(first.packages, pieces={})
+            first = dataclasses.replace(first, pieces={}, packages=packages)
         return SparkTaskConfig(
             first=first,
             plan=self._placement.plan,
@@ -327,7 +358,7 @@ class SparkGang(Gang):
             driver_host=self._placement.driver_host,
             on_one_machine=is_local_master(self._placement.master),
             watch_kernel=session.is_remote,
-            session_token=_session_tokens.setdefault(session.spark, secrets.token_hex(16)),
+            session_token=session.cache_token,
             max_cache_bytes=settings.max_cache_bytes,
             is_logged=log.is_on(),
             data_specs=self._placement.data_specs,

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import os
 import tarfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ...errors import LaunchError
-from ...runtime.protocol.messages import Task
 from ...runtime.protocol.spark_messages import MODULES_FOLDER, WORK_FOLDER
 from ...runtime.system.all_cores import PIECE_BYTES
-from .. import bundle
 
 
 def find_files(paths: Sequence[str]) -> dict[str, Path]:
@@ -34,12 +32,9 @@ def find_files(paths: Sequence[str]) -> dict[str, Path]:
     return found
 
 
-def write_archive(
-    target: Any, task: Task, search_path: Sequence[str], files: dict[str, Path], notify: Callable[[str], None]
-) -> None:
-    modules = bundle.own_modules(task, search_path, notify)
-    if task.path and os.path.isfile(task.path):
-        modules[os.path.basename(task.path)] = Path(task.path)
+def write_archive(target: Any, modules: dict[str, Path], files: dict[str, Path], script: str = "") -> None:
+    if script and os.path.isfile(script):
+        modules = {**modules, os.path.basename(script): Path(script)}
     with tarfile.open(fileobj=target, mode="w", dereference=True, copybufsize=PIECE_BYTES) as archive:  # type: ignore[call-overload]
         for name, file in modules.items():
             archive.add(file, f"{MODULES_FOLDER}/{name}")

@@ -6,10 +6,12 @@ import contextlib
 import importlib.util
 import os
 import re
+import secrets
 import shutil
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -24,6 +26,9 @@ _starting_lock = threading.Lock()
 
 def is_local_master(master: str) -> bool:
     return bool(re.fullmatch(r"local(\[.*\])?", master))
+
+
+_cache_tokens: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def spark_errors() -> tuple[type[Exception], ...]:
@@ -45,6 +50,11 @@ class Session:
         self.spark = spark
         # Tags and local properties belong to a thread. Ours start from those of the thread that made this object.
         self._callers_tags = set(spark.getTags()) if self.is_remote else set[str]()
+
+    @property
+    def cache_token(self) -> str:
+        """A random name for this SparkSession's part of the executors' caches."""
+        return _cache_tokens.setdefault(self.spark, secrets.token_hex(16))
 
     def conf(self, key: str, default: str = "") -> str:
         try:

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 from ...runtime.link.channel import Channel
 from ...runtime.protocol import messages as m
+from ...runtime.protocol.packages import DescribePython, ExecutorPython
 from ...runtime.protocol.plan import Plan
-from ...runtime.protocol.spark_messages import AllHellos, FilesSent, Hello, WantFiles, piece_path
+from ...runtime.protocol.spark_messages import AllFetched, AllHellos, Fetching, FilesSent, Hello, WantFiles, piece_path
 from ...runtime.system.stopping import StopRequest
 from ..cache.outgoing import OutgoingFile
 from . import stage_errors
@@ -36,6 +37,7 @@ _LINK_LOST = (
     "The live link to an executor went down. Leave the job running: training goes on, and its output, checkpoints and "
     "results arrive when the link is back, or when it ends."
 )
+_LOST_WHILE_FETCHING = "An executor was lost before any code had run, so the job's tasks are submitted again."
 _CANCEL_UNCONFIRMED = (
     "Spark has not confirmed the cancel, so its tasks may still hold their slots. Check that Spark's driver is running."
 )
@@ -46,6 +48,7 @@ class QueuedCommand(NamedTuple):
 
     command: m.Run | m.Close
     files: dict[str, OutgoingFile]
+    on_request: dict[str, OutgoingFile] = {}  # noqa: RUF012  Those that most nodes have already.
 
 
 class Stage:
@@ -65,9 +68,12 @@ class Stage:
         self._is_barrier = plan.is_barrier
         self.routes: dict[int, str] = {}
         self.is_withdrawn = False
+        self.python: ExecutorPython | None = None  # The answer to `ask_for_python`.
         self._emit = emit
         self._on_filled = on_filled  # Called when the last task has come, before any can launch.
         self._transfers: dict[int, list[m.Transferred]] = {}  # By task, until every node has reported.
+        self._fetching: set[int] = set()  # The tasks for which the nodes wait for `AllFetched`.
+        self._may_replace = False
         self._grace = grace
         self._lock = threading.Lock()
         self._hellos: dict[int, Hello] = {}
@@ -85,6 +91,13 @@ class Stage:
     def has_slots(self) -> bool:
         return len(self.routes) >= (1 if self._is_barrier else len(self.channels))
 
+    @property
+    def has_launched(self) -> bool:
+        return bool(self._launched)
+
+    def ask_for_python(self) -> None:
+        self.channels[0].post(DescribePython())
+
     def emit_while_waiting(self, progress: m.Progress) -> None:
         """Emit this only if the tasks are still waiting for slots."""
         with self._lock:
@@ -97,6 +110,15 @@ class Stage:
             self.is_withdrawn = self.is_withdrawn or len(self.routes) < len(self.channels)
             return self.is_withdrawn
 
+    def _withdraw_if_fetching(self) -> bool:
+        """After the loss of a node, give up the stage if no node can have got past fetching its inputs."""
+        with self._lock:
+            is_fetching = _FIRST_TASK in self._fetching and not (self.is_withdrawn or self._stop_request.is_set())
+            if self._may_replace and is_fetching:
+                self.is_withdrawn = True
+                self._emit(m.Notice(_LOST_WHILE_FETCHING))
+            return self.is_withdrawn
+
     def send(self, command: m.Command, node: int | None = None) -> None:
         for channel in self.channels if node is None else [self.channels[node]]:
             channel.post(command, urgent=not isinstance(command, m.Reply | m.Control))
@@ -105,19 +127,20 @@ class Stage:
         """Send each node whose ranks have started the queued commands that it has not had yet."""
         with self._lock:
             for node, sent in self._launched.items():
-                for position, (command, files) in self._queued.copy().items():
+                for position, (command, files, _) in self._queued.copy().items():
                     if position > sent:
                         for name, file in files.items():
                             self.channels[node].post_file(name, file.descriptors[0])
                         self.channels[node].post(command)
                         self._launched[node] = position
 
-    def follow(self, job: TaggedJob, on_tick: Callable[[], None], *, may_replace: bool = False) -> None:
+    def follow(self, job: TaggedJob, on_tick: Callable[[], None], *, may_replace: bool, is_sized: bool) -> None:
         """Wait until Spark has ended the stage, and every message of its tasks has been passed on.
 
-        With `may_replace`, a stage that loses an executor before all its tasks have come is withdrawn instead.
+        With `may_replace`, a stage that loses an executor while it fetches its inputs is withdrawn instead. One that
+        `is_sized` by a range is also withdrawn if that happens before all its tasks have come.
         """
-        cancelled_at = None
+        cancelled_at, self._may_replace = None, may_replace
         while not job.finished.wait(_TICK_WHILE_STOPPING if self._stop_request.is_set() else _TICK):
             on_tick()
             if self.is_withdrawn:
@@ -128,6 +151,8 @@ class Stage:
                 cancelled_at = cancelled_at or time.monotonic()
                 if time.monotonic() - cancelled_at > _CANCEL_TIMEOUT:
                     return self._emit(m.Notice(_CANCEL_UNCONFIRMED))
+        if self.is_withdrawn and _FIRST_TASK in self._fetching:
+            return self._dismiss_tasks(job)
         if job.error is None:
             for row in job.value:
                 self.channels[row["node"]].receive_frame(row["number"], row["frame"])
@@ -137,7 +162,9 @@ class Stage:
             return None
         if not job.is_cancelled and len(self._ended) < len(self.channels):
             self._vanished, lost = None, stage_errors.explain(job.error)
-            if may_replace and lost.kind == "killed" and self.withdraw():
+            if lost.kind == "killed" and (
+                self._withdraw_if_fetching() or (may_replace and is_sized and self.withdraw())
+            ):
                 return self._dismiss_tasks(job)
             self._emit(lost)
         # Spark kills its Python workers only seconds later. Stopping over the link is quicker, and brings the logs.
@@ -160,7 +187,7 @@ class Stage:
         if request.task == _FIRST_TASK:
             self._emit(m.Progress(m.Phase.LOADING_VARIABLES))
         queued, wanted = self._queued.get(request.task), set(request.paths)
-        for name, file in queued.files.items() if queued else ():
+        for name, file in (queued.files | queued.on_request).items() if queued else ():
             own, *sources = file.descriptors
             if name in wanted:
                 channel.post_file(name, own)
@@ -173,9 +200,12 @@ class Stage:
         """Add up the nodes' reports for one task, and pass on the total once all have come."""
         with self._lock:
             (reports := self._transfers.setdefault(transfer.task, [])).append(transfer)
-            if len(reports) < len(self.channels):
+            if len(reports) < len(self.channels) or self.is_withdrawn:
                 return
             del self._transfers[transfer.task]
+            for channel in self.channels if transfer.task in self._fetching else ():
+                channel.post(AllFetched())
+            self._fetching.discard(transfer.task)
         sent, reused = sum(each.sent for each in reports), sum(each.reused for each in reports)
         self._emit(m.Transferred(sent, max(0, reused), task=transfer.task))
 
@@ -241,7 +271,14 @@ class Stage:
                 self._send_files(channel, message)
             case m.Transferred():
                 self._add_transfer(message)
-            case m.Lost(kind="vanished"):
+            case Fetching(task):
+                with self._lock:
+                    self._fetching.add(task)
+                if task == _FIRST_TASK:
+                    self._emit(m.Progress(m.Phase.LOADING_VARIABLES))
+            case ExecutorPython():
+                self.python = message
+            case m.Lost(kind="vanished") if not self._withdraw_if_fetching():
                 self._vanished = self._vanished or (time.monotonic(), message)
             case m.Ended():
                 self._ended_at = time.monotonic()

@@ -16,7 +16,7 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from multiprocessing.connection import Connection
 
-from ..system import log, processes, wire
+from ..system import executor_cache, log, processes, wire
 from . import agent_client
 
 _CONNECT_TRIES = 100
@@ -24,17 +24,27 @@ _started: list[subprocess.Popen[bytes]] = []  # The warm processes that this wor
 _can_fork = processes.LINUX
 
 
+def _key_of(env: Mapping[str, str]) -> str:
+    # The runtime's zip is named after its content, so another version of this package gets another process.
+    runtime = processes.PACKAGE_FOLDER.parent.name
+    return agent_client.digest(processes.identity(os.getppid()), runtime, env["CUDA_VISIBLE_DEVICES"])
+
+
+def cache_root_for(env: Mapping[str, str]) -> str:
+    """The folder of cached pieces that the warm process for this environment removes as it exits."""
+    return os.path.join(executor_cache.scratch_folder(), executor_cache.PIECES_PREFIX + _key_of(env))
+
+
 class SharedWarmProcess(agent_client.WarmProcess):
-    """A Spark task's handle on its executor's warm process."""
+    """A Spark task's handle on its executor's warm process. Jobs with `--pip` packages share one of their own."""
 
     def __init__(
-        self, env: Mapping[str, str], private: Collection[str], idle_timeout: float | None, scratch: str
+        self, env: Mapping[str, str], private: Collection[str], idle_timeout: float | None, *, has_packages: bool
     ) -> None:
         self._env = env
         self.host = processes.identity(os.getppid())
-        # The runtime's zip is named after its content, so another version of this package gets another process.
-        self._key = agent_client.digest(self.host, processes.PACKAGE_FOLDER.parent.name, env["CUDA_VISIBLE_DEVICES"])
-        self.cache_root = os.path.join(scratch, f"stm-cache-{self._key}")
+        self._key = _key_of(env) + "-pip" * has_packages
+        self._cache_root = cache_root_for(env)
         self._private = private
         self._idle_timeout = idle_timeout
         self._child: subprocess.Popen[bytes] | None = None
@@ -72,7 +82,7 @@ class SharedWarmProcess(agent_client.WarmProcess):
             fingerprint = agent_client.fingerprint_for(self._env, idle_timeout)
             env = agent_client.warm_environment(self._env, self._private, self.ready.env_read, fingerprint)
             self._child = agent_client.start(
-                "warm.server", env, output, listener.fileno(), idle_timeout, host, self.cache_root
+                "warm.server", env, output, listener.fileno(), idle_timeout, host, self._cache_root
             )
             _started.append(self._child)
             log.debug(f"started warm process {self._child.pid}")

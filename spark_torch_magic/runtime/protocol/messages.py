@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from .frame_spec import FrameSpec
+from .packages import PackageSet
 from .table_spec import TableSpec
 
 # In place of a task's id, on an event that is about the gang itself. Tasks count from 1.
@@ -72,6 +73,9 @@ class Task:
     tables: tuple[TableSpec, ...] = ()
     variables: dict[str, Any] = field(default_factory=dict)  # A trial's values, each plain or a `SweptObject`.
     modules: tuple[str, ...] = ()  # The top-level packages that it refers to.
+    required_modules: tuple[str, ...] = ()  # On Spark, those that it imports whatever happens.
+    pip: tuple[str, ...] = ()  # The words of `--pip`.
+    package_folders: tuple[str, ...] = ()  # Where the node has unpacked the packages of `--pip`.
     # Where the user's own modules are, for those that no `sys.path` entry leads to.
     module_files: dict[str, str] = field(default_factory=dict)
     # JSON that each rank writes to the gang's folder. That file's path is its last argument.
@@ -111,6 +115,7 @@ class Phase(enum.Enum):
     STARTING = enum.auto()
     STARTING_SPARK = enum.auto()
     WAITING_FOR_SLOTS = enum.auto()
+    GATHERING_PACKAGES = enum.auto()
     LOADING_VARIABLES = enum.auto()
     LOADING_DATA = enum.auto()
     RUNNING = enum.auto()
@@ -164,6 +169,7 @@ class Run:
     then_close: bool
     # On Spark, the names and sizes of the pieces that its input files consist of. A node fetches those that it lacks.
     pieces: dict[str, int] = field(default_factory=dict, repr=False)
+    packages: PackageSet | None = None  # On Spark, what `--pip` adds for it and for later tasks.
 
 
 @dataclass(frozen=True)

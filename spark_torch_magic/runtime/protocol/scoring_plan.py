@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from .packages import PackageSet
+
 MODEL_NAME = "<model>"
 LAYERS_NAME = "<layers>"  # The torch modules that the model contains or refers to.
 MOVABLE_NAME = "<movable>"  # Its tensors, and its pipelines of Transformers.
@@ -18,6 +20,16 @@ class PackedFile(NamedTuple):
 
     name: str  # Made from a hash of the content. With a local master, it is a whole path.
     data: bytes | None
+
+
+class ScoringPackages(NamedTuple):
+    """What `pip` adds to the executors' packages."""
+
+    packages: PackageSet
+    archive: PackedFile
+    editable_modules: PackedFile  # An archive like that of the user's modules.
+    session_token: str
+    max_cache_bytes: int
 
 
 class Source(NamedTuple):
@@ -50,6 +62,7 @@ class ScoringPlan:
     use_gpu: bool | None
     declared_type: Any = None  # In Arrow, if the output's type was given.
     head: Head | None = None
+    pip: ScoringPackages | None = field(default=None, repr=False)
 
 
 class Sample(NamedTuple):

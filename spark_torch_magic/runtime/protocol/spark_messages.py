@@ -11,7 +11,8 @@ from .plan import Plan
 # Each task has two input files, named with `messages.file_name`: its pickled variables, and an archive.
 PAYLOAD_INPUT = "payload.bin"
 FILES_INPUT = "files.tar"
-# The folders in that archive: the user's modules, and `--files`.
+PACKAGES_INPUT = "packages.bin"  # A third, with `--pip`.
+# The folders in the archive of files: the user's modules, and `--files`.
 MODULES_FOLDER = "modules"
 WORK_FOLDER = "work"
 
@@ -106,3 +107,15 @@ class WantFiles:
 @dataclass(frozen=True)
 class FilesSent:
     """Follows the files that `WantFiles` asked for, so they have all arrived."""
+
+
+@dataclass(frozen=True)
+class Fetching:
+    """Some Spark task lacks pieces of this task, so none will run it before `AllFetched`."""
+
+    task: int
+
+
+@dataclass(frozen=True)
+class AllFetched:
+    """Every Spark task has its inputs. Until the kernel says so, it can replace the stage with no code having run."""

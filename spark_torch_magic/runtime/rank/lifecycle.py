@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 from ..protocol.control import AskPosition, Halt, LoopStage, Position, Recover, SaveAndStop
 from ..protocol.messages import Control, Imported, Launch, Raised, RankSpec, Returned, Run, Started, file_name
 from ..protocol.observations import WHOLE_JOB, Sample
-from ..system import environment, imports, log, preload, process_settings, processes, wire
+from ..system import environment, imports, log, package_folders, preload, process_settings, processes, wire
 from ..torch_internals import c10d, features
 from . import patches
 from .debugging import failure
@@ -240,6 +240,9 @@ class _Rank:
             os.chdir(task.cwd)
         elif task.brings_files and not os.stat(".").st_nlink:  # The folder of `--files` was removed, and is new.
             os.chdir(self._launch.cwd)
+        for folder in task.package_folders:
+            package_folders.activate(folder)
+        imports.require(task.required_modules)
         process_settings.write_limits(task.limits)
         if not run.then_close and c10d.has_default_group():
             groups.mark_default_replaceable()  # So that a cell which calls `init_process_group` can run again.

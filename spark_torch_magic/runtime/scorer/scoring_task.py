@@ -102,9 +102,7 @@ class _MissingModule(DataError):
     """The executor's Python lacks a module that the model needs."""
 
     def __init__(self, name: str) -> None:
-        super().__init__(
-            f"The model needs {name}, and the Python on {socket.gethostname()} has none. Install it there."
-        )
+        super().__init__(f"The model needs {name}, and the Python on {socket.gethostname()} has none. Pass pip='auto'.")
         self.name = name
 
 

@@ -7,7 +7,6 @@ import contextlib
 import os
 import re
 import shutil
-import sys
 import tarfile
 import tempfile
 from collections.abc import Iterator
@@ -17,17 +16,49 @@ import torch
 from pyspark import TaskContext
 
 from ..pickling import payload
-from ..protocol.scoring_plan import ScoringPlan
+from ..protocol.scoring_plan import ScoringPackages, ScoringPlan
 from ..protocol.spark_messages import MODULES_FOLDER
 from ..rank.results.unwrap import unwrap
-from ..system import devices, processes, stacks
+from ..system import devices, executor_cache, package_folders, processes, stacks
 from ..system.pieced_files import map_file
 from . import stored_models
 from .file_rows import open_packed
+from .private_modules import PrivateModules
 
 _MAX_CACHED_MODELS = 2
 _WRONG_DEVICE = re.compile("same device|should be the same|expected (to be on )?(device|cuda)", re.IGNORECASE)
-_loaded: dict[tuple[str, str, str], LoadedModel] = {}  # The most recently used comes last.
+_loaded: dict[object, LoadedModel] = {}  # The most recently used comes last.
+_packages: dict[str, _Packages] = {}  # By folder. They stay, since a compiled module cannot be imported twice.
+
+
+class _Packages:
+    """The packages of `pip`, as this worker has imported them."""
+
+    def __init__(self, folder: package_folders.PackageFolder, pip: ScoringPackages) -> None:
+        self._folder = folder
+        if not folder.open():
+            with open_packed(pip.archive) as archive:
+                folder.unpack(archive)
+            executor_cache.trim(executor_cache.scratch_folder(), pip.max_cache_bytes)
+        self._modules = PrivateModules(os.path.join(folder.path, package_folders.LIBRARY), has_namespaces=True)
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        before = {name: os.environ.get(name) for name in ("PYTHONPATH", "PATH")}
+        package_folders.add_to_environment(os.environ, self._folder.path)
+        try:
+            with self._modules.in_use():
+                yield
+        finally:  # The worker's next task may start ranks, which inherit these.
+            for name, value in before.items():
+                os.environ.pop(name) if value is None else os.environ.update({name: value})
+
+
+def _packages_for(pip: ScoringPackages) -> _Packages:
+    folder = package_folders.PackageFolder(executor_cache.scratch_folder(), pip.session_token, pip.packages)
+    if folder.path not in _packages:
+        _packages[folder.path] = _Packages(folder, pip)
+    return _packages[folder.path]
 
 
 class LoadedModel:
@@ -35,13 +66,15 @@ class LoadedModel:
 
     def __init__(self, plan: ScoringPlan, device: str) -> None:
         self.device = device
-        self._modules: dict[str, Any] = {}
+        self._packages = _packages_for(plan.pip) if plan.pip else None
         # Next to the runtime's own files, so that Spark removes it.
         self._folder = tempfile.mkdtemp(prefix="modules-", dir=processes.PACKAGE_FOLDER.parent.parent)
         atexit.register(self.remove_files)
-        with open_packed(plan.modules) as file, tarfile.open(fileobj=file) as archive:
-            archive.extraction_filter = getattr(tarfile, "data_filter", None)
-            archive.extractall(self._folder)
+        for modules in (*([plan.pip.editable_modules] if plan.pip else ()), plan.modules):
+            with open_packed(modules) as file, tarfile.open(fileobj=file) as archive:
+                archive.extraction_filter = getattr(tarfile, "data_filter", None)
+                archive.extractall(self._folder)
+        self._modules = PrivateModules(os.path.join(self._folder, MODULES_FOLDER))
         with self.in_use(), open_packed(plan.model) as file:
             read, source = (payload.load, file) if plan.model.data else (payload.load_mapped, map_file([file.fileno()]))
             loaded = stored_models.load(read, source, device)
@@ -67,25 +100,11 @@ class LoadedModel:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """Swap this model's copies of the user's modules into `sys.modules`. Other models and UDFs have their own."""
-        folder = os.path.join(self._folder, MODULES_FOLDER)
-        names = {name.removesuffix(".py") for name in os.listdir(folder)} if os.path.isdir(folder) else set()
-
-        def remove_from_sys_modules() -> dict[str, Any]:
-            loaded = list(sys.modules) if names else ()  # There are thousands, and this runs for each batch.
-            return {name: sys.modules.pop(name) for name in loaded if name.partition(".")[0] in names}
-
-        others = remove_from_sys_modules()
-        sys.modules.update(self._modules)
-        sys.path.insert(0, folder)
-        try:
+        """Make this model's packages, and its copies of the user's modules, the ones that are imported."""
+        with self._packages.in_use() if self._packages else contextlib.nullcontext(), self._modules.in_use():
             if self.device != "cpu":  # Or `.cuda()` would mean GPU 0 in every task.
                 torch.cuda.set_device(self.device)
             yield
-        finally:
-            sys.path.remove(folder)
-            self._modules = remove_from_sys_modules()
-            sys.modules.update(others)
 
     def remove_files(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -97,7 +116,8 @@ def move(tensor: Any, device: str) -> None:
 
 
 def model_for(plan: ScoringPlan) -> LoadedModel:
-    key = plan.model.name, plan.modules.name, _choose_device(plan.use_gpu)
+    pip = plan.pip and (plan.pip.packages.key, plan.pip.editable_modules.name)
+    key = plan.model.name, plan.modules.name, _choose_device(plan.use_gpu), pip
     model = _loaded.pop(key, None)
     while len(_loaded) >= _MAX_CACHED_MODELS:
         _loaded.pop(next(iter(_loaded))).remove_files()

@@ -1,32 +1,50 @@
-"""Gets the input files of a `Task` (a cell, function or script) onto this node, a Spark task, and unpacks them.
+"""Gets the packages and input files of a `Task` (a cell, function or script) onto this node, a Spark task.
 
-A large file consists of pieces, which its `Run` names. The node takes each from its executor's cache, or from another
-Spark task on the same machine, or else from the kernel.
+A large file consists of pieces, which its `Run` names. The node takes each from its executor's cache, from another
+Spark task on the same machine, from another host, or else from the kernel.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
+import operator
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..link.channel import Channel
 from ..protocol.messages import Notice, Run, Transferred, file_name
 from ..protocol.spark_messages import (
     FILES_INPUT,
+    PACKAGES_INPUT,
     PAYLOAD_INPUT,
     WORK_FOLDER,
+    AllFetched,
+    Fetching,
     FilesSent,
     SparkTaskConfig,
     WantFiles,
     piece_path,
 )
-from . import node, piece_cache
+from ..system import executor_cache, log, pieced_files
+from ..system.package_folders import OtherExecutor, PackageFolder
+from ..system.stopping import StopRequest
+from . import node, piece_cache, piece_chain
+from .peers import Stopped
 
 _ANSWER_TIMEOUT = 60.0
 _FILES_LOST = "An executor's temporary folder was emptied, with its copies of --files. Give --files again to send them."
+
+
+class _Stock(NamedTuple):
+    """What one node tells the others of its pieces."""
+
+    machine: str
+    folder: str
+    lacking: int  # A bit for each piece, in their order.
 
 
 class InputFetcher:
@@ -38,72 +56,165 @@ class InputFetcher:
     def __init__(
         self,
         config: SparkTaskConfig,
+        number: int,
         channel: Channel,
         next_answer: Callable[[float], object],
         all_gather: Callable[[Any], list[Any]],
+        stop_request: StopRequest,
     ) -> None:
-        self.cache_root = ""  # Stays empty without a warm process, since it is that process which removes the cache.
+        self.cache_root = ""  # Stays empty for a cold job, since it is the warm process which removes the cache.
+        self.address = ""  # At which other hosts reach this one.
+        self.package_folders: list[PackageFolder] = []  # Of all tasks so far.
         self._config = config
+        self._number = number
         self._folder = channel.folder
         self._channel = channel
         self._next_answer = next_answer
         self._all_gather = all_gather
-        self._has_had_files = False
+        self._stop_request = stop_request
+        self._has_had_files = self._has_unpacked = self._is_fetching = False
+        self._sent = self._reused = 0
 
-    def fetch_first(self) -> Run:
+    def write_closure_files(self) -> None:
         for name, data in self._config.files.items():
             Path(self._folder, name).write_bytes(data)
-        return self.fetch(self._config.first)
+
+    def fetch_packages(self, run: Run) -> None:
+        """Open the folder of a task's packages. It is made first if this executor has none."""
+        if run.packages is None:
+            return
+        folder = PackageFolder(os.path.dirname(self._folder), self._config.session_token, run.packages)
+        self.package_folders.append(folder)
+        has_it, machine = folder.open(), node.machine_identity()
+        nodes = self._all_gather((machine, folder.path, has_it))
+        if all(has_it for _, _, has_it in nodes):
+            return
+        self._has_unpacked = True
+        self._fetch_files(run.id, [PACKAGES_INPUT], run.packages.pieces)
+        neighbours = sorted((not has_it, at, path) for at, (its, path, has_it) in enumerate(nodes) if its == machine)
+        _, first, source = neighbours[0]
+        if first == self._number and not has_it:
+            self._unpack_packages(run.id, folder)
+        self._all_gather(None)  # Wait until one executor on each machine has them.
+        if first != self._number and not has_it:
+            try:
+                folder.link_from(source)
+            except OtherExecutor:
+                raise
+            except OSError as error:  # Such as on another disk.
+                log.debug(f"could not link to the packages in {source}: {log.describe(error):.200}")
+                self._unpack_packages(run.id, folder)
+        os.unlink(os.path.join(self._folder, file_name(run.id, PACKAGES_INPUT)))
+
+    def _unpack_packages(self, task: int, folder: PackageFolder) -> None:
+        with open(os.path.join(self._folder, file_name(task, PACKAGES_INPUT)), "rb") as file:
+            whole = pieced_files.map_file([file.fileno()], os.path.join(self._folder, piece_path(task)))
+        with whole:
+            folder.unpack(whole)
 
     def fetch(self, run: Run) -> Run:
-        """Fetch and unpack a task's inputs, and return the `Run` to pass to the agent."""
-        names = [file_name(run.id, each) for each in (PAYLOAD_INPUT, FILES_INPUT)]
-        # To save a round trip, the kernel may have sent these two unasked. If they have pieces, they only list them.
-        missing = [name for name in names if not os.path.exists(os.path.join(self._folder, name))]
-        if run.pieces:
-            self._fetch_with_pieces(run, missing)
-        else:
-            self._download(run.id, missing, {})
-        return self._restore_working_folder(node.unpack(self._folder, dataclasses.replace(run, pieces={})))
+        """Fetch and unpack a task's files, after its packages, and return the `Run` to pass to the agent."""
+        self._fetch_files(run.id, [PAYLOAD_INPUT, FILES_INPUT], run.pieces)
+        if run.pieces or self._is_fetching:
+            self._channel.post(Transferred(self._sent, self._reused, task=run.id))
+        if self._is_fetching:
+            self._await(AllFetched)
+        self._sent, self._reused, self._is_fetching = 0, 0, False
+        task = dataclasses.replace(run.task, package_folders=tuple(each.path for each in self.package_folders))
+        run = dataclasses.replace(run, task=task, pieces={}, packages=None)
+        return self._restore_working_folder(node.unpack(self._folder, run))
 
-    def _fetch_with_pieces(self, run: Run, files: Sequence[str]) -> None:
-        """Fetch these files and the `Run`'s pieces.
+    def close(self) -> None:
+        for folder in self.package_folders:
+            folder.close()
+        if self._has_unpacked:
+            with log.ignoring(OSError, doing="trimming the cache"):
+                executor_cache.trim(os.path.dirname(self._folder), self._config.max_cache_bytes)
 
-        The first node on each machine collects all pieces and the others link to them, so each is sent once.
-        """
+    def _fetch_files(self, task: int, names: Sequence[str], pieces: dict[str, int]) -> None:
+        """Fetch these files and their pieces. The first node on each machine collects them, and the others link."""
+        # To save a round trip, the kernel may have sent the files unasked. If they have pieces, they only list them.
+        files = [path for name in names if not os.path.exists(f"{self._folder}/{(path := file_name(task, name))}")]
+        if not pieces:
+            return self._download(task, files, {})
         config, machine = self._config, node.machine_identity()
-        os.mkdir(own := os.path.join(self._folder, piece_path(run.id)))
+        os.makedirs(own := os.path.join(self._folder, piece_path(task)), exist_ok=True)
         cache = os.path.join(self.cache_root, config.session_token)
         has_cache = self.cache_root and config.max_cache_bytes
-        missing = uncached = piece_cache.link_pieces(run.pieces, cache, own) if has_cache else run.pieces
-        nodes = self._all_gather((machine, own, bool(uncached)))
-        first, *others = [folder for its_machine, folder, _ in nodes if its_machine == machine]
+        missing = uncached = piece_cache.link_pieces(pieces, cache if has_cache else own, own)
+        lacking = sum(1 << at for at, name in enumerate(pieces) if name in uncached)
+        stocks: list[_Stock] = self._all_gather(_Stock(machine, own, lacking))
+        first, *others = [each.folder for each in stocks if each.machine == machine]
         if own == first:
-            for folder in others:
+            self._reused += sum(pieces.values())
+        if not any(each.lacking for each in stocks):
+            return self._download(task, files, {})
+        if not self._is_fetching:
+            self._is_fetching = True
+            self._channel.post(Fetching(task))
+        try:
+            for folder in others if own == first else ():
                 missing = piece_cache.link_pieces(missing, folder, own, may_copy=True)
-        self._download(run.id, files, missing if own == first else {})
-        if any(lacks_pieces for _, _, lacks_pieces in nodes):
-            self._all_gather(None)  # Wait until each machine's first node has all the pieces.
-        if own != first:
-            missing = piece_cache.link_pieces(missing, first, own, may_copy=True)
-            self._download(run.id, (), missing)  # Any that could not be read from there.
-        sent, needed = sum(missing.values()), sum(run.pieces.values()) if own == first else 0
-        self._channel.post(Transferred(sent, needed - sent, task=run.id))
-        if self.cache_root and uncached:
-            piece_cache.store(uncached, own, cache, config.max_cache_bytes)
+            self._collect(task, files, pieces, missing if own == first else {}, stocks)
+            if own != first:
+                missing = piece_cache.link_pieces(missing, first, own, may_copy=True)
+                self._download(task, (), missing)  # Any that could not be read from there.
+            self._reused -= sum(missing.values())
+        finally:  # Also if a host is lost, since the job may then be submitted again.
+            piece_cache.mark_complete(uncached, own)
+            if self.cache_root and uncached:
+                piece_cache.store(uncached, own, cache, config.max_cache_bytes)
+        return None
+
+    def _collect(
+        self, task: int, files: Sequence[str], pieces: dict[str, int], missing: dict[str, int], stocks: list[_Stock]
+    ) -> None:
+        """Get the missing pieces from the host before this one, or from the kernel. Returns when all hosts have all."""
+        folder = stocks[self._number].folder
+        hosts = sorted({stock.machine: at for at, stock in reversed(list(enumerate(stocks)))}.values())
+        with contextlib.ExitStack() as stack:
+            endpoint = None
+            if self._number in hosts and hosts[1:]:
+                server = piece_chain.PieceServer(self.address, self._config.keys, folder)
+                stack.callback(server.close)
+                endpoint = self.address, server.port
+            endpoints = self._all_gather(endpoint) if hosts[1:] else []
+            nobody_has = functools.reduce(operator.and_, (stocks[each].lacking for each in hosts))
+            from_kernel = {name for at, name in enumerate(pieces) if self._number == 0 and nobody_has >> at & 1}
+            wait = self._ask_kernel(task, files, {name: missing[name] for name in missing if name in from_kernel})
+            left = {name: size for name, size in missing.items() if name not in from_kernel}
+            if left and endpoint:
+                source, is_stopped = endpoints[hosts[hosts.index(self._number) - 1]], self._stop_request.is_set
+                left = piece_chain.pull(source, self._config.keys, self._number, left, folder, is_stopped)
+            wait()
+            self._download(task, (), left)
+            piece_cache.mark_complete(missing, folder)
+            self._all_gather(None)
 
     def _download(self, task: int, files: Sequence[str], pieces: dict[str, int]) -> None:
-        """Ask the kernel for these files and pieces, if there are any, and wait until they have arrived."""
-        if not (paths := (*files, *(piece_path(task, name) for name in pieces))):
-            return
-        self._channel.post(WantFiles(task, paths))
-        while not isinstance(answer := self._next_answer(_ANSWER_TIMEOUT), FilesSent):
+        self._ask_kernel(task, files, pieces)()
+
+    def _ask_kernel(self, task: int, files: Sequence[str], pieces: dict[str, int]) -> Callable[[], None]:
+        """Ask the kernel for these files and pieces, if there are any. The function that is returned waits for them."""
+        if self._stop_request.is_set():
+            raise Stopped
+        if paths := (*files, *(piece_path(task, name) for name in pieces)):
+            self._channel.post(WantFiles(task, paths))
+            self._sent += sum(pieces.values())
+
+        def wait() -> None:
+            if paths:
+                self._await(FilesSent)
+            for path in paths:
+                if reason := self._channel.failures.get(path):
+                    raise OSError(reason)
+
+        return wait
+
+    def _await(self, kind: type) -> None:
+        while not isinstance(answer := self._next_answer(_ANSWER_TIMEOUT), kind):
             if answer is None:
                 raise OSError("The link to the notebook was lost while the job's variables were on their way.")
-        for path in paths:
-            if reason := self._channel.failures.get(path):
-                raise OSError(reason)
-        piece_cache.mark_complete(pieces, os.path.join(self._folder, piece_path(task)))
 
     def _restore_working_folder(self, run: Run) -> Run:
         """If the folder of `--files` has been removed, make an empty one and have the ranks move into it."""

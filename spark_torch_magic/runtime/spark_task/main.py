@@ -27,11 +27,12 @@ from ..link import tcp
 from ..link.channel import Channel
 from ..link.dialer import Dialer
 from ..owner import agent_client
-from ..owner.executor_pool import SharedWarmProcess
+from ..owner.executor_pool import SharedWarmProcess, cache_root_for
 from ..protocol import messages as m
 from ..protocol.frame_spec import DataError
-from ..protocol.spark_messages import PAYLOAD_INPUT, AllHellos, FilesSent, Hello, SparkTaskConfig
-from ..system import disk, environment, log, network
+from ..protocol.packages import DescribePython
+from ..protocol.spark_messages import PAYLOAD_INPUT, AllFetched, AllHellos, FilesSent, Hello, SparkTaskConfig
+from ..system import disk, environment, executor_cache, log, network, package_folders
 from ..system.stopping import StopRequest
 from . import gpus, node, piece_cache
 from .forwarder import Forwarder
@@ -46,6 +47,7 @@ _ALL_HELLOS_SILENCE = 10.0
 _DELIVERY_SILENCE = 3.0
 _LARGE_DELIVERY_SILENCE = 60.0
 _LARGE_DELIVERY_BYTES = 64 << 20
+_Answer = AllHellos | FilesSent | AllFetched
 
 
 def run(pickled_config: bytes, batches: Iterator[Any]) -> Iterator[Any]:
@@ -75,17 +77,20 @@ class SparkTaskRunner:
         log.clear_buffer()  # Spark reuses its workers, and those lines were another job's.
         self._config = config
         self._context = context
-        self._folder = node.scratch_folder(f"spark_torch_magic-{config.run_id}-{self.node}")
+        self._folder = os.path.join(executor_cache.scratch_folder(), f"spark_torch_magic-{config.run_id}-{self.node}")
         self._hellos: list[Hello] = []
-        self._answers: queue.SimpleQueue[AllHellos | FilesSent] = queue.SimpleQueue()
-        self._later_tasks: queue.SimpleQueue[m.Run | m.Close | None] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[_Answer] = queue.SimpleQueue()
+        self._later_tasks: queue.SimpleQueue[m.Run | m.Close | DescribePython | None] = queue.SimpleQueue()
         self._channel = Channel(self._folder, self._on_command)
         self._stop_request = StopRequest()
         self._peers = Peers(self.node, config.plan.nodes, config.keys, self._stop_request, self._on_peer_stop)
-        self._inputs = InputFetcher(config, self._channel, self._next_answer, self._peers.all_gather)
+        self._inputs = InputFetcher(
+            config, self.node, self._channel, self._next_answer, self._peers.all_gather, self._stop_request
+        )
         self._forwarder = Forwarder(self._channel, config, self._stop_request, self._peers.stop_all)
         self._link = Dialer(config, self.node, self._channel, self._forwarder.on_kernel_gone)
         self.resources.callback(shutil.rmtree, self._folder, ignore_errors=True)  # In case the keeper was killed.
+        self.resources.callback(self._inputs.close)
         self.resources.callback(self._link.close)
         self.resources.callback(self._peers.close)
 
@@ -127,16 +132,20 @@ class SparkTaskRunner:
             self._peers.connect(hellos, config.startup_timeout)
             devices = self._assign_gpus(hellos)
             env = node.rank_environment(config, self._context, hellos[self.node].address, devices)
-            warm = SharedWarmProcess(env, config.env, config.warm_for, os.path.dirname(self._folder))
+            self._inputs.address, has_packages = hellos[self.node].address, config.first.packages is not None
+            if has_packages:  # First, so that the warm process imports the same packages as a cold rank would.
+                self._open_folder(cache_root_for(env) if config.warm_for else "")
+                self._inputs.fetch_packages(config.first)
+                package_folders.add_to_environment(env, self._inputs.package_folders[0].path)
+            warm = SharedWarmProcess(env, config.env, config.warm_for, has_packages=has_packages)
             agent = agent_client.open_agent(env, config.warm_for, warm.find, self._stop_request.is_set)
             if agent is None:
                 raise Stopped
             self.resources.callback(agent.close)
             agent.claim(self._folder)  # From here on the keeper removes it, even if Spark kills this worker.
-            os.mkdir(self._folder, 0o700)
-            if agent.is_warm:
-                self._use_cache(warm.cache_root)
-            first = self._inputs.fetch_first()
+            if not has_packages:
+                self._open_folder(cache_root_for(env) if agent.is_warm else "")
+            first = self._inputs.fetch(config.first)
             written = node.WrittenFiles(config, self._folder)
             self._load_data(batches)
             cold = agent.needs_fresh_ranks(first.task.script)
@@ -204,10 +213,14 @@ class SparkTaskRunner:
             )
         return assigned[self.node]
 
-    def _use_cache(self, root: str) -> None:
-        self._inputs.cache_root = root
-        disk.reclaimers.append(drop_cache := functools.partial(piece_cache.drop_all, root))
-        self.resources.callback(disk.reclaimers.remove, drop_cache)
+    def _open_folder(self, cache_root: str) -> None:
+        """Make the gang's folder, and use this cache of pieces, if any."""
+        os.mkdir(self._folder, 0o700)
+        self._inputs.cache_root = cache_root
+        if cache_root:
+            disk.reclaimers.append(drop_cache := functools.partial(piece_cache.drop_all, cache_root))
+            self.resources.callback(disk.reclaimers.remove, drop_cache)
+        self._inputs.write_closure_files()
 
     def _load_data(self, batches: Iterator[Any]) -> None:
         if not self._config.data_specs:
@@ -222,15 +235,15 @@ class SparkTaskRunner:
         ):
             raise Stopped
 
-    def _on_command(self, command: m.Command | AllHellos | FilesSent) -> None:
-        if isinstance(command, AllHellos | FilesSent):
+    def _on_command(self, command: m.Command | _Answer | DescribePython) -> None:
+        if isinstance(command, _Answer):
             self._answers.put(command)
-        elif isinstance(command, m.Run | m.Close):
+        elif isinstance(command, m.Run | m.Close | DescribePython):
             self._later_tasks.put(command)
         else:
             self._forwarder.command(command)
 
-    def _next_answer(self, silence: float) -> AllHellos | FilesSent | None:
+    def _next_answer(self, silence: float) -> _Answer | None:
         """Wait for the kernel's next answer. Return None if the link has been silent for this many seconds."""
         start = time.monotonic()
         while time.monotonic() - start < silence or self._channel.heard_within(silence):
@@ -248,8 +261,13 @@ class SparkTaskRunner:
         for command in iter(self._later_tasks.get, None):
             if isinstance(command, m.Close):
                 self._forwarder.command(command)
+            elif isinstance(command, DescribePython):
+                from ..system.installed import describe_python
+
+                self._channel.post(describe_python())
             elif not self._stop_request.is_set():
                 try:
+                    self._inputs.fetch_packages(command)
                     self._send_to_agent(self._inputs.fetch(command))
                 except Stopped:
                     return

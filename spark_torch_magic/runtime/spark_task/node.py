@@ -10,23 +10,16 @@ import re
 import socket
 import sys
 import tarfile
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ..protocol.messages import Launch, Run, Task, file_name
 from ..protocol.spark_messages import FILES_INPUT, MODULES_FOLDER, WORK_FOLDER, Hello, SparkTaskConfig, piece_path
-from ..system import devices, environment, network, pieced_files, processes
+from ..system import devices, environment, network, package_folders, pieced_files, processes
 
 _MOST_FOLDERS, _MOST_FILES = 100, 1000
 _IGNORED_NAMES = re.compile(r"__pycache__|\..*|stdout|stderr|(spark|blockmgr|artifacts|stm)[-_].*|.*\.jar")
-
-
-def scratch_folder(name: str) -> str:
-    """A path on the disk that Spark was given for scratch data. Nothing is created there."""
-    first = os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0]
-    return os.path.abspath(os.path.join(first if os.path.isdir(first) else tempfile.gettempdir(), name))
 
 
 def task_address(config: SparkTaskConfig, context: Any) -> str:
@@ -147,12 +140,13 @@ def make_launch(
     modules, work = Path(folder, MODULES_FOLDER), Path(folder, WORK_FOLDER)
     master = (hellos[0].address, hellos[0].store_port)
     cluster = [(hello.address, port) for hello in hellos for port in hello.rank_ports]
-    path = [modules, *([os.path.dirname(task.path)] if task.path else []), processes.PACKAGE_FOLDER.parent]
+    path = [modules, *([Path(task.path).parent] if task.path else []), processes.PACKAGE_FOLDER.parent]
+    path += [work] * work.exists() + [Path(each, package_folders.LIBRARY) for each in task.package_folders]
     return Launch(
         ranks=environment.rank_specs(config.plan, node, gpus, master, config.run_id, config.attempt, cluster),
         folder=folder,
         cwd=working_folder(config, folder),
-        sys_path=tuple(map(os.path.abspath, [*map(str, path), *([str(work)] if work.exists() else []), *sys.path])),
+        sys_path=tuple(map(os.path.abspath, [*map(str, path), *sys.path])),
         env=env,
         grace=config.grace,
         cold=cold,

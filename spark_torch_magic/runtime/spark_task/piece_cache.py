@@ -11,9 +11,8 @@ import errno
 import os
 import shutil
 from collections.abc import Mapping
-from pathlib import Path
 
-from ..system import disk, log
+from ..system import executor_cache, log
 
 _COMPLETE_MTIME = 0  # Marks a piece as complete and unchanged. Any write moves its mtime, and linking does not.
 
@@ -36,6 +35,8 @@ def link_pieces(sizes: Mapping[str, int], source: str, target: str, *, may_copy:
 def _link(old: str, new: str, may_copy: bool) -> None:
     try:
         os.link(old, new)
+    except FileExistsError:  # Two of a task's files have this piece.
+        pass
     except OSError as error:
         if not (may_copy and error.errno == errno.EXDEV):
             raise
@@ -43,26 +44,20 @@ def _link(old: str, new: str, may_copy: bool) -> None:
 
 
 def mark_complete(sizes: Mapping[str, int], folder: str) -> None:
-    for name in sizes:
-        os.utime(os.path.join(folder, name), ns=(_COMPLETE_MTIME, _COMPLETE_MTIME))
+    """Mark those of these pieces that have arrived whole."""
+    for name, size in sizes.items():
+        with contextlib.suppress(FileNotFoundError):
+            if os.stat(path := os.path.join(folder, name)).st_size == size:
+                os.utime(path, ns=(_COMPLETE_MTIME, _COMPLETE_MTIME))
 
 
 def store(sizes: Mapping[str, int], source: str, cache: str, limit: int) -> None:
-    """Add pieces to one session's cache, then evict the least recently used of any session until all fit."""
+    """Add pieces to one session's cache, and then trim the executor's cache."""
     with log.ignoring(OSError, doing="adding to the cache"):
         os.makedirs(root := os.path.dirname(cache), 0o700, exist_ok=True)
         os.makedirs(cache, 0o700, exist_ok=True)
         link_pieces(sizes, source, cache)
-        held = []
-        for path in Path(root).glob("*/*"):
-            with contextlib.suppress(FileNotFoundError):  # Another task has dropped it.
-                status = path.stat()
-                held.append((status.st_ctime_ns, status.st_size, path))
-        excess = max(sum(size for _, size, _ in held) - limit, disk.shortfall(root))
-        for _, size, path in sorted(held):
-            if excess > 0:
-                path.unlink(missing_ok=True)
-                excess -= size
+        executor_cache.trim(os.path.dirname(root), limit)
 
 
 def drop_all(root: str) -> bool:

@@ -122,6 +122,14 @@ def add_own_modules(files: Mapping[str, str], script_folder: str | None) -> None
         sys.path.insert(0, script_folder)
 
 
+def require(modules: Sequence[str]) -> None:
+    """Raise ModuleNotFoundError if any of these top-level modules cannot be found. Its `names` has all that cannot."""
+    if names := [name for name in modules if name not in sys.modules and importlib.util.find_spec(name) is None]:
+        error = ModuleNotFoundError(f"No module named {', '.join(map(repr, names))}", name=names[0])
+        vars(error)["names"] = names
+        raise error
+
+
 def use_path(path: Sequence[str]) -> None:
     """Put these folders first in `sys.path`, and import the user's modules without cached bytecode."""
     make_finder = machinery.FileFinder.path_hook(

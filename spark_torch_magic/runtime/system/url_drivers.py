@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import logging
 import os
@@ -9,7 +10,7 @@ import re
 import socket
 from typing import Any, NamedTuple
 
-from . import log
+from . import log, processes
 from .storage import StoreUnavailable
 from .urls import credentials_remedy
 
@@ -96,6 +97,21 @@ def connect(url: str) -> Driver:
     return Driver(files, kind._strip_protocol(address), scheme in _PACKAGES, scheme not in _PACKAGES)
 
 
+def modules_for(url: str) -> tuple[list[str], list[str]]:
+    """Name the modules that `connect` cannot do without for this URL, and all that it would use."""
+    scheme, _, rest = url.partition("://")
+    scheme = {"s3a": "s3"}.get(scheme.lower(), scheme.lower())
+    if driver := _PACKAGES.get(scheme):
+        arrow_will_do = scheme in ("s3", "gs") or "@" in rest.partition("/")[0]
+        return ["fsspec"] + [driver] * (not arrow_will_do), ["fsspec", driver]
+    modules = ["fsspec"]
+    with contextlib.suppress(ImportError, ValueError):  # Using the URL says what is wrong.
+        import fsspec
+
+        modules.append(fsspec.get_filesystem_class(scheme).__module__.partition(".")[0])
+    return modules, modules
+
+
 def _configured_options(kind: Any) -> dict[str, Any]:
     """fsspec's configuration for a driver, with the FSSPEC_ variables that have been set since it was imported."""
     from fsspec import config
@@ -136,6 +152,8 @@ def _connect_through_arrow(scheme: str, rest: str) -> Driver:
 
 def _no_driver(scheme: str, package: str, error: Exception | None = None) -> Unusable:
     remedy = f"Install {package}." if " " in package else f"Install it with %pip install {package}"
+    if " " not in package and processes.PACKAGE_FOLDER.parent.suffix == ".zip":  # The runtime as executors have it.
+        remedy = f"Add --pip {package}."
     return Unusable(
         f"{socket.gethostname()} has no driver for {scheme}: URLs{f' ({_detail(error)})' if error else ''}. {remedy}"
     )
