@@ -64,6 +64,7 @@ bench: .venv/peers.stamp
 	python benchmarks/kept.py
 	python benchmarks/scoring.py
 	python benchmarks/reruns.py
+	python benchmarks/hosts.py
 	python benchmarks/waiting.py
 	python benchmarks/resuming.py
 	python benchmarks/restarts.py

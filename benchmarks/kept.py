@@ -21,7 +21,7 @@ STEPS = "for _ in range(30): step()"
 CHECKSUM = "sum(each.double().sum().item() for each in net.parameters())"
 
 
-def measure(place, rounds, most_times):
+def measure(place, rounds, most_times, most_idle):
     kept, kernel = Kept(place), place.kernel
     place.reset()
     kept.run(training("ddp") + "step()")
@@ -41,6 +41,7 @@ def measure(place, rounds, most_times):
     held = idle_percent(place)
     kernel.run("%torch_ranks stop --all")
     print(f"  idle, all processes together: {held:.1f}% of a core with the ranks, {idle_percent(place):.1f}% without")
+    target("percent of a core", held, at_most=most_idle)
 
 
 def idle_percent(place):
@@ -54,18 +55,18 @@ def idle_percent(place):
 
 
 def local(stack, folder, rounds):
-    measure(stack.enter_context(open_place("local", folder)), rounds, 4)
+    measure(stack.enter_context(open_place("local", folder)), rounds, 4, 1)
 
 
 def classic(stack, folder, rounds):
-    measure(stack.enter_context(open_place("spark-cluster", folder)), rounds, 10)
+    measure(stack.enter_context(open_place("spark-cluster", folder)), rounds, 10, 3)
 
 
 def connect(stack, folder, rounds):
     server = stack.enter_context(ConnectServer(folder))
     for link in ("direct", "spark"):
         with open_place(f"connect-{link}", folder, server) as place:
-            measure(place, rounds, 10)
+            measure(place, rounds, 10, 3)
 
 
 def many_cells(stack, folder, _):

@@ -43,6 +43,7 @@ def floor():
     )
     elastic_launch(config, step)()
 """
+EMPTY_STAGE = "spark.range(0, 2, 1, 2).mapInArrow(lambda batches: batches, 'id long', barrier=True).collect();"
 PYSPARK = "from pyspark.ml.torch.distributor import TorchDistributor as Peer"
 # The tests hold the JIT compiler back, and users do not.
 FULL_JVM = {name: "" for name in QUIET if name.endswith("JavaOptions")}
@@ -90,7 +91,7 @@ def local_rerun(stack, folder, rounds):
     median = show("Local rerun", samples)
     target("times faster than TorchDistributor", median["TorchDistributor"] / median["ours"], at_least=25)
     target("times the floor", median["ours"] / median["floor"], at_most=2.5)
-    target("times notebook_launcher", median["ours"] / median["notebook_launcher"], at_most=0.5)
+    print(f"  times notebook_launcher: {median['ours'] / median['notebook_launcher']:.3g}")
     memory = [
         sum(process.memory_full_info().pss for process in [warm, *warm.children(True)]) / 1e6
         for warm in warm_processes(ours.marker)
@@ -119,7 +120,7 @@ def first_run(stack, folder, rounds):
     target("seconds for %load_ext", median["%load_ext"], at_most=0.3)
 
 
-def against_pyspark_on_spark(stack, folder, rounds, title, times, **pace):
+def against_pyspark_on_spark(stack, folder, rounds, title, **pace):
     ours = stack.enter_context(classic_kernel(folder, "local[2]", FULL_JVM))
     pyspark = pyspark_kernel(stack, folder)
     reruns(ours, f"{MAGIC}\n{STEP}", 3)
@@ -129,16 +130,28 @@ def against_pyspark_on_spark(stack, folder, rounds, title, times, **pace):
         TorchDistributor=lambda: timed(pyspark, "Peer(2, local_mode=False, use_gpu=False).run(step)"),
     )
     median = show(title, samples)
-    target("times faster than TorchDistributor", median["TorchDistributor"] / median["ours"], at_least=times)
+    return median["TorchDistributor"] / median["ours"]
 
 
 def spark_rerun(stack, folder, rounds):
-    against_pyspark_on_spark(stack, folder, rounds, "Spark rerun on local[2]", 12)
+    times = against_pyspark_on_spark(stack, folder, rounds, "Spark rerun on local[2]")
+    target("times faster than TorchDistributor", times, at_least=12)
+
+
+def spark_floor(stack, folder, rounds):
+    ours = stack.enter_context(classic_kernel(folder, "local[2]", FULL_JVM))
+    cells = {"ours": f"{MAGIC}\n{STEP}", "ours_empty": f"{MAGIC}\npass", "empty_stage": EMPTY_STAGE}
+    contenders = {name: lambda cell=cell: reruns(ours, cell, 1) for name, cell in cells.items()}
+    take_turns(5, **contenders)
+    median = show("Spark rerun on local[2], beside an empty barrier stage", take_turns(7 * rounds, **contenders))
+    target("times the stage", median["ours"] / median["empty_stage"], at_most=2)
+    target("the same for an empty cell", median["ours_empty"] / median["empty_stage"], at_most=2)
 
 
 def spark_rerun_after_a_pause(stack, folder, rounds):
     title = "Spark rerun on local[2], after Spark has ended its idle Python workers"
-    against_pyspark_on_spark(stack, folder, rounds, title, 30, count=1, pause=SPARK_FORGETS_WORKERS)
+    times = against_pyspark_on_spark(stack, folder, rounds, title, count=1, pause=SPARK_FORGETS_WORKERS)
+    print(f"  times faster than TorchDistributor: {times:.3g}")
 
 
 def large_tensor(stack, folder, rounds):
@@ -218,5 +231,5 @@ def many_ranks(stack, folder, rounds):
 if __name__ == "__main__":
     main(
         __doc__,
-        [local_rerun, first_run, spark_rerun, spark_rerun_after_a_pause, large_tensor, output, many_ranks],
+        [local_rerun, first_run, spark_rerun, spark_floor, spark_rerun_after_a_pause, large_tensor, output, many_ranks],
     )

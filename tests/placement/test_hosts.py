@@ -148,7 +148,7 @@ def test_the_kernel_sends_a_piece_once_and_a_lost_host_costs_only_time(standalon
                 process.kill()
     finally:
         subprocess.run([*driver.prefix, "tc", "qdisc", "del", "dev", "net0", "root"], check=True)
-    assert kernel.finish(reply).error is None, reply
+    assert not kernel.finish(reply).error, reply
     assert kernel.value("total == [big.sum().item()] * 2")
     assert kernel.value("job.notices") == [
         "An executor was lost before any code had run, so the job's tasks are submitted again."

@@ -23,7 +23,8 @@ def kernel(place):
         install(site, "tool", "1.0", ["helper>=2"], {"tool.py": TOOL})
         install(site, "helper", "2.0", files={"helper.py": "FACTOR = 3", "h.bin": random.Random(0).randbytes(2 << 20)})
         install(site, "late", "1.0")
-        install(site, "needy", "1.0", ["numpy>=999"])
+        install(site, "needless", "1.0")
+        install(site, "needy", "1.0", ["absent"])
     kernel.run(f"sys.path.append({str(site)!r})")
     yield kernel
     kernel.run(f"%torch_ranks stop --all\nsys.path.remove({str(site)!r})")
@@ -33,9 +34,11 @@ def kernel(place):
 @pytest.mark.long
 @pytest.mark.repeat("connect-direct")
 def test_a_job_gets_packages_that_each_host_unpacks_once(kernel):
-    message = kernel.fail(USE.format("") + "print('ran')\nimport late, nowhere", "LaunchError").message
-    assert "Add --pip tool --pip late, or --pip auto.\nNo package in the notebook has `nowhere` either" in message
-    assert kernel.value("job.logs(0).startswith('ModuleNotFoundError')")
+    message = kernel.fail(
+        USE.format("").replace("\n", "\nprint('began')\nimport late, nowhere\n", 1), "LaunchError"
+    ).message
+    assert "Add --pip late --pip tool, or --pip auto.\nNo package in the notebook has `nowhere` either" in message
+    assert "began" not in kernel.value("job.logs(0)")
     assert "--pip gives the executors helper 2.0, tool 1.0 (2.0 MiB)." in kernel.run(USE.format("--pip tool")).text
     (_, file), _ = first = kernel.value("got")
     assert first == [(3, file), (6, file)]
@@ -64,12 +67,12 @@ def test_kept_ranks_gain_packages_and_keep_their_training_through_refusals(kerne
     kernel.run(REFERENCE)
     kept.run(training("fsdp2") + "step()")
     assert "Add --pip tool" in kept.fail("step(); import tool", "LaunchError").message
-    assert "needy 1.0 needs numpy>=999" in kept.fail("step()", "LaunchError", "--pip needy").message
-
-    # A pip that waits for ever, at a pipe.
-    os.mkfifo(pipe := kernel.folder / f"{kept.label}.html")
-    kernel.run(f"before = dict(os.environ); os.environ.update(PIP_NO_INDEX='1', PIP_FIND_LINKS={pipe.as_uri()!r})")
+    kernel.run("before = dict(os.environ); os.environ.update(PIP_NO_INDEX='1', PIP_FIND_LINKS='')")
     try:
+        refusal = kept.fail("step()", "LaunchError", "--pip needy").message
+        assert refusal.startswith("needy 1.0 needs absent. pip found no wheel of absent for the executors")
+        os.mkfifo(pipe := kernel.folder / f"{kept.label}.html")  # pip waits for ever at this.
+        kernel.run(f"os.environ['PIP_FIND_LINKS'] = {pipe.as_uri()!r}")
         reply = kept.start("step()", "--pip unknown-package")
         wait_until(lambda: any("--only-binary" in each.cmdline() for each in kernel_children(kernel)))
         kernel.interrupt()
@@ -79,7 +82,14 @@ def test_kept_ranks_gain_packages_and_keep_their_training_through_refusals(kerne
         kernel.run("os.environ.clear(); os.environ.update(before)")
 
     kept.run("step(); import tool", "--pip auto")
-    assert kept.each("tool.scale(2), __import__('late').VERSION", "--pip late --pip tool") == [(6, "1.0")] * 2
+    in_the_way = "os.path.join(sys.modules['tool'].__file__.rsplit('/', 3)[0], 'draft')"
+    kept.run(f"if rank == 1: os.symlink('nowhere', {in_the_way})")
+    assert "--pip could not unpack" in kept.fail("step()", "LaunchError", "--pip late --pip needless").message
+    kept.run(f"if rank == 1: os.unlink({in_the_way})")
+    assert (
+        kept.each("tool.scale(2), __import__('late').VERSION", "--pip late --pip tool --pip needless")
+        == [(6, "1.0")] * 2
+    )
     kept.run("step()", "--out model")
     assert kernel.value("distance(model, reference(3))") < 1e-6
 
@@ -100,12 +110,7 @@ def test_sweeps_restarts_and_predict(kernel):
         rows = spark.range(4).repartition(2)
     """)
     assert kernel.value("got") == 3
-    assert kernel.value("sorted(row[1] for row in predict(tool.scale, rows, 'id', pip='auto').collect())") == [
-        0,
-        3,
-        6,
-        9,
-    ]
+    assert kernel.value("{row[1] for row in predict(tool.scale, rows, 'id', pip='auto').collect()}") == {0, 3, 6, 9}
     assert "Pass pip=['tool']" in kernel.fail("predict(tool.scale, rows, 'id')", "LaunchError").message
     kernel.run("from spark_torch_magic.ml import TorchModel; stage = TorchModel(tool.scale, 'id', pip='auto')")
     assert kernel.value("stage.transform(rows).agg({'prediction': 'sum'}).first()[0]") == 18

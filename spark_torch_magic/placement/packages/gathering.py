@@ -14,7 +14,7 @@ from typing import IO, Any
 
 from packaging.requirements import Requirement
 
-from ...errors import JobCancelled
+from ...errors import JobCancelled, LaunchError
 from ...pip_option import AUTO
 from ...runtime.protocol.packages import ExecutorPython, PackageSet
 from ...runtime.system import all_cores
@@ -85,8 +85,8 @@ def gather(
     notebook.check(words, is_local=False)
     wanted = dict(_lacking(imported, notebook, executors)) if AUTO in words else {}
     wanted |= dict.fromkeys(map(str, notebook.read(words)), True)
-    key = tuple(sorted(wanted.items())), notebook, executors.platform, executors.glibc, are_running
-    key += (tuple(executors.versions.items()),)  # type: ignore[assignment]
+    theirs = executors.platform, executors.glibc, tuple(executors.versions.items()), executors.gained
+    key = tuple(sorted(wanted.items())), notebook, theirs, are_running
     found = _kept.pop(key, None)
     if found is None or not (found.file is None or found.file.is_intact):
         with tempfile.TemporaryDirectory(prefix="stm-wheels-") as scratch:
@@ -122,7 +122,7 @@ def _resolve(wanted: Mapping[str, bool], make_resolver: Callable[[], Resolver]) 
                 resolver.add(Requirement(text))
             except Conflict as conflict:
                 if wanted[text]:
-                    raise
+                    raise LaunchError(str(conflict)) from None
                 left_out[text] = f"The executors do not get the notebook's {text}. {conflict}"
                 break
         else:
@@ -135,7 +135,8 @@ def _pack(resolver: Resolver, executors: ExecutorPython, settings: Settings, can
     if not chosen:
         return gathered
     gathered.file = file = OutgoingFile(settings)
-    sizes, digests = [], [repr(sorted(resolver.relies_on.items()))]
+    relies_on = {name: version for name, version in resolver.relies_on.items() if name not in executors.gained}
+    sizes, digests = [], [repr(sorted(relies_on.items()))]
 
     def compress(job: tuple[metadata.Distribution, IO[bytes]]) -> int:
         if cancel.is_set():
@@ -157,7 +158,7 @@ def _pack(resolver: Resolver, executors: ExecutorPython, settings: Settings, can
     file.flush()
     pieces = {piece.name: piece.size for piece in file.pieces.values()}
     key = content_hash("".join(digests).encode())
-    gathered.packages = PackageSet(key, unpacked, tuple(sizes), executors.platform, resolver.relies_on, pieces)
+    gathered.packages = PackageSet(key, unpacked, tuple(sizes), executors.platform, relies_on, pieces)
     return gathered
 
 
@@ -172,4 +173,4 @@ def _editable_modules(chosen: Collection[metadata.Distribution]) -> Iterator[tup
 def with_packages(executors: ExecutorPython, added: Sequence[Gathered]) -> ExecutorPython:
     """Describe the Python of running ranks that have been sent these packages."""
     versions = {name: version for each in added for name, version in each.versions.items()}
-    return dataclasses.replace(executors, versions=executors.versions | versions)
+    return dataclasses.replace(executors, versions=executors.versions | versions, gained=frozenset(versions))

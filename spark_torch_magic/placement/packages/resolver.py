@@ -14,7 +14,6 @@ from importlib import metadata
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 
-from ...errors import LaunchError
 from ...runtime.protocol.packages import ExecutorPython
 from ...runtime.system.installed import normalise
 from . import wheels
@@ -28,7 +27,7 @@ _NEVER_SENT = re.compile(
 )
 
 
-class Conflict(LaunchError):
+class Conflict(Exception):
     """A package cannot be sent beside what the executors have."""
 
 

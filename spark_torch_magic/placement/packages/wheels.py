@@ -13,7 +13,7 @@ from importlib import metadata, util
 
 from packaging import tags
 
-from ...errors import JobCancelled, LaunchError
+from ...errors import JobCancelled
 from ...runtime.protocol.packages import ExecutorPython
 from ...runtime.system import installed, log
 
@@ -53,7 +53,7 @@ def describe_platform(executors: ExecutorPython) -> str:
     return f"Python {sysconfig.get_python_version()} on {executors.platform}{glibc}"
 
 
-class NoWheel(LaunchError):
+class NoWheel(Exception):
     """pip could not fetch a package for the executors."""
 
 

@@ -37,6 +37,9 @@ class GangPackages:
         """Gather a task's packages. `running` is the stage of kept ranks, which may leave no slot for another task."""
         self._next = None
         self._emit(m.Progress(m.Phase.GATHERING_PACKAGES))
+        while running is not None and running.not_unpacked:
+            key = running.not_unpacked.pop()
+            self._sent = [each for each in self._sent if each.packages and each.packages.key != key]
         if running is not None and self._python is None:
             running.ask_for_python()
             while running.python is None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ...runtime.link.channel import Channel
 from ...runtime.protocol import messages as m
-from ...runtime.protocol.packages import DescribePython, ExecutorPython
+from ...runtime.protocol.packages import DescribePython, ExecutorPython, NotUnpacked
 from ...runtime.protocol.plan import Plan
 from ...runtime.protocol.spark_messages import AllFetched, AllHellos, Fetching, FilesSent, Hello, WantFiles, piece_path
 from ...runtime.system.stopping import StopRequest
@@ -69,6 +69,7 @@ class Stage:
         self.routes: dict[int, str] = {}
         self.is_withdrawn = False
         self.python: ExecutorPython | None = None  # The answer to `ask_for_python`.
+        self.not_unpacked: set[str] = set()  # The keys of packages that the ranks were sent in vain.
         self._emit = emit
         self._on_filled = on_filled  # Called when the last task has come, before any can launch.
         self._transfers: dict[int, list[m.Transferred]] = {}  # By task, until every node has reported.
@@ -278,6 +279,8 @@ class Stage:
                     self._emit(m.Progress(m.Phase.LOADING_VARIABLES))
             case ExecutorPython():
                 self.python = message
+            case NotUnpacked(key):
+                self.not_unpacked.add(key)
             case m.Lost(kind="vanished") if not self._withdraw_if_fetching():
                 self._vanished = self._vanished or (time.monotonic(), message)
             case m.Ended():

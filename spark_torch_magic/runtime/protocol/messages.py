@@ -76,6 +76,7 @@ class Task:
     required_modules: tuple[str, ...] = ()  # On Spark, those that it imports whatever happens.
     pip: tuple[str, ...] = ()  # The words of `--pip`.
     package_folders: tuple[str, ...] = ()  # Where the node has unpacked the packages of `--pip`.
+    package_problem: str = ""  # Why a node could not. Kept ranks then refuse the task, and keep their state.
     # Where the user's own modules are, for those that no `sys.path` entry leads to.
     module_files: dict[str, str] = field(default_factory=dict)
     # JSON that each rank writes to the gang's folder. That file's path is its last argument.

@@ -21,6 +21,7 @@ class ExecutorPython:
     versions: dict[str, str] = field(repr=False)
     modules: frozenset[str] = field(repr=False)  # Top-level modules, without namespace packages.
     torch_requires: tuple[str, ...] = field(repr=False)
+    gained: frozenset[str] = frozenset()  # Those of `versions` that running ranks have from an earlier `--pip`.
 
 
 @dataclass(frozen=True)
@@ -34,3 +35,10 @@ class PackageSet:
     platform: str
     relies_on: dict[str, str] = field(repr=False)
     pieces: dict[str, int] = field(default_factory=dict, repr=False)  # Of the archive, as in a `Run`.
+
+
+@dataclass(frozen=True)
+class NotUnpacked:
+    """Some node could not unpack a `PackageSet`, so no rank has it."""
+
+    key: str

@@ -240,6 +240,8 @@ class _Rank:
             os.chdir(task.cwd)
         elif task.brings_files and not os.stat(".").st_nlink:  # The folder of `--files` was removed, and is new.
             os.chdir(self._launch.cwd)
+        if task.package_problem:
+            raise OSError(task.package_problem)
         for folder in task.package_folders:
             package_folders.activate(folder)
         imports.require(task.required_modules)

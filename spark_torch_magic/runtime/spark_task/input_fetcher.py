@@ -11,12 +11,14 @@ import dataclasses
 import functools
 import operator
 import os
+import socket
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..link.channel import Channel
 from ..protocol.messages import Notice, Run, Transferred, file_name
+from ..protocol.packages import NotUnpacked
 from ..protocol.spark_messages import (
     FILES_INPUT,
     PACKAGES_INPUT,
@@ -29,7 +31,7 @@ from ..protocol.spark_messages import (
     WantFiles,
     piece_path,
 )
-from ..system import executor_cache, log, pieced_files
+from ..system import disk, executor_cache, log, pieced_files
 from ..system.package_folders import OtherExecutor, PackageFolder
 from ..system.stopping import StopRequest
 from . import node, piece_cache, piece_chain
@@ -79,40 +81,49 @@ class InputFetcher:
         for name, data in self._config.files.items():
             Path(self._folder, name).write_bytes(data)
 
-    def fetch_packages(self, run: Run) -> None:
-        """Open the folder of a task's packages. It is made first if this executor has none."""
+    def fetch_packages(self, run: Run) -> str:
+        """Open the folder of a task's packages, which is made if need be. If any node cannot, all return why."""
         if run.packages is None:
-            return
+            return ""
         folder = PackageFolder(os.path.dirname(self._folder), self._config.session_token, run.packages)
         self.package_folders.append(folder)
         has_it, machine = folder.open(), node.machine_identity()
         nodes = self._all_gather((machine, folder.path, has_it))
         if all(has_it for _, _, has_it in nodes):
-            return
+            return ""
         self._has_unpacked = True
         self._fetch_files(run.id, [PACKAGES_INPUT], run.packages.pieces)
         neighbours = sorted((not has_it, at, path) for at, (its, path, has_it) in enumerate(nodes) if its == machine)
         _, first, source = neighbours[0]
-        if first == self._number and not has_it:
-            self._unpack_packages(run.id, folder)
-        self._all_gather(None)  # Wait until one executor on each machine has them.
-        if first != self._number and not has_it:
-            try:
-                folder.link_from(source)
-            except OtherExecutor:
-                raise
-            except OSError as error:  # Such as on another disk.
-                log.debug(f"could not link to the packages in {source}: {log.describe(error):.200}")
-                self._unpack_packages(run.id, folder)
+        problem = ""
+        for is_my_turn in (first == self._number, first != self._number):  # One executor on each machine goes first.
+            if is_my_turn and not (has_it or problem):
+                problem = self._make_folder(run.id, folder, "" if first == self._number else source)
+            problem = next(filter(None, self._all_gather(problem)), "")
         os.unlink(os.path.join(self._folder, file_name(run.id, PACKAGES_INPUT)))
+        if problem:
+            self.package_folders.pop().close()
+            self._channel.post(NotUnpacked(run.packages.key))
+        return problem
 
-    def _unpack_packages(self, task: int, folder: PackageFolder) -> None:
-        with open(os.path.join(self._folder, file_name(task, PACKAGES_INPUT)), "rb") as file:
-            whole = pieced_files.map_file([file.fileno()], os.path.join(self._folder, piece_path(task)))
-        with whole:
-            folder.unpack(whole)
+    def _make_folder(self, task: int, folder: PackageFolder, neighbours: str) -> str:
+        """Link to a neighbour's packages, or else unpack them. Returns why not, if it cannot."""
+        if neighbours:
+            with log.ignoring(OSError, doing=f"linking to the packages in {neighbours}"):  # Such as on another disk.
+                folder.link_from(neighbours)
+                return ""
+        try:
+            with open(os.path.join(self._folder, file_name(task, PACKAGES_INPUT)), "rb") as file:
+                whole = pieced_files.map_file([file.fileno()], os.path.join(self._folder, piece_path(task)))
+            with whole:
+                folder.unpack(whole)
+        except OtherExecutor as error:
+            return str(error)
+        except OSError as error:
+            return f"--pip could not unpack the packages on {socket.gethostname()}: {disk.explain(error, self._folder)}"
+        return ""
 
-    def fetch(self, run: Run) -> Run:
+    def fetch(self, run: Run, package_problem: str = "") -> Run:
         """Fetch and unpack a task's files, after its packages, and return the `Run` to pass to the agent."""
         self._fetch_files(run.id, [PAYLOAD_INPUT, FILES_INPUT], run.pieces)
         if run.pieces or self._is_fetching:
@@ -120,7 +131,8 @@ class InputFetcher:
         if self._is_fetching:
             self._await(AllFetched)
         self._sent, self._reused, self._is_fetching = 0, 0, False
-        task = dataclasses.replace(run.task, package_folders=tuple(each.path for each in self.package_folders))
+        folders = tuple(each.path for each in self.package_folders)
+        task = dataclasses.replace(run.task, package_folders=folders, package_problem=package_problem)
         run = dataclasses.replace(run, task=task, pieces={}, packages=None)
         return self._restore_working_folder(node.unpack(self._folder, run))
 

@@ -135,7 +135,8 @@ class SparkTaskRunner:
             self._inputs.address, has_packages = hellos[self.node].address, config.first.packages is not None
             if has_packages:  # First, so that the warm process imports the same packages as a cold rank would.
                 self._open_folder(cache_root_for(env) if config.warm_for else "")
-                self._inputs.fetch_packages(config.first)
+                if problem := self._inputs.fetch_packages(config.first):
+                    raise OSError(problem)
                 package_folders.add_to_environment(env, self._inputs.package_folders[0].path)
             warm = SharedWarmProcess(env, config.env, config.warm_for, has_packages=has_packages)
             agent = agent_client.open_agent(env, config.warm_for, warm.find, self._stop_request.is_set)
@@ -267,8 +268,7 @@ class SparkTaskRunner:
                 self._channel.post(describe_python())
             elif not self._stop_request.is_set():
                 try:
-                    self._inputs.fetch_packages(command)
-                    self._send_to_agent(self._inputs.fetch(command))
+                    self._send_to_agent(self._inputs.fetch(command, self._inputs.fetch_packages(command)))
                 except Stopped:
                     return
                 except OSError as error:
