@@ -41,6 +41,15 @@ def _context(keys: Keys, is_server: bool) -> ssl.SSLContext:
     return context
 
 
+@functools.cache
+def _reuse_large_buffers() -> None:
+    """Stop glibc from mapping fresh pages for each copy of a packet, which halves the speed of a transfer.
+
+    Once it has freed a block, it serves all smaller ones from its heap: see M_MMAP_THRESHOLD in mallopt(3).
+    """
+    bytes(16 * _BYTES_AT_ONCE)
+
+
 class TlsConnection:
     """A TLS connection that carries length-prefixed messages. It raises OSError, or EOFError once it has ended.
 
@@ -49,6 +58,7 @@ class TlsConnection:
     """
 
     def __init__(self, stream: socket.socket, keys: Keys, *, is_server: bool) -> None:
+        _reuse_large_buffers()
         self.stream = stream
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = _context(keys, is_server).wrap_bio(self._incoming, self._outgoing, is_server)

@@ -28,7 +28,7 @@ class Watchdog:
         self._has_unread_events = has_unread_events
         self._deadline = math.inf
         self._is_paused = self._is_closing = False
-        self._closed = threading.Event()
+        self._closed, self._is_needed = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._thread.start()
 
@@ -36,6 +36,7 @@ class Watchdog:
         """Set a deadline for the agent's `Ended`, and resume the agent and keeper in case they are suspended."""
         if not self._is_paused:
             self._deadline = min(self._deadline, time.monotonic() + seconds)
+            self._is_needed.set()
         processes.send_signal(self._running(self._identities), signal.SIGCONT)
 
     def pause(self) -> None:
@@ -49,10 +50,11 @@ class Watchdog:
 
     def close(self) -> None:
         self._closed.set()
+        self._is_needed.set()
         self._thread.join()
 
     def _watch(self) -> None:
-        while not self._closed.wait(_TICK):
+        while self._is_needed.wait() and not self._closed.wait(_TICK):
             if time.monotonic() > self._deadline and not self._is_closing and self._has_unread_events():
                 self.heard_at = time.monotonic()
             late = time.monotonic() - max(self._deadline, self.heard_at)

@@ -21,7 +21,7 @@ from ..protocol.tracker_calls import TrackerCall
 from ..system.stopping import StopRequest
 from .peers import Stopped
 
-_TICK = 0.1
+_TICK, _QUIET_TICK = 0.1, 1.0
 _LINK_DOWN_AFTER = 3.0  # Seconds of silence.
 _BACKLOG_BYTES = 4 << 20  # With more output than this waiting on a live link, we stop reading from the agent.
 _HELD_BYTES = 128 << 20  # The most output that a node keeps for a link that is down.
@@ -103,7 +103,7 @@ class Forwarder:
                     kept_bytes = channel.output_bytes
                 if is_live and channel.output_bytes > _BACKLOG_BYTES:
                     time.sleep(_TICK / 10)
-                elif agent.connection.poll(_TICK):
+                elif agent.connection.poll(_QUIET_TICK if is_live and self._stop_request.due_at == math.inf else _TICK):
                     event = agent.receive()
                     if isinstance(event, m.Ended):
                         break

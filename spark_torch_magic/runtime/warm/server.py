@@ -23,6 +23,7 @@ from ..system import log, preload, processes, torch_versions, wire
 from .preloader import Preloader
 
 _ORPHAN_CHECK_SECONDS = 0.25
+_IDLE_ORPHAN_CHECK_SECONDS = 5.0  # For a kernel's, which also sees the end of its connection.
 
 
 def main(descriptor: str, idle_timeout: str, host: str, cache: str = "") -> None:
@@ -81,6 +82,9 @@ class _Server:
         while (self._listener or self._owners) and time.monotonic() < last_used + idle_timeout:
             # Frozen objects are left alone by a fork's collector, so their pages stay shared.
             gc.freeze()
+            if self._host and not self._listener:
+                seconds = _ORPHAN_CHECK_SECONDS if preloader.has_work else _IDLE_ORPHAN_CHECK_SECONDS
+                signal.setitimer(signal.ITIMER_REAL, seconds, seconds)
             readable = wait(self._sockets(), 0 if preloader.has_work else last_used + idle_timeout - time.monotonic())
             if owner := next((each for each in self._owners if each in readable), None):
                 self._handle_request(owner)

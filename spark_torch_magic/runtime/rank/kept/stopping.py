@@ -153,12 +153,11 @@ class TaskStopper:
         self._raise()
 
     def before_step(self, _: object) -> None:
-        if self._guards_steps and disconnect.nccl_backends():
-            # The CPU runs ahead of the GPU. A step queued behind a collective that is later aborted would apply
-            # garbage.
-            cuda = sys.modules["torch"].cuda
-            if cuda.is_initialized() and not cuda.is_current_stream_capturing():
-                cuda.current_stream().synchronize()
+        # The CPU runs ahead of the GPU. A step queued behind a collective that is later aborted would apply garbage.
+        cuda = sys.modules["torch"].cuda
+        is_at_risk = self._guards_steps and cuda.is_initialized() and disconnect.nccl_backends()
+        if is_at_risk and not cuda.is_current_stream_capturing():
+            cuda.current_stream().synchronize()
         if self.is_cut_off and self._may_raise:
             self._raise_here(sys._getframe())
 

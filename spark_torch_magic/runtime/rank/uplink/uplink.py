@@ -42,7 +42,8 @@ class Uplink:
         self._bars: deque[tuple[str, ...]] = deque(maxlen=1)
         self._gpu_reader: gpu_values.GpuReader | None = None
         self._connection = connection
-        self._outbox: queue.SimpleQueue[tuple[Event, queue.SimpleQueue[None]]] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[tuple[Event, queue.SimpleQueue[None]] | None] = queue.SimpleQueue()
+        self._is_asleep = False  # The writer has no points or bars, so it looks for none until it is woken.
         self._requests = itertools.count()
         self._waiting: dict[int, queue.SimpleQueue[Reply]] = {}
         self._tasks: queue.SimpleQueue[tuple[int, list[int]] | Control | None] = queue.SimpleQueue()
@@ -75,12 +76,22 @@ class Uplink:
     def report(self, point: gpu_values.Point, *, from_gpu: bool) -> None:
         """Queue a metric point without blocking. After one from a GPU, all go through the reader, to stay in order."""
         if from_gpu and self._gpu_reader is None:
-            self._gpu_reader = gpu_values.GpuReader(self._points.append)
-        (self._gpu_reader.add if self._gpu_reader else self._points.append)(point)
+            self._gpu_reader = gpu_values.GpuReader(self._add_point)
+        (self._gpu_reader.add if self._gpu_reader else self._add_point)(point)
+
+    def _add_point(self, point: gpu_values.Point) -> None:
+        self._points.append(point)
+        self._wake_writer()
+
+    def _wake_writer(self) -> None:
+        if self._is_asleep:
+            self._is_asleep = False
+            self._outbox.put(None)
 
     def show_bars(self, lines: tuple[str, ...]) -> None:
         """Replace the progress bars in this rank's card. Only the latest is sent, with the metric points."""
         self._bars.append(lines)
+        self._wake_writer()
 
     def wait_for_gpu_values(self) -> None:
         if self._gpu_reader is not None:
@@ -97,11 +108,16 @@ class Uplink:
 
     def _write(self) -> None:
         while True:
+            self._is_asleep = True  # Before looking, so that a point which comes just after that wakes us.
+            if has_queued := bool(self._points or self._bars):
+                self._is_asleep = False
             try:
-                event, sent = self._outbox.get(timeout=_METRIC_INTERVAL)
+                posted = self._outbox.get(timeout=_METRIC_INTERVAL if has_queued else None)
             except queue.Empty:
                 self._send_queued()
-            else:
+                continue
+            if posted is not None:
+                event, sent = posted
                 self._send_queued()
                 self._send(event)
                 sent.put(None)

@@ -20,6 +20,7 @@ from .wait_watch import PaceWatch, StallWatch
 
 _SAMPLE_INTERVAL = 0.05
 _SAMPLES_PER_REPORT = 10
+_SLOWER, _QUICK_SUMMARIES = 5, 2  # Each sample takes the GIL from training, so only the first summaries are quick.
 _WEIGHTS, _DATA, _DEADLOCKS, _STRAGGLERS = "unequal weights", "repeated data", "deadlocks", "stragglers"
 
 
@@ -113,9 +114,11 @@ class TaskChecks:
             self._uplink.post(observation)
 
     def _watch(self) -> None:
-        samples = 0
-        while not self._is_over.wait(_SAMPLE_INTERVAL if self._pace.steps else _SAMPLE_INTERVAL * 4):
-            samples += 1 if self._pace.steps else 4
+        samples, stride = 0, _SLOWER
+        while not self._is_over.wait(_SAMPLE_INTERVAL * stride):
+            samples += stride
+            is_quick = self._pace.steps and self._pace.summaries < _QUICK_SUMMARIES and can_see_stragglers()
+            stride = 1 if is_quick else _SLOWER
             if self._pace.steps and can_see_stragglers():
                 self._safely(_STRAGGLERS, self._pace.tick)
             if samples >= _SAMPLES_PER_REPORT:

@@ -118,7 +118,7 @@ class PaceWatch:
     """Samples the main thread over many optimizer steps, to find how much of the time it waits for other ranks."""
 
     def __init__(self, rank: int) -> None:
-        self.steps = 0
+        self.steps = self.summaries = 0
         self._rank = rank
         self._seen_at = 0  # The step that the samples in `_current` are from.
         self._current: list[main_thread.ThreadSample] = []
@@ -146,6 +146,7 @@ class PaceWatch:
         if len(usual) < _LEAST_SAMPLES:
             return None
         self._by_step, self._first_step = [], self._seen_at
+        self.summaries += 1
         lines = Counter(sample.location for sample in usual if sample.kind != "waiting")
         shares = {line: count / len(usual) for line, count in lines.most_common(_LINES_SENT)}
         return Pace(self._rank, 1 - lines.total() / len(usual), shares)
