@@ -187,6 +187,8 @@ def _dry_run_report(submission: Submission, placement: Placement, settings: Sett
         lines += sweep_text.plan(submission.sweep)
     if settings.env:
         lines.append(f"Environment: {', '.join(settings.env)}")
+    if task.pip:
+        lines.append(f"Packages, where executors lack them: {', '.join(task.pip)}")
     if task.kind == "cell":
         lines.append("To send:" if submission.sizes else "To send: nothing")
         lines += [f"  {name:<{width}}  {format_size(size):>10}" for name, size in submission.sizes.items()]

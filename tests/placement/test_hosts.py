@@ -130,12 +130,13 @@ SEND = "%%torch_distribute --job job --gather total\ntotal = big.sum().item()"
 
 
 def test_the_kernel_sends_a_piece_once_and_a_lost_host_costs_only_time(standalone):
-    kernel, (driver, *_) = standalone.kernel, standalone.hosts
+    kernel, (driver, *executors) = standalone.kernel, standalone.hosts
     kernel.run("big = torch.randint(9, (4 << 20,))")
-    before = driver.bytes_sent
+    before, passed_on = driver.bytes_sent, sum(each.bytes_sent for each in executors)
     kernel.run(SEND)
     assert kernel.value("total == [big.sum().item()] * 2")
     assert 1 < (driver.bytes_sent - before) / (32 << 20) < 1.2
+    assert sum(each.bytes_sent for each in executors) - passed_on > 32 << 20
 
     slowly = [*driver.prefix, "tc", "qdisc", "add", "dev", "net0", "root", "tbf", "rate", "80mbit", "burst", "1mb"]
     subprocess.run([*slowly, "latency", "1s"], check=True)

@@ -49,7 +49,10 @@ def test_a_job_gets_packages_that_each_host_unpacks_once(kernel):
 
 @pytest.mark.places("spark-cluster")
 @pytest.mark.long
-def test_a_cell_may_provide_a_module_itself(kernel):
+def test_a_storage_driver_counts_as_imported_and_a_cell_may_provide_a_module_itself(kernel):
+    kernel.run("from spark_torch_magic import ParquetData; where = 'az://container'")
+    cell = "%%torch_distribute\nassert not 'begun'\nParquetData(f'{where}/table')"
+    assert "No module named 'adlfs'" in kernel.fail(cell, "LaunchError").message
     kernel.run("def extend(): sys.path.append(f'{HERE}/only-here/site-packages')")
     kernel.run("%%torch_distribute --out got\nextend()\nimport late\ngot = late.VERSION")
     assert kernel.value("got") == "1.0"
@@ -114,6 +117,13 @@ def test_sweeps_restarts_and_predict(kernel):
     assert "Pass pip=['tool']" in kernel.fail("predict(tool.scale, rows, 'id')", "LaunchError").message
     kernel.run("from spark_torch_magic.ml import TorchModel; stage = TorchModel(tool.scale, 'id', pip='auto')")
     assert kernel.value("stage.transform(rows).agg({'prediction': 'sum'}).first()[0]") == 18
+
+
+@pytest.mark.places("connect-direct")
+@pytest.mark.long
+def test_a_detached_job_gathers_them_in_its_own_process(kernel):
+    kernel.run(USE.format("--detach --pip auto"))
+    assert [value for value, _ in kernel.value("got")] == [3, 6]
 
 
 @pytest.mark.places("local")

@@ -7,9 +7,11 @@ from contextlib import suppress
 
 import pytest
 
+from spark_torch_magic.cell import needed_modules
 from spark_torch_magic.placement import bundle
 from spark_torch_magic.placement.required_imports import CertainCode
 from spark_torch_magic.runtime.protocol.messages import Task
+from spark_torch_magic.settings import Settings
 
 
 def certain_in(source):
@@ -94,3 +96,12 @@ def test_the_users_modules_are_followed_unless_one_changes_the_path(tmp_path):
     assert imported() == {"lib": True, "einops": True, "cli": False, "seaborn": False, "pytest": False}
     (tmp_path / "lib/nets.py").write_text("import sys; sys.path.append('/mnt/libs')\nimport einops")
     assert not imported()["einops"]
+
+
+@pytest.mark.parametrize(
+    ("url", "required", "used"),
+    [("az://container/x", {"fsspec", "adlfs"}, "adlfs"), ("s3://bucket/x", {"fsspec"}, "s3fs")],
+)
+def test_a_checkpoint_folders_driver_is_required_unless_pyarrows_will_do(url, required, used):
+    task = needed_modules.add_to(Task("cell", "", ""), "", {}, Settings(checkpoint_dir=url))
+    assert (set(task.required_modules), set(task.modules)) == (required, {"fsspec", used})

@@ -16,6 +16,7 @@ from helpers import killed_runs, package_sets
 from helpers.detached import GATE, open_gate, reach
 from helpers.kept import REFERENCE, Kept, training
 from helpers.kernels import Kernel
+from helpers.packages import install
 from helpers.pipelines import define_pipeline
 from helpers.places import Place
 from helpers.sparks import spark_env, start_session
@@ -328,8 +329,11 @@ def test_a_dataframe_trains_on_the_platforms_spark(package_set, notebook):
     start_session(kernel, "local[2]")
     assert kernel.value("spark.version") == package_sets.SETS[package_set].pins["pyspark"]
     kernel.run("df = spark.range(1000).selectExpr('id', 'array(id / 1000, 1d) as x', 'id / 500 + 1 as y')")
+    install(site := kernel.folder / "only-here" / "site-packages", "extra", "1.0", ["numpy"])
+    kernel.run(f"sys.path.append({str(site)!r})")
     kernel.run("""
-        %%torch_distribute --spark -n 2 --data df --out model --gather ids
+        %%torch_distribute --spark -n 2 --data df --pip extra --out model --gather ids
+        import extra
         model = DDP(nn.Linear(2, 1, bias=False))
         optimizer = torch.optim.SGD(model.parameters(), 0.5)
         for _ in range(20):

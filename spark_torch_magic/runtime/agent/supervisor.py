@@ -51,6 +51,7 @@ _LONGEST_OUTPUT_PAUSE = 0.1
 _BUSY_PIPE_BYTES = 16 * 1024
 _STACK_WAIT = 0.2
 _USAGE_INTERVAL = 1.0
+_IDLE_USAGE_EVERY = 5  # Between tasks, only the first of this many reports is sent.
 
 
 class Agent:
@@ -72,6 +73,7 @@ class Agent:
         self._stop_request = StopRequest()
         self._keeper_pid = keeper_pid
         self._meter = UsageMeter()
+        self._idle_reports = 0
 
     def run(self) -> None:
         sender = threading.Thread(target=self._events.send_all, daemon=True)
@@ -347,7 +349,9 @@ class Agent:
         self._events.put(m.Stacks(request, dumps, task=self._children[0].task))
 
     def _report_usage(self) -> None:
-        for usage in self._meter.measure(self._alive()):
+        usages = self._meter.measure(self._alive())
+        self._idle_reports = 0 if any(child.is_busy for child in self._children) else self._idle_reports + 1
+        for usage in usages if not self._idle_reports or self._idle_reports % _IDLE_USAGE_EVERY == 1 else ():
             self._events.put(usage)
         self._forward_subprocess_notices()
         processes.restore_archive()

@@ -230,6 +230,7 @@ class Channel:
         for number, frame in enumerate(frames, first):
             self.receive_frame(number, frame)
         with self._changed:
+            is_heartbeat = not (frames or wants_resend or first > self._received or acknowledged > self._acknowledged)
             while self._acknowledged < acknowledged and self._unacknowledged:
                 self._unacknowledged.popleft()
                 self._acknowledged += 1
@@ -237,7 +238,8 @@ class Channel:
             # A heartbeat has the next frame's number too, so even the loss of the last packet shows.
             self._saw_gap = first > self._received
             self._owes_acknowledgement = self._owes_acknowledgement or self._saw_gap or bool(frames)
-            self._changed.notify_all()
+            if not is_heartbeat:
+                self._changed.notify_all()
 
     def receive_frame(self, number: int, frame: bytes) -> None:
         """Deliver a message or write a chunk of a file, if this is the frame that comes next."""

@@ -210,7 +210,7 @@ class PacketPump:
     def _write(self, connection: TlsConnection, broken: threading.Event) -> None:
         try:
             while not broken.is_set():
-                if (packet := self._end.next_packet(HEARTBEAT / 2)) is not None:
+                if (packet := self._end.next_packet(HEARTBEAT)) is not None:
                     connection.send_bytes(packet)
         except ssl.SSLError:
             pass  # The reader has met the same error, and may still have to send its alert.
