@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from .errors import LaunchError
 
 AUTO = "auto"
-_FILE_OR_URL = re.compile(r"[/\\@]|^\.|\.(txt|whl|zip|tar\.gz|toml)$")
+_FILE_OR_URL = re.compile(r"^-[re]$|[/\\@]|^\.|\.(txt|whl|zip|tar\.gz|toml)$")
 
 
 def read_requirements(given: str | Iterable[str]) -> tuple[str, ...]:
@@ -31,6 +31,7 @@ def _checked(word: str) -> str:
         Requirement(word)
     except InvalidRequirement:
         raise LaunchError(
-            f'--pip {word!r:.80} is not one requirement, such as peft or "peft>=0.10". For several, repeat --pip.'
+            f'--pip {word!r:.80} is not one requirement, such as peft, peft==0.10 or "peft>=0.10". For several, '
+            "repeat --pip, or in Python pass a list."
         ) from None
     return AUTO if word.lower() == AUTO else word

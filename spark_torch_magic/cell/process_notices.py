@@ -15,7 +15,7 @@ from ..runtime.protocol.plan import Plan
 from ..runtime.system import environment, process_settings
 from ..runtime.torch_internals import core
 from ..settings import Settings
-from . import history, own_modules, seeding
+from . import history, own_modules, replaced_packages, seeding
 from .bytecode import references
 from .namespace_diff import NamespaceDiff
 from .notebook import Notebook
@@ -63,6 +63,7 @@ class ProcessInspection:
     def notices(self, plan: Plan, settings: Settings) -> list[str]:
         """List the notices for a cell or a function. A file gets none: it does not expect the notebook's state."""
         diff, found = self._diff, [*self._module_notices(), *self._torch_notices()]
+        found += replaced_packages.notices(self._packages)
         has_earlier_cells = bool(diff and diff.mirror.names)
         if settings.seed is None and not has_earlier_cells and (unseeded := self._left_unseeded()):
             found.append(

@@ -185,6 +185,8 @@ class _OptionReader:
             remedy = f"Separate names with commas: {self.arguments[-1].replace('=', ' ', 1)},{shown}"
         elif self._last_action and self._last_action.dest == "name":
             remedy = "Put a name that holds spaces in quotes."
+        elif self._last_action and self._last_action.dest == "pip" and not shown.endswith(".py"):
+            remedy = "Repeat --pip for each package, and write a version with no spaces, as in peft>=0.10."
         elif "=" in self._word.typed and shown.isupper():
             remedy = f"To set a variable, write --env {shown}=VALUE."
         elif shown.replace(":", "", 1).isdigit():

@@ -188,7 +188,10 @@ def _dry_run_report(submission: Submission, placement: Placement, settings: Sett
     if settings.env:
         lines.append(f"Environment: {', '.join(settings.env)}")
     if task.pip:
-        lines.append(f"Packages, where executors lack them: {', '.join(task.pip)}")
+        from ..placement.packages import gathering  # Most jobs need not wait for this import.
+
+        named = ", ".join(gathering.asked_for(task.pip, task.modules)) or "none"
+        lines.append(f"Packages to send with their dependencies, unless executors have them: {named}")
     if task.kind == "cell":
         lines.append("To send:" if submission.sizes else "To send: nothing")
         lines += [f"  {name:<{width}}  {format_size(size):>10}" for name, size in submission.sizes.items()]

@@ -189,7 +189,7 @@ def _try_out(plan: ScoringPlan, rows: Any) -> Any:
         if sample.missing_module:
             missing = ModuleNotFoundError(name=sample.missing_module)
             hint = hints.missing_module(missing, sample.host, on_spark=True, as_keyword=True)
-            raise LaunchError(hint.strip() or sample.problem)
+            raise LaunchError(f"predict could not import {sample.missing_module}.{hint}" if hint else sample.problem)
         if not sample.problem:
             return sample.kind
         if not sample.needs_more_rows:

@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 
+from ..cell import replaced_packages
 from ..placement import bundle
 from ..placement.local import search_path
 from ..placement.packages import gathering, notebook_packages
@@ -43,4 +44,9 @@ def send_packages(words: Sequence[str], packed: Packed, session: Session) -> tup
         each for each in packed.notices if found.editable_modules.keys().isdisjoint(re.findall(r"\w+", each)[:6])
     ]
     sent = ScoringPackages(packages, *files, session.cache_token, settings.max_cache_bytes)
-    return sent, [*notices, found.summary.removeprefix("--"), *found.notices]
+    return sent, [
+        *notices,
+        found.summary.removeprefix("--"),
+        *found.notices,
+        *replaced_packages.notices(packed.imported),
+    ]

@@ -1,5 +1,6 @@
 """Made-up packages, as wheels or installed, and a Python that has only what executors need."""
 
+import re
 import subprocess
 import sys
 import zipfile
@@ -13,6 +14,7 @@ def files_of(name, version, requires=(), files=None, tag="py3-none-any", entry_p
     module = name.replace("-", "_")
     info = f"{module}-{version}.dist-info"
     headers = [f"Name: {name}", f"Version: {version}", *(f"Requires-Dist: {each}" for each in requires)]
+    headers += [f"Provides-Extra: {extra}" for each in requires for extra in re.findall(r"extra *== *.(\w+)", each)]
     found = {
         **({f"{module}/__init__.py": f"VERSION, TAG = {version!r}, {tag!r}\n"} if files is None else files),
         f"{info}/METADATA": "\n".join(["Metadata-Version: 2.1", *headers, ""]),

@@ -99,7 +99,8 @@ def test_executors_get_what_they_lack_at_the_notebooks_versions(notebook):
             "top 2.0 needs numpy>=2, and the executors have numpy 1.23.5, which --pip",
         ),
         ("top", {}, "the executors have none, which --pip never replaces"),
-        ("numpy>=2", {"has": {"numpy": "1.23.5"}}, "--pip asks for numpy>=2, and the executors have numpy 1.23.5"),
+        ("numpy>=2", {"has": {"numpy": "1.23.5"}}, "The job needs numpy>=2, and the executors have numpy 1.23.5"),
+        ("sympy[typo]", {}, "sympy has no extra named typo"),
         ("top<2", {}, "--pip top<2 conflicts with the notebook's top 2.0"),
         ("sympy", {"torch_requires": ("sympy==1.13.1",)}, "the executors' torch needs sympy==1.13.1"),
         ("sympy", {"has": {"sympy": "1.0"}, "running": True}, "Running ranks can only gain packages"),
@@ -118,6 +119,13 @@ def test_refusals(notebook, word, details, reason):
     wheel(notebook.index, "fast", "1.1", THERE)
     with pytest.raises(LaunchError, match=reason):
         notebook.gather(word, **details)
+
+
+def test_a_package_that_only_the_index_has_is_sent_with_a_warning_about_results(notebook):
+    wheel(notebook.index, "remote", "1.1")
+    found = notebook.gather("remote")
+    assert found.versions == {"remote": "1.1"}
+    assert found.notices[0].startswith("The notebook has no remote, so no object from there can come back.")
 
 
 def test_auto_sends_what_is_imported_and_says_what_it_cannot_replace(notebook):

@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 
 import psutil
 import pytest
@@ -42,6 +43,7 @@ def test_a_job_gets_packages_that_each_host_unpacks_once(kernel):
     assert "--pip gives the executors helper 2.0, tool 1.0 (2.0 MiB)." in kernel.run(USE.format("--pip tool")).text
     (_, file), _ = first = kernel.value("got")
     assert first == [(3, file), (6, file)]
+    assert "unless executors have them: tool\n" in kernel.run(USE.format("--pip auto --dry-run")).text
     assert " sent, " not in kernel.run(USE.format("--pip auto")).text
     assert kernel.value("got") == first
     assert "Add --pip tool" in kernel.fail(USE.format(""), "LaunchError").message
@@ -130,4 +132,17 @@ def test_a_detached_job_gathers_them_in_its_own_process(kernel):
 def test_local_ranks_have_the_notebooks_packages(kernel):
     kernel.run(USE.format("--pip auto --pip 'tool>=1'"))
     assert [value for value, _ in kernel.value("got")] == [3, 6]
+    assert "Repeat --pip for each" in kernel.fail(USE.format("--pip tool late"), "LaunchError").message
     assert 'Run %pip install "other" first' in kernel.fail(USE.format("--pip other"), "LaunchError").message
+
+
+@pytest.mark.places("local")
+def test_a_package_that_was_replaced_after_its_import_draws_a_notice(kernel):
+    site, cell = kernel.folder / "only-here" / "site-packages", "%%torch_distribute -n 1\nimport moving, offbeat"
+    install(site, "moving", "1.0", files={"moving.py": "__version__ = '1.0'"})
+    install(site, "offbeat", "2027.1", files={"offbeat.py": "__version__ = '2.5'"})
+    kernel.run("import importlib; importlib.invalidate_caches(); import moving, offbeat")
+    assert "still runs" not in kernel.run(cell).text
+    shutil.rmtree(site / "moving-1.0.dist-info")
+    install(site, "moving", "1.1", files={"moving.py": "__version__ = '1.1'"})
+    assert "The notebook still runs moving 1.0, and 1.1 has been installed since." in kernel.run(cell).text

@@ -42,6 +42,8 @@ def read_values(
                         values[name] = value
             except Exception as problem:
                 not_rebuilt[rank.rank] = f"{NOT_REBUILT} ({type(problem).__name__}: {problem})"
+                if isinstance(problem, ModuleNotFoundError):
+                    not_rebuilt[rank.rank] += ". Install that in the notebook, or return plain values"
         everything.append(values)
     error = find_missing(task, by_rank, record, not_rebuilt)
     if error is not None and task.kind != "function":

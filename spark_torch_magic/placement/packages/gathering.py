@@ -94,10 +94,26 @@ def gather(
             resolver, notices = _resolve(wanted, lambda: Resolver(notebook, executors, fetch, are_running=are_running))
             found = _pack(resolver, executors, settings, cancel)
         found.notices = notices
+        if absent := ", ".join(name for name in found.versions if name not in notebook.versions):
+            found.notices.append(
+                f"The notebook has no {absent}, so no object from there can come back. If you want one, cancel and "
+                "%pip install that first."
+            )
     _kept[key] = found
     while len(_kept) > _MOST_KEPT:
         del _kept[next(iter(_kept))]
     return found
+
+
+def asked_for(words: Sequence[str], modules: Collection[str]) -> list[str]:
+    """List what `--pip` asks for, as far as that is known without asking an executor."""
+    notebook = notebook_packages.current(())
+    imported = (name for each in modules for name in notebook.providers_of(each) if not _is_provided(name))
+    return sorted({*map(str, notebook.read(words)), *(imported if AUTO in words else ())})
+
+
+def _is_provided(name: str) -> bool:
+    return is_executors_own(name) or name == "cloudpickle"  # The runtime has a copy.
 
 
 def _lacking(
@@ -108,7 +124,7 @@ def _lacking(
         for name in notebook.providers_of(module):
             theirs = executors.versions.get(name)
             has_other_build = theirs is None and module in executors.modules  # Such as tensorflow-cpu.
-            if theirs != notebook.versions[name] and not has_other_build and not is_executors_own(name):
+            if theirs != notebook.versions[name] and not has_other_build and not _is_provided(name):
                 yield name, is_required and theirs is None
 
 

@@ -22,6 +22,7 @@ from ...errors import LaunchError
 from ...pip_option import AUTO
 from ...runtime.system import imports, installed
 
+NEVER_REPLACED = ("torch", "numpy", "pyarrow", "pyspark")
 _NOT_A_PROJECTS_CODE = {"test", "tests", "docs", "examples", "benchmarks", "scripts", "setup", "conftest"}
 
 
@@ -66,6 +67,8 @@ class NotebookPackages:
                 raise LaunchError(
                     f"--pip {wanted} conflicts with the notebook's {wanted.name} {version}, and ranks must have the "
                     f'same. Give only the name, or run %pip install "{wanted}" and restart the kernel.'
+                    + " The executors keep their own in any case."
+                    * (not is_local and wanted.name in NEVER_REPLACED)
                 )
 
 

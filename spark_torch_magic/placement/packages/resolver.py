@@ -17,9 +17,8 @@ from packaging.specifiers import SpecifierSet
 from ...runtime.protocol.packages import ExecutorPython
 from ...runtime.system.installed import normalise
 from . import wheels
-from .notebook_packages import NotebookPackages, allows, editable_project
+from .notebook_packages import NEVER_REPLACED, NotebookPackages, allows, editable_project
 
-_NEVER_REPLACED = ("torch", "numpy", "pyarrow", "pyspark")
 # These belong to the executors' torch, their Spark or our runtime, even where the executors do not list them.
 _NEVER_SENT = re.compile(
     r"nvidia-(cu|nccl|nvjitlink|nvtx|nvshmem).*|cuda-.*|(pytorch-)?triton(-.*)?"
@@ -32,7 +31,7 @@ class Conflict(Exception):
 
 
 def is_executors_own(name: str) -> bool:
-    return name in _NEVER_REPLACED or bool(_NEVER_SENT.fullmatch(name))
+    return name in NEVER_REPLACED or bool(_NEVER_SENT.fullmatch(name))
 
 
 class Resolver:
@@ -63,19 +62,21 @@ class Resolver:
     def add(self, wanted: Requirement) -> None:
         if wanted.marker is None or wanted.marker.evaluate({**self._executors.markers, "extra": ""}):
             self._add(wanted, "", is_notebooks=False)
+            if wanted.extras:
+                self._check_extras(wanted)
 
     def _add(self, wanted: Requirement, needed_by: str, *, is_notebooks: bool) -> None:
         """Meet a requirement. If a package of the notebook's has it, then the notebook's version is known to do."""
         name = normalise(wanted.name)
         ours, theirs = self._notebook.versions.get(name), self._executors.versions.get(name)
-        need = f"{needed_by} needs {wanted.name}{wanted.specifier}" if needed_by else f"--pip asks for {wanted}"
+        need = f"{needed_by} needs {wanted.name}{wanted.specifier}" if needed_by else f"The job needs {wanted}"
         limit = self._limits[name] = self._limits.get(name, SpecifierSet()) & wanted.specifier
 
         def will_do(version: str | None) -> bool:
             return version is not None and (allows(wanted.specifier, version) or (is_notebooks and version == ours))
 
         if is_executors_own(name):
-            if not will_do(theirs) and (theirs or name in _NEVER_REPLACED):
+            if not will_do(theirs) and (theirs or name in NEVER_REPLACED):
                 raise Conflict(
                     f"{need}, and the executors have {f'{name} {theirs}' if theirs else 'none'}, which --pip never "
                     f"replaces. Install a version of {(needed_by or name).split()[0]} in the notebook that suits the "
@@ -107,6 +108,13 @@ class Resolver:
                     "Install such a version in the notebook."
                 )
         self._follow(name, self.chosen[name], {"", *wanted.extras}, is_installed=False)
+
+    def _check_extras(self, wanted: Requirement) -> None:
+        name = normalise(wanted.name)
+        if distribution := self.chosen.get(name) or self._notebook.by_name.get(name):
+            known = sorted(map(normalise, distribution.metadata.get_all("Provides-Extra") or ()))
+            if unknown := sorted({normalise(each) for each in wanted.extras}.difference(known)):
+                raise Conflict(f"{name} has no extra named {unknown[0]}. It has {', '.join(known) or 'none'}.")
 
     def _follow(
         self, name: str, distribution: metadata.Distribution, extras: Iterable[str], *, is_installed: bool
