@@ -15,7 +15,7 @@ from helpers.support import marked_processes
 
 CELLS = 500
 SETTLED_AFTER = 100
-IDLE_SECONDS = 10
+IDLE_SECONDS = 20
 # A step's ends are the hardest places to be stopped in, so the cell spends its time on nothing else.
 STEPS = "for _ in range(30): step()"
 CHECKSUM = "sum(each.double().sum().item() for each in net.parameters())"

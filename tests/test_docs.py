@@ -29,7 +29,7 @@ HOUSES = """
 houses = spark.range(100).selectExpr("array_repeat(id / 100, 4) as features", "id / 50 as price", "1 as a", "2 as b")
 houses.selectExpr("*", "3 as c", "4.0 as d").write.mode("overwrite").parquet(f"{HERE}/houses")
 """
-ON_SPARK = ("data.md", "spark-ml.md")
+ON_SPARK = ("data.md", "packages.md", "spark-ml.md")
 SET_UP = {
     "data.md": f"OUTPUTS = 1{HOUSES}",
     "spark-ml.md": "df = spark.range(99).selectExpr('sin(id) as a', 'cos(id) as b', 'string(sin(id) > 0) as kind')",

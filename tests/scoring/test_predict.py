@@ -102,7 +102,7 @@ def test_every_row_comes_once_with_its_other_columns_and_a_null_gives_a_null(eit
 
 
 @pytest.mark.long
-@pytest.mark.repeat("connect-direct")
+@pytest.mark.repeat("connect-direct", "map")
 def test_several_inputs_and_outputs(either_way):
     value = either_way.value
     either_way.run("""

@@ -24,6 +24,7 @@ def kernel(spark_place):
     return spark_place.kernel
 
 
+@pytest.mark.repeat("spark-cluster")  # The manual's pipeline runs there.
 def test_a_pipeline_is_fitted_evaluated_saved_and_loaded_in_a_new_process(kernel, connect_server, tmp_path):
     define_pipeline(kernel)
     assert "train(lr=0.05) succeeded" in kernel.run("fitted = pipeline.fit(rows); scored = fitted.transform(rows)").text
@@ -50,6 +51,7 @@ def test_a_pipeline_is_fitted_evaluated_saved_and_loaded_in_a_new_process(kernel
         assert other.value("type(loaded.stages[-1].getModel().dense).__name__") == "Doubling"
 
 
+@pytest.mark.repeat("connect-direct")
 def test_cross_validation_in_parallel_leaks_no_weights_and_is_saved(kernel, tmp_path):
     kernel.run(f"""
         shared = nn.Linear(1, 1, bias=False); shared.weight.data.zero_()
