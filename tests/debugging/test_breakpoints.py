@@ -141,6 +141,7 @@ def test_a_peers_failure_ends_the_prompt(kernel):
     assert kernel.finish(reply).error == "RankError"
 
 
+@pytest.mark.repeat("spark-cluster")
 def test_where_nobody_can_answer_a_breakpoint_is_passed_over_with_a_notice(place):
     cell = "%%torch_distribute --job job --gather done\nfor _ in range(500): breakpoint()\ndone = 1"
     reply = place.kernel.finish(place.kernel.start(cell, in_browser=not place.is_live))

@@ -36,6 +36,7 @@ def test_one_model_trains_on_through_an_error_an_interrupt_and_a_stop(kept_anywh
     assert_gone(pids, kept.place.slack)
 
 
+@pytest.mark.repeat("spark-cluster")
 def test_a_rank_that_dies_between_cells_is_not_replaced_in_silence(kept_anywhere):
     kept = kept_anywhere
     kept.run("check_in(f'rank{rank}'); precious = 1")

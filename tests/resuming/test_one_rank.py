@@ -105,6 +105,7 @@ def training(loader, crashes, wrap, every, accumulate, epochs=3):
 @pytest.mark.parametrize("loader", LOADERS)
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.long("workers")
+@pytest.mark.repeat(1, 2)
 def test_crashes_anywhere_leave_the_result_of_a_plain_loop(run, capsys, loader, seed):
     draw = random.Random(f"{loader} {seed}")
     wrap = [lambda each: each, enumerate, lambda each: tqdm(each, disable=True)][seed]
@@ -448,6 +449,7 @@ def accelerated(tick):
 
 @pytest.mark.parametrize("training", [validated, unfrozen, two_paces, accelerated])
 @pytest.mark.parametrize("point", [6, 9, 13, 17])
+@pytest.mark.repeat(9, 17)
 def test_other_shapes_of_loop_are_resumed_exactly(run, capsys, training, point):
     def outcome(ticks):
         model, log = training(lambda: 0 / (next(ticks) != point))

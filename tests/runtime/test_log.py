@@ -42,6 +42,7 @@ def test_it_is_gathered_from_every_local_process_and_holds_no_secret(kernel):
     assert "UTC+1" not in text
 
 
+@pytest.mark.repeat("spark-cluster")
 def test_it_is_gathered_from_sparks_processes_too(spark_place):
     with logging_in(spark_place.kernel):
         text = spark_place.kernel.fail(CELL.format("--link spark"), "RankError").stderr

@@ -124,7 +124,7 @@ def test_several_inputs_and_outputs(either_way):
 
 
 @pytest.mark.long
-@pytest.mark.repeat("connect-direct")
+@pytest.mark.repeat("connect-direct", "map")
 def test_no_value_is_dropped_or_rounded_in_silence(either_way):
     kernel = either_way
     kernel.run("""

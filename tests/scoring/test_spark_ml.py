@@ -123,6 +123,7 @@ def test_a_stream_is_transformed(kernel, tmp_path):
     assert found == [(f"{number / 10:.1f}", number > 20) for number in range(40)]
 
 
+@pytest.mark.repeat("connect-direct")
 def test_a_saved_stage_is_checked_overwritten_and_gives_its_weights_to_any_python(kernel, tmp_path):
     path = tmp_path / "my model"
     kernel.run(f"""

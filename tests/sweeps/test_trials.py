@@ -213,6 +213,7 @@ def test_a_trial_restarts_and_can_be_cancelled_by_itself(local):
 
 
 @pytest.mark.long
+@pytest.mark.repeat("spark-cluster")
 def test_the_query_runs_once_for_all_trials(spark_place):
     kernel = spark_place.kernel
     kernel.run("""

@@ -69,6 +69,11 @@ def free_ports(plan: Plan, address: str) -> tuple[int, ...]:
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     with contextlib.ExitStack() as stack:
         probes = [stack.enter_context(socket.create_server((address, 0), family=family)) for _ in plan.ranks_of(0)]
+        # A worker listens only after seconds of imports. Closing a connection at this end first leaves the port in
+        # TIME_WAIT for a minute, during which the system gives it to nobody who does not ask for it.
+        for probe in probes:
+            with contextlib.suppress(OSError), socket.create_connection(probe.getsockname()[:2], timeout=1):
+                probe.accept()[0].close()
         return tuple(probe.getsockname()[1] for probe in probes)
 
 
