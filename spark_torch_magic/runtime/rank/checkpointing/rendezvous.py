@@ -17,6 +17,7 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from ...protocol.checkpoint_requests import AwaitRanks
+from ...system.torch_versions import read_without_waiting
 from ...torch_internals import core
 from ..groups import groups
 from ..patches import torch_collectives, torch_meshes
@@ -75,7 +76,7 @@ def wait_for_members(connection: uplink.Uplink, members: list[int], calls: int) 
 
 
 def _read(store: Any, rank: int) -> Any:
-    data = store.compare_set(str(rank), "", "")  # Unlike `get`, it does not wait.
+    data = read_without_waiting(store, str(rank))
     return pickle.loads(data) if data else None
 
 

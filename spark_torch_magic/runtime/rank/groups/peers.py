@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
+from ...system.torch_versions import read_without_waiting
 from ..uplink import current
 from . import groups
 
@@ -98,9 +99,7 @@ class Peers:
 
     def peek(self, key: str) -> Any:
         """The value that was last posted under a key, or None."""
-        data = (
-            self._call(self._store.compare_set, key, "", "") if self.size > 1 else b""
-        )  # Unlike `get`, it never waits.
+        data = self._call(read_without_waiting, self._store, key) if self.size > 1 else b""
         return pickle.loads(data) if data else None
 
     def wait_for(
@@ -127,7 +126,7 @@ class Peers:
 
     def _take(self, key: str, rank: int, while_waiting: Callable[[int, float], object] | None) -> Any:
         def look() -> bytes | None:
-            return self._call(self._store.compare_set, key, "", "") or None
+            return self._call(read_without_waiting, self._store, key) or None
 
         data = self.wait_for(look, rank, while_waiting)
         self._call(self._store.delete_key, key)
