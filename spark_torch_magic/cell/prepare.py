@@ -267,7 +267,7 @@ def _complete(
         from ..placement.packages import notebook_packages  # Most jobs need not wait for this import.
 
         try:
-            notebook_packages.current(search_path()).check(settings.pip, is_local=not plan.on_spark)
+            notebook_packages.current().check(settings.pip, is_local=not plan.on_spark)
         except LaunchError:
             submission.payload.close()
             raise

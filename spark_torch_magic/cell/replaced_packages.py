@@ -29,7 +29,7 @@ def _other(module: str, loaded: str, file: str) -> str | None:
     """Return the installed version of a module's package, if the loaded one cannot be from it."""
     from ..placement.packages import notebook_packages  # Most jobs need not wait for this import.
 
-    notebook = notebook_packages.current(())
+    notebook = notebook_packages.current()
     versions = [notebook.versions[each] for each in notebook.providers_of(module)]
     if not versions or any(f"{each}.".startswith(loaded.partition("+")[0]) for each in versions):
         return None

@@ -143,6 +143,12 @@ def test_a_package_that_was_replaced_after_its_import_draws_a_notice(kernel):
     install(site, "offbeat", "2027.1", files={"offbeat.py": "__version__ = '2.5'"})
     kernel.run("import importlib; importlib.invalidate_caches(); import moving, offbeat")
     assert "still runs" not in kernel.run(cell).text
+    # A rerun reads no package's metadata again, which on Spark would also gather the packages again.
+    reads = "sys.modules['spark_torch_magic.placement.packages.notebook_packages']._read.cache_info().misses"
+    kernel.run(with_pip := cell.replace("-n 1", "-n 1 --pip auto"))
+    before = kernel.value(reads)
+    kernel.run(with_pip)
+    assert kernel.value(reads) == before
     shutil.rmtree(site / "moving-1.0.dist-info")
     install(site, "moving", "1.1", files={"moving.py": "__version__ = '1.1'"})
     assert "The notebook still runs moving 1.0, and 1.1 has been installed since." in kernel.run(cell).text

@@ -72,7 +72,7 @@ def missing_module(cause: object, host: str, *, on_spark: bool, as_keyword: bool
         return ""
     from ...placement.packages import notebook_packages, resolver
 
-    notebook, modules = notebook_packages.current(()), vars(cause).get("names", [cause.name])
+    notebook, modules = notebook_packages.current(), vars(cause).get("names", [cause.name])
     names = list(dict.fromkeys(name for module in modules for name in notebook.providers_of(module)))
     hint = ""
     if own := [name for name in names if resolver.is_executors_own(name)]:

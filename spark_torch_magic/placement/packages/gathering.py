@@ -107,7 +107,7 @@ def gather(
 
 def asked_for(words: Sequence[str], modules: Collection[str]) -> list[str]:
     """List what `--pip` asks for, as far as that is known without asking an executor."""
-    notebook = notebook_packages.current(())
+    notebook = notebook_packages.current()
     imported = (name for each in modules for name in notebook.providers_of(each) if not _is_provided(name))
     return sorted({*map(str, notebook.read(words)), *(imported if AUTO in words else ())})
 

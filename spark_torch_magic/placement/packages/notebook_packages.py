@@ -21,6 +21,7 @@ from packaging.version import InvalidVersion
 from ...errors import LaunchError
 from ...pip_option import AUTO
 from ...runtime.system import imports, installed
+from ..local import search_path
 
 NEVER_REPLACED = ("torch", "numpy", "pyarrow", "pyspark")
 _NOT_A_PROJECTS_CODE = {"test", "tests", "docs", "examples", "benchmarks", "scripts", "setup", "conftest"}
@@ -72,9 +73,9 @@ class NotebookPackages:
                 )
 
 
-def current(path: Sequence[str]) -> NotebookPackages:
-    """Return the packages on this path. It is the same object until one is installed or removed."""
-    stamps = []
+def current(path: Sequence[str] = ()) -> NotebookPackages:
+    """Return the packages on this path, or the notebook's. It is the same object until one is installed or removed."""
+    stamps, path = [], path or search_path()
     for entry in filter(imports.is_installed, path := tuple(dict.fromkeys([*path, *sys.path]))):
         with contextlib.suppress(OSError):
             stamps.append(os.stat(entry).st_mtime_ns)
