@@ -1,15 +1,13 @@
 """Lightning's and Transformers' own checkpoints reach --checkpoint-dir, and restarts and reruns resume from them."""
 
-import contextlib
 import json
-import sys
 import textwrap
 
 import pytest
-from helpers.hosts import network, with_small_disks
+from helpers.hosts import with_small_disks
 from helpers.kept import Kept
 from helpers.places import SPARK_SLACK, Place
-from helpers.sparks import Daemon, classic_kernel, spark_env
+from helpers.standalone import cluster
 from helpers.support import runtime_processes, wait_until
 
 # An epoch has 4 steps, and a run 5 epochs. The first epoch's evaluation is the best, so its checkpoint is the oldest.
@@ -143,21 +141,11 @@ def trainers(local, tmp_path):
 def two_hosts(tmp_path):
     """Spark's workers, each on a host with a disk of its own where the notebook has its folder."""
     (folder := tmp_path / "notebook").mkdir()
-    with network(3) as (driver, *hosts), contextlib.ExitStack() as stack:
-        url, small = f"spark://{driver.address}:7077", {"SPARK_DAEMON_JAVA_OPTS": "-XX:TieredStopAtLevel=1"}
-        arguments = ["spark-class", "org.apache.spark.deploy.master.Master", "--host", driver.address]
-        env = {**spark_env(driver.address), **small}
-        stack.enter_context(Daemon(tmp_path, arguments, "elected leader", env, driver.prefix)).wait()
-        workers = []
-        for host in hosts:
-            arguments = ["spark-class", "org.apache.spark.deploy.worker.Worker", "--host", host.address, "--cores", "1"]
-            arguments += ["--work-dir", folder / "work", url]
-            env = {**spark_env(host.address), **small, "SPARK_LOCAL_DIRS": str(folder / "local")}
-            prefix = (*host.prefix, *with_small_disks(folder, megabytes=2048))
-            workers.append(stack.enter_context(Daemon(tmp_path, arguments, "Successfully registered", env, prefix)))
-        conf, env = {"spark.driver.host": driver.address}, spark_env(driver.address, sys.executable)
-        kernel = stack.enter_context(classic_kernel(folder, url, conf, env, prefix=driver.prefix))
-        wait_until(lambda: kernel.value("spark.sparkContext._jsc.sc().getExecutorMemoryStatus().size()") == 3, 120)
+    with cluster(tmp_path, folder, 2, with_small_disks(folder, megabytes=2048), lambda _: folder) as (
+        kernel,
+        _,
+        workers,
+    ):
         for place in Place("two hosts", kernel).lend():
             yield Trainers(place, folder / "saved", folder / "disk")
         for worker in workers:
