@@ -17,7 +17,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export IPYKERNEL6_PATH := $(CURDIR)/.venv/ipykernel6
 export PYSPARK_CLIENT_PATH := $(CURDIR)/.venv/pyspark-client
 
-.PHONY: demo lab test test-long test-repeats quick lint soak faults campaign coverage bench test-frameworks test-spark35 test-platforms test-torches test-gpu
+.PHONY: demo lab docs test test-long test-repeats quick lint soak faults campaign coverage bench test-frameworks test-spark35 test-platforms test-torches test-gpu
 .SECONDARY:
 
 demo: .venv/demo.stamp
@@ -25,6 +25,11 @@ demo: .venv/demo.stamp
 
 lab: .venv/demo.stamp
 	jupyter lab example_notebooks
+
+# Any warning fails the build, and a broken link is one.
+docs: .venv/docs.stamp
+	sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs --doctree-dir build/doctrees . build/site
+	@echo "Open $(CURDIR)/build/site/index.html"
 
 test: lint
 	$(NBVAL) --numprocesses 2 --dist loadscope $(wildcard example_notebooks/0[1-59]*.ipynb example_notebooks/1[023]*.ipynb)

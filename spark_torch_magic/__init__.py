@@ -1,5 +1,7 @@
 """Run a notebook cell as distributed PyTorch: `%load_ext spark_torch_magic`.
 
+Then put `%%torch_distribute -n 2 --out model` on top of a training cell. `%torch_distribute --help` lists its options.
+
 The names in `__all__`, and those of `spark_torch_magic.ml`, are the whole public interface. All else is private.
 """
 

@@ -6,7 +6,24 @@ from typing import Any
 
 
 class DistributeError(RuntimeError):
-    """A job did not succeed. `job` is that job, or None if it was refused before there was one."""
+    """A job did not succeed. This is the base of the other errors, and itself means a lost agent or executor.
+
+    Attributes:
+        job: The `Job`, or None if the job was refused before there was one.
+
+    Example:
+        ```python
+        from spark_torch_magic import DistributeError, TorchDistributor
+
+        try:
+            TorchDistributor(2, use_gpu=False).run(lambda: 1 / 0)
+        except DistributeError as error:
+            print("The job has", error.job.status)
+        ```
+        ```text
+        The job has failed
+        ```
+    """
 
     job: Any = None
 
@@ -19,11 +36,43 @@ class DistributeError(RuntimeError):
 
 
 class LaunchError(DistributeError):
-    """The job was refused or could not start: none of the user's code ran."""
+    """The job was refused or could not start: none of your code ran.
+
+    Example:
+        ```python
+        %%torch_distribute -n 2 --out modle
+        model = "trained"
+        ```
+        ```text
+        LaunchError: `modle` is in --out or --gather, but the cell never sets it. Did you mean `model`?
+        ```
+    """
 
 
 class RankError(DistributeError):
-    """A rank raised or died. Its own exception is `__cause__` where that can be rebuilt."""
+    """A rank raised an exception, died, or could not return a value.
+
+    The rank's own exception is `__cause__`, where that can be rebuilt in the notebook.
+
+    Attributes:
+        rank: The rank that failed first.
+        host: The machine that it ran on.
+        exit_code: The exit code of its process.
+
+    Example:
+        ```python
+        import os
+        from spark_torch_magic import RankError, TorchDistributor
+
+        try:
+            TorchDistributor(2, use_gpu=False).run(lambda: 1 / int(os.environ["RANK"]))
+        except RankError as error:
+            print("It was rank", error.rank, "with", repr(error.__cause__))
+        ```
+        ```text
+        It was rank 0 with ZeroDivisionError('division by zero')
+        ```
+    """
 
     def __init__(self, message: str, rank: int = 0, host: str = "", exit_code: int | None = None) -> None:
         super().__init__(message)
@@ -37,7 +86,23 @@ class RankError(DistributeError):
 
 
 class JobCancelled(DistributeError):
-    """The job was cancelled or interrupted."""
+    """The job was ended by Cancel, Interrupt, a cancel in Spark or a sweep's pruning.
+
+    An interrupted `run()` raises `KeyboardInterrupt` instead.
+
+    Example:
+        ```python
+        import time
+        from spark_torch_magic import TorchDistributor
+
+        job = TorchDistributor(2, use_gpu=False).submit(time.sleep, 600)
+        job.cancel()
+        job.result()
+        ```
+        ```text
+        JobCancelled: ...
+        ```
+    """
 
 
 class TrialPruned(JobCancelled):
@@ -45,4 +110,15 @@ class TrialPruned(JobCancelled):
 
 
 class JobTimeout(DistributeError):
-    """The job ran past its timeout."""
+    """The job ran past its timeout. The message says where each rank was.
+
+    Example:
+        ```python
+        %%torch_distribute -n 2 --timeout 1s
+        import time
+        time.sleep(600)
+        ```
+        ```text
+        JobTimeout: ...
+        ```
+    """

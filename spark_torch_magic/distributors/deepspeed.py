@@ -16,9 +16,29 @@ from .torch import TorchDistributor
 
 
 class DeepspeedTorchDistributor(TorchDistributor):
-    """Runs `numGpus * nnodes` ranks, with `--deepspeed` and `--deepspeed_config PATH` on their command line.
+    """Runs a DeepSpeed function or file on several ranks. It replaces pyspark's class of the same name.
 
-    `deepspeedConfig` is a dict or the path of a JSON file. `options` are those of `TorchDistributor`.
+    Ranks find `--deepspeed` and `--deepspeed_config PATH` in `sys.argv`. The methods are those of `TorchDistributor`.
+
+    Args:
+        numGpus: The number of ranks on each node.
+        nnodes: The number of nodes.
+        localMode: True runs the ranks on this machine, and False in Spark tasks.
+        useGpu: Whether each rank gets a GPU.
+        deepspeedConfig: DeepSpeed's configuration, as a dict or the path of a JSON file.
+        options: The options of `TorchDistributor`.
+
+    Example:
+        ```python
+        import sys
+        from spark_torch_magic import DeepspeedTorchDistributor
+
+        config = {"train_micro_batch_size_per_gpu": 8, "zero_optimization": {"stage": 2}}
+        DeepspeedTorchDistributor(numGpus=2, useGpu=False, deepspeedConfig=config).run(lambda: sys.argv[1:3])
+        ```
+        ```text
+        ['--deepspeed', '--deepspeed_config']
+        ```
     """
 
     _ssl_override = "deepspeed.spark.distributor.ignoreSsl"

@@ -20,10 +20,33 @@ from . import common
 
 
 class MirroredStrategyRunner:
-    """Runs a TensorFlow function on `num_slots` GPUs, or on that many CPU workers.
+    """Runs a TensorFlow function on several workers. It replaces spark-tensorflow-distributor's class of this name.
 
-    The function runs in the scope of a `MultiWorkerMirroredStrategy`, unless `use_custom_strategy` says that it
-    makes its own. `options` are those of the magic, as keywords: `timeout`, `env`, `display` and so on.
+    Args:
+        num_slots: The number of GPUs, or without them of CPU workers. Local mode has only one CPU worker.
+        local_mode: True runs the workers on this machine, and False in Spark tasks.
+        use_gpu: Whether to use GPUs.
+        gpu_resource_name: The name under which Spark schedules GPUs.
+        use_custom_strategy: Whether the function makes its own strategy. Otherwise it runs in the scope of a
+            `MultiWorkerMirroredStrategy`.
+        options: The options of `TorchDistributor`, such as `timeout` and `env`.
+
+    Example:
+        ```python
+        from spark_torch_magic import MirroredStrategyRunner
+
+
+        def count_replicas():
+            import tensorflow as tf
+
+            return tf.distribute.get_strategy().num_replicas_in_sync
+
+
+        MirroredStrategyRunner(num_slots=1, local_mode=True, use_gpu=False).run(count_replicas)
+        ```
+        ```text
+        1
+        ```
     """
 
     def __init__(
@@ -47,7 +70,7 @@ class MirroredStrategyRunner:
             self.get_num_tasks()  # As in the original, a GPU set-up that cannot work is refused here.
 
     def get_num_tasks(self) -> int:
-        """The number of Spark tasks that hold `num_slots`."""
+        """Return the number of Spark tasks that hold `num_slots`."""
         if not self._settings.use_gpu:
             return self._num_slots
         key, session = f"spark.task.resource.{self._gpu_resource}.amount", sessions.active()
@@ -58,7 +81,12 @@ class MirroredStrategyRunner:
         return math.ceil(self._num_slots / int(amount))
 
     def run(self, train_fn: Callable[..., Any], **kwargs: Any) -> Any:
-        """Show the workers' output, and return the chief's value of `train_fn(**kwargs)`."""
+        """Run a function on the workers, show their output, and return the chief's value.
+
+        Args:
+            train_fn: The training function.
+            kwargs: Its keywords.
+        """
         if not callable(train_fn):
             raise TypeError(f"Expected a function, not a {type(train_fn).__name__}.")
 

@@ -25,10 +25,38 @@ from .kept import KeptDistributor
 
 
 class TorchDistributor:
-    """Runs a function or a Python file on `num_processes` ranks, which make their own process group.
+    """Runs a function or a Python file on several ranks. It replaces pyspark's class of the same name.
 
-    `num_processes` may be a range, such as "2:4". `options` are those of the magic, as keywords: `timeout`,
-    `grace`, `env`, `display` and so on.
+    Unlike a `%%torch_distribute` cell, the function or file makes its own process group.
+
+    Args:
+        num_processes: The number of ranks, or a range of them as text, such as "2:4".
+        local_mode: True runs the ranks on this machine, and False in Spark tasks.
+        use_gpu: Whether each rank gets a GPU.
+        spark: The SparkSession. Default: the active one.
+        options: The magic's options and `%config` settings, such as `timeout="10m"`, `restarts=2`, `pip="auto"` or
+            `env={"SEED": "1"}`. `%torch_distribute --help` lists them. `data` takes a dict of DataFrames and
+            `out_table` a dict of URLs, and the function receives each entry as a keyword.
+
+    Example:
+        ```python
+        import torch
+        import torch.distributed as dist
+        from spark_torch_magic import TorchDistributor
+
+
+        def add_up(value):
+            dist.init_process_group("gloo")
+            total = torch.tensor(value)
+            dist.all_reduce(total)
+            return total.item()
+
+
+        TorchDistributor(num_processes=2, use_gpu=False, timeout="10m").run(add_up, 21)
+        ```
+        ```text
+        42
+        ```
     """
 
     _ssl_override: str | None = None  # The framework's own.
@@ -57,11 +85,48 @@ class TorchDistributor:
         self.num_processes = num_processes if isinstance(num_processes, str) else self._settings.num_processes
 
     def run(self, train_object: common.Trainable, *args: Any, **kwargs: Any) -> Any:
-        """Show the ranks' output, and return rank 0's value, which is None for a file."""
+        """Run a function or a file on the ranks, show their output, and return rank 0's value, or None for a file.
+
+        Args:
+            train_object: A function, or the path of a Python file.
+            args: The function's arguments, or the file's command line.
+            kwargs: The function's keywords. A file takes none.
+
+        Example:
+            ```python
+            from pathlib import Path
+            from spark_torch_magic import TorchDistributor
+
+            Path("train.py").write_text("import sys; print(sys.argv[1:])")
+            TorchDistributor(2, use_gpu=False).run("train.py", "--lr", "0.1")
+            ```
+            ```text
+            [rank 0] ['--lr', '0.1']
+            [rank 1] ['--lr', '0.1']
+            ```
+        """
         return self._start(train_object, args, kwargs, in_background=False).result()
 
     def submit(self, train_object: common.Trainable, *args: Any, **kwargs: Any) -> Job:
-        """Like `run`, but returns the job at once."""
+        """Start a function or a file in the background, and return its `Job` at once.
+
+        Args:
+            train_object: A function, or the path of a Python file.
+            args: The function's arguments, or the file's command line.
+            kwargs: The function's keywords. A file takes none.
+
+        Example:
+            ```python
+            import os
+            from spark_torch_magic import TorchDistributor
+
+            job = TorchDistributor(2, use_gpu=False).submit(lambda: os.environ["RANK"])
+            job.results
+            ```
+            ```text
+            ['0', '1']
+            ```
+        """
         return self._start(train_object, args, kwargs, in_background=True)
 
     def sweep(
@@ -76,10 +141,33 @@ class TorchDistributor:
         prune: bool = False,
         study: Any = None,
     ) -> Sweep:
-        """Run `fn` once for each trial of a search space, with that trial's values as keywords. Returns at once.
+        """Start a trial of `fn` for each setting of a search space, and return the `Sweep` at once.
 
-        `space` is a dict of lists, a list of dicts, or a dict with Optuna distributions. The other arguments are the
-        magic's options of the same names.
+        Args:
+            fn: The training function. It receives a trial's values as keywords.
+            space: A dict of lists, a list of dicts, or a dict with Optuna distributions.
+            minimize: The reported metric whose lowest value makes a trial the best.
+            maximize: The reported metric whose highest value makes a trial the best.
+            trials: How many trials to run in all. Default: the whole grid.
+            parallel: How many trials to run at once. Default: as many as fit.
+            prune: Whether to stop trials that fall behind. It needs Optuna.
+            study: An Optuna study, whose sampler, pruner and storage are used.
+
+        Example:
+            ```python
+            from spark_torch_magic import TorchDistributor, report
+
+
+            def train(lr):
+                report(loss=(lr - 0.1) ** 2)
+                return f"trained with {lr}"
+
+
+            TorchDistributor(1, use_gpu=False).sweep(train, {"lr": [0.01, 0.1]}, minimize="loss").result()
+            ```
+            ```text
+            'trained with 0.1'
+            ```
         """
         settings = self._current_settings()
         if minimize or maximize:
@@ -96,7 +184,30 @@ class TorchDistributor:
         return typing.cast(Sweep, common.launch(make, settings, in_background=True))
 
     def keep(self) -> KeptDistributor:
-        """Return a context manager with `run`, `submit` and `close`, whose ranks last until it closes."""
+        """Return a context manager with `run`, `submit` and `close`, whose ranks last until it closes.
+
+        The ranks' globals last from one call to the next. The end of the block waits for what was submitted.
+
+        Example:
+            ```python
+            from spark_torch_magic import TorchDistributor
+
+            calls = []
+
+
+            def count():
+                calls.append(1)
+                return len(calls)
+
+
+            with TorchDistributor(2, use_gpu=False).keep() as ranks:
+                counts = [ranks.run(count), ranks.run(count)]
+            counts
+            ```
+            ```text
+            [1, 2]
+            ```
+        """
         if self._settings.restarts:
             raise ValueError("keep() cannot be used with restarts: new ranks would lack what these hold.")
         if self._settings.detach:

@@ -23,7 +23,23 @@ handles: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
 
 
 class Job:
-    """A distributed run. `%%torch_distribute --job NAME`, `%torch_job` and `TorchDistributor.submit` give one."""
+    """A handle on one distributed run. `--job NAME`, `%torch_job`, `attach` and `submit` give one.
+
+    It displays as its live panel, or once it has ended as its record. `await job` is the asynchronous `wait()`.
+
+    Example:
+        ```python
+        %%torch_distribute -n 2 --background --job job --out square
+        square = (rank + 3) ** 2
+        ```
+        ```python
+        job.wait()
+        print(job.status, job.result(), square)
+        ```
+        ```text
+        succeeded {'square': 9} 9
+        ```
+    """
 
     def __init__(self, record: JobRecord, runner: JobControl | None) -> None:
         self._record = record
@@ -34,7 +50,7 @@ class Job:
 
     @property
     def id(self) -> int:
-        """Its number in this kernel."""
+        """The job's number in this kernel."""
         return self._record.id
 
     @property
@@ -44,12 +60,15 @@ class Job:
 
     @property
     def status(self) -> Status:
-        """Equal to "starting", "running", "succeeded", "failed" or "cancelled", or for a sweep's trial "pruned"."""
+        """A string enum: "starting", "running", "succeeded", "failed" or "cancelled".
+
+        A timeout counts as cancelled. A trial of a sweep can also be "pruned".
+        """
         return self._record.status
 
     @property
     def notices(self) -> list[str]:
-        """The lines shown above the ranks' output, so far."""
+        """The lines shown above the ranks' output so far, as a list of strings."""
         return list(self._record.notices)
 
     @property
@@ -58,7 +77,11 @@ class Job:
         return self._record.metrics.records()
 
     def wait(self, timeout: float | None = None) -> Status:
-        """Block until the job ends or `timeout` seconds pass, and return its status. A failure is printed, once."""
+        """Block until the job ends, and return its status. A failure that nothing has raised yet is printed.
+
+        Args:
+            timeout: The most seconds to wait. The job goes on after that.
+        """
         self._wait(timeout)
         return self._show_failure()
 
@@ -69,7 +92,10 @@ class Job:
         return self._show_failure()
 
     def result(self) -> Any:
-        """Wait, then return rank 0's value or raise the job's error."""
+        """Wait for the job, then return rank 0's value or raise the job's error.
+
+        A cell's value is a dict of its `--out`, `--gather` and `--out-table` names.
+        """
         self._wait()
         if self._record.error is not None:
             self._is_error_shown = True
@@ -78,7 +104,7 @@ class Job:
 
     @property
     def results(self) -> list[Any]:
-        """Wait, then every rank's value. If only some names could not come back, this has the others."""
+        """Every rank's value in rank order, once the job ends. If some names failed to come back, it has the rest."""
         self._wait()
         if self._record.trial_of and self._record.error is None:
             raise DistributeError(
@@ -101,17 +127,27 @@ class Job:
         return [None] * len(self._record.ranks)
 
     def cancel(self) -> None:
-        """Stop the ranks once a `resumable` loop has saved, and kill them after the grace period. Returns at once."""
+        """Stop the ranks once a `resumable` loop has saved, and kill them after the grace period.
+
+        It returns at once, and may be called from any thread, any number of times.
+        """
         if self._runner:
             self._runner.cancel()
 
     def finish(self) -> None:
-        """Stop the code where its iteration ends, and bind the `--out` and `--gather` names. Returns at once."""
+        """Stop the code between iterations, and bind the `--out` and `--gather` names as they stand.
+
+        This is the panel's Stop & keep. It returns at once.
+        """
         if self._runner:
             self._runner.finish()
 
     def logs(self, rank: int | None = None) -> str:
-        """Return all that one rank printed, or all that every rank did with `[rank N]` before each line."""
+        """Return all that the ranks have printed.
+
+        Args:
+            rank: The one rank to read. Default: every rank, with `[rank N]` before each line.
+        """
         ranks = self._record.all_ranks
         if rank is None:
             return prefixed_output(ranks)
@@ -120,11 +156,15 @@ class Job:
         return ranks[rank].log.text()
 
     def stacks(self) -> dict[int, str]:
-        """Return where each rank is now."""
+        """Return the stack of each rank's main thread as text, in a dict by rank."""
         return self._runner.stacks() if self._runner else {rank.rank: rank.phase for rank in self._record.ranks}
 
     def profile(self, seconds: float | str = 5) -> Profile:
-        """Sample the running ranks for this long. For a job that has ended, return the profile that it has."""
+        """Sample the running ranks, and return a `Profile`. For a job that has ended, return the profile that it has.
+
+        Args:
+            seconds: How long to sample: a number, or a duration such as "1m".
+        """
         if not (seconds := parse_duration(seconds)):
             raise ValueError("A profile must be longer than 0 s.")
         data = self._runner.profile(seconds, self._wait) if self._runner else self._record.last_profile()

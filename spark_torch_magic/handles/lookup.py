@@ -32,7 +32,25 @@ def find(job: int) -> Job | None:
 
 
 def attach(name: str | os.PathLike[str]) -> Job:
-    """Return a job of any of this user's kernels, running or ended, by its name, id or folder. It binds no names."""
+    """Return the `Job` of any of your kernels, running or ended. Unlike `%torch_attach`, it binds no names.
+
+    Args:
+        name: The job's `--name`, its id or its folder.
+
+    Example:
+        ```python
+        %%torch_distribute -n 2 --detach --name answer --out value
+        value = 42
+        ```
+        ```python
+        from spark_torch_magic import attach
+
+        attach("answer").result()  # In this kernel, or a later one.
+        ```
+        ```text
+        {'value': 42}
+        ```
+    """
     return attach_with(os.fspath(name), None)
 
 

@@ -13,7 +13,21 @@ from ..view.html import profile_table
 
 
 class Profile:
-    """What `job.profile()` returns. It displays as a table, and prints as one."""
+    """Where each rank's time went, by line of your code. `job.profile()` gives one, and it displays as a table.
+
+    Example:
+        ```python
+        %%torch_distribute -n 1 --profile --job job
+        import time
+        time.sleep(0.5)
+        ```
+        ```python
+        job.profile().rows[0]["source"]
+        ```
+        ```text
+        'time.sleep(0.5)'
+        ```
+    """
 
     def __init__(self, data: ProfileData, hosts: list[str]) -> None:
         self._data = data
@@ -21,11 +35,15 @@ class Profile:
 
     @property
     def rows(self) -> list[dict[str, Any]]:
-        """Dicts with `rank`, `location`, `source`, `kind` and `seconds`, the longest first."""
+        """Dicts with `rank`, `location`, `source`, `seconds` and `kind` (compute, data or waiting), longest first."""
         return self._data.rows
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a Chrome trace, which Perfetto opens with all ranks on one time line."""
+        """Write a Chrome trace, which Perfetto opens with all ranks on one time line. Hosts' clocks are not aligned.
+
+        Args:
+            path: The JSON file to write.
+        """
         stretches = self._data.stretches.copy()
         origin = min((each.start for _, each in stretches), default=0.0)
         events: list[dict[str, Any]] = [

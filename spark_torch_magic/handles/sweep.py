@@ -21,9 +21,27 @@ _OWN_COLUMNS = ("status", "seconds", "error")
 
 
 class Sweep(Job):
-    """A job that runs trials. `%%torch_distribute --sweep SPACE --job NAME` and `TorchDistributor.sweep` give one.
+    """A `Job` that runs trials. `%%torch_distribute --sweep SPACE --job NAME` and `TorchDistributor.sweep` give one.
 
-    `result()` is the best trial's, and `finish()` stops the sweep and keeps the best so far.
+    It has succeeded if it ran to its end and at least one trial succeeded. `result()` and `results` are the best
+    trial's. `finish()` cancels the running trials, and binds the best that has succeeded.
+
+    Example:
+        ```python
+        from spark_torch_magic import report
+
+        space = {"width": [8, 32]}
+        ```
+        ```python
+        %%torch_distribute -n 1 --sweep space --minimize loss --job sweep
+        report(loss=1 / width)
+        ```
+        ```python
+        sweep.best_params, sweep.table()["loss"].tolist()
+        ```
+        ```text
+        ({'width': 32}, [0.125, 0.03125])
+        ```
     """
 
     def __init__(self, record: JobRecord, runner: JobControl | None) -> None:
@@ -44,7 +62,7 @@ class Sweep(Job):
 
     @property
     def best_params(self) -> dict[str, Any] | None:
-        """The values of that trial, or None."""
+        """The values of the best trial that has succeeded so far, or None."""
         return self._values_of(best) if (best := self._trials.best) else None
 
     @property
@@ -54,7 +72,11 @@ class Sweep(Job):
         return [point | {"trial": each.number} for each in trials for point in self._job_of(each).metrics]
 
     def logs(self, rank: int | None = None) -> str:
-        """Return every trial's `logs`, with `[trial N]` before each line."""
+        """Return every trial's `logs`, with `[trial N]` before each line.
+
+        Args:
+            rank: The one rank to read. Default: every rank.
+        """
         texts = ((each.number, self._job_of(each)) for each in self._trials.trials)
         return "".join(f"[trial {n}] {line}\n" for n, job in texts for line in job.logs(rank).splitlines())
 
@@ -70,7 +92,11 @@ class Sweep(Job):
         self._show_failure()
 
     def table(self) -> Any:
-        """Return a pandas DataFrame with a row for each trial: its values, last metrics, status, seconds and error."""
+        """Return a pandas DataFrame with a row for each trial that has started.
+
+        A row has the trial's values, its last metrics (up to 50), `status`, `seconds` and `error`. A column whose name
+        is taken gets a `_`.
+        """
         import pandas as pd
 
         trials, names = self._trials.trials, self._trials.names

@@ -24,7 +24,12 @@ Run a cell, or a script, on several ranks.
 
 In a cell, rank, local_rank, world_size and device are set and the process
 group is ready. The notebook variables that it uses are sent to every rank.
-"""
+
+Example:
+    %%torch_distribute -n 2 --gather greeting
+    greeting = f"rank {rank} of {world_size}, on {device}"
+
+Options:"""
 _EXPANSION = """\
 {expression}, $name and ${name} take their values from the notebook, and each
 value stays one word. Write {{, }} and $$ for the characters themselves, or use

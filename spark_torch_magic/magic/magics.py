@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import os
 import sys
 import threading
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 
 _DEFAULTS = Settings()
 TRAIT_NAMES = {"on_spark": "spark"}
-_LINE_MAGICS = (
+LINE_MAGICS = (
     "torch_distribute",
     "torch_job",
     "torch_jobs",
@@ -101,7 +102,7 @@ def _with_help(magic: Callable[..., Any]) -> Callable[..., Any]:
         with contextlib.suppress(options.HelpWanted):
             if line.strip() not in options.HELP_FLAGS:
                 return magic(self, line, *args, **kwargs)
-        return print(run_or_help.__doc__)
+        return print(inspect.getdoc(run_or_help))
 
     return run_or_help
 
@@ -152,7 +153,23 @@ class TorchDistribute(Magics):
     @line_magic
     @_with_help
     def torch_job(self, line: str) -> Job:
-        """%torch_job [ID]: return that Job, by default the newest. It displays as its live panel, or its record."""
+        """%torch_job [ID]
+
+        Return the `Job` with this number, by default the newest. It displays as its live panel, or its record.
+
+        Example:
+            ```python
+            %%torch_distribute -n 1
+            print("Hello")
+            ```
+            ```python
+            job = %torch_job
+            job.logs()
+            ```
+            ```text
+            '[rank 0] Hello...'
+            ```
+        """
         from . import job_magics
 
         return job_magics.find(line)
@@ -160,7 +177,22 @@ class TorchDistribute(Magics):
     @line_magic
     @_with_help
     def torch_jobs(self, line: str) -> None:
-        """%torch_jobs [ID ...]: list this kernel's jobs, or draw the metrics of some on shared charts."""
+        """%torch_jobs [ID ...]
+
+        List this kernel's jobs. Given their numbers, such as `3 4 7-9`, draw their metrics on shared charts.
+
+        Example:
+            ```python
+            %%torch_distribute -n 1 --name baseline
+            pass
+            ```
+            ```python
+            %torch_jobs
+            ```
+            ```text
+            ...baseline...
+            ```
+        """
         from . import job_magics
 
         job_magics.show(line)
@@ -169,7 +201,24 @@ class TorchDistribute(Magics):
     @line_magic
     @_with_help
     def torch_attach(self, line: str) -> Job | None:
-        """%torch_attach [NAME | ID | FOLDER]: return a job of any of your kernels, and bind its names, or list them."""
+        """%torch_attach [NAME | ID | FOLDER]
+
+        Return the `Job` of any of your kernels, and bind a detached job's results. With no argument, list the jobs.
+
+        Example:
+            ```python
+            %%torch_distribute -n 2 --detach --background --name night --out answer
+            answer = 42
+            ```
+            ```python
+            job = %torch_attach night
+            job.wait()
+            answer
+            ```
+            ```text
+            42
+            ```
+        """
         from . import job_magics
 
         return job_magics.attach(line, self.shell.user_ns)
@@ -177,7 +226,24 @@ class TorchDistribute(Magics):
     @line_magic
     @_with_help
     def torch_cancel(self, line: str) -> None:
-        """%torch_cancel [ID | --all]: cancel a job, by default the newest that is running."""
+        """%torch_cancel [ID | --all]
+
+        Cancel the job with this number, by default the newest that is running.
+
+        Example:
+            ```python
+            %%torch_distribute -n 2 --background --job job
+            import time
+            time.sleep(600)
+            ```
+            ```python
+            %torch_cancel
+            print("It was", job.wait())
+            ```
+            ```text
+            It was cancelled
+            ```
+        """
         from . import job_magics
 
         job_magics.cancel(line)
@@ -185,7 +251,22 @@ class TorchDistribute(Magics):
     @line_magic
     @_with_help
     def torch_ranks(self, line: str) -> None:
-        """%torch_ranks [stop NAME | stop --all]: list the ranks that --on has kept, or end them."""
+        """%torch_ranks [stop NAME | stop --all]
+
+        List the ranks that `--on` has kept, or end them.
+
+        Example:
+            ```python
+            %%torch_distribute -n 2 --on mine
+            kept = rank
+            ```
+            ```python
+            %torch_ranks stop mine
+            ```
+            ```text
+            ...mine...
+            ```
+        """
         from . import kept_magics
 
         kept_magics.run(line)
@@ -194,7 +275,18 @@ class TorchDistribute(Magics):
     @line_magic
     @_with_help
     def torch_doctor(self, line: str) -> None:
-        """%torch_doctor [options]: check the place that the options choose. `%torch_distribute --help` lists them."""
+        """%torch_doctor [options]
+
+        Check the machine or cluster that the options select. `%torch_distribute --help` lists the options.
+
+        Example:
+            ```python
+            %torch_doctor -n 2 --cpu
+            ```
+            ```text
+            ok   place      2 ranks...
+            ```
+        """
         from .. import doctor
 
         chosen = options.parse_for_doctor(line, self.shell.user_ns)
@@ -242,7 +334,7 @@ def unload(shell: Any) -> None:
     typing_aids.uninstall(shell)
     plain_cells.uninstall(shell)
     manager = shell.magics_manager
-    for name in _LINE_MAGICS:
+    for name in LINE_MAGICS:
         manager.magics["line"].pop(name, None)
     manager.magics["cell"].pop("torch_distribute", None)
     if (magics := manager.registry.pop(TorchDistribute.__name__, None)) in shell.configurables:

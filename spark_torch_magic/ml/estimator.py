@@ -33,12 +33,45 @@ _NOT_FOR_A_FIT = ("data", "out_table", "detach")
 
 @with_accessors
 class TorchEstimator(Estimator, ScoringParams, persistence.Persistent):
-    """Runs `train(shard, **params)` on ranks, and gives a `TorchModel` of what it returns.
+    """A stage of Spark ML that runs `train(shard, **params)` on ranks, and gives a `TorchModel` of what it returns.
 
-    Each key of `params` becomes a `Param`, which `getParam` gives. `keywords` are `numProcesses` and the other params
-    that `explainParams()` lists, and `TorchDistributor`'s options, such as `seed` and `restarts`:
+    Each param has a getter and a setter, such as `setNumProcesses`.
 
-        TorchEstimator(train=train, inputs="features", params={"lr": 0.01}, numProcesses=2, task="regression").fit(df)
+    Args:
+        train: The training function. It receives the rank's `Shard` with the process group ready, and returns a module
+            or a function of a batch.
+        inputs: The model's columns, in any form that `predict` takes. Default: "features".
+        params: Keywords for `train`. Each becomes a `Param` that can be tuned: `estimator.getParam("lr")`.
+        numProcesses: The number of ranks. Default: 1.
+        localMode: Whether to train on the driver's machine. Default: False.
+        columns: The columns that a shard has. The others do not travel. Default: all.
+        keywords: `TorchModel`'s params, which are checked before training and handed on to the model. Also
+            `TorchDistributor`'s options, such as `seed` and `restarts`, but not `data`, `out_table` or `detach`.
+
+    Example:
+        ```python
+        import torch
+        from pyspark.sql import SparkSession
+        from spark_torch_magic.ml import TorchEstimator
+
+
+        def train(shard, lr):
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+            optimizer = torch.optim.SGD(model.parameters(), lr)
+            for batch in shard.loader(10):
+                optimizer.zero_grad()
+                torch.nn.functional.mse_loss(model(batch["x"])[:, 0], batch["y"]).backward()
+                optimizer.step()
+            return model
+
+
+        df = SparkSession.builder.getOrCreate().range(2000).selectExpr("array(cos(id)) as x", "3 * cos(id) as y")
+        estimator = TorchEstimator(train, inputs="x", params={"lr": 0.3}, numProcesses=2, task="regression")
+        round(estimator.fit(df).transform(df).first().prediction, 1)
+        ```
+        ```text
+        3.0
+        ```
     """
 
     numProcesses = declare("numProcesses", "the number of ranks.", TypeConverters.toInt)

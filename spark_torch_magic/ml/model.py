@@ -18,11 +18,33 @@ from .params import ScoringParams
 
 
 class TorchModel(Model, ScoringParams, persistence.Persistent):
-    """Scores rows with a torch module, or with a function of a batch, as a stage of a `Pipeline`.
+    """A stage of Spark ML that scores rows with a torch module, or with a function of a batch.
 
-    `params` are `inputs`, `outputCol`, `task` and the others that `explainParams()` lists:
+    The model is copied at each `transform`. Each param has a getter and a setter, such as `setBatchSize`.
 
-        TorchModel(model=net, inputs="features", task="classification").transform(df)
+    Args:
+        model: A module, or a function of a batch.
+        inputs: The model's columns, in any form that `predict` takes. Default: "features".
+        outputCol: The new column. Default: "prediction".
+        task: "classification" or "regression". Default: None, with which the column has the model's output as it is.
+        scores: What a classifier gives: "logits", the default, or "probabilities" if it ends in a softmax or a sigmoid.
+            Logits that look like probabilities draw a notice.
+        probabilityCol: A classifier's column of probabilities, or "" for none. Default: "probability".
+        rawPredictionCol: A classifier's column of raw scores, or "" for none. Default: "rawPrediction".
+        params: `outputType`, `batchSize`, `dtypes`, `useGpu` and `pip`, which mean what `predict`'s arguments do.
+
+    Example:
+        ```python
+        from pyspark.sql import SparkSession
+        from spark_torch_magic.ml import TorchModel
+
+        numbers = SparkSession.builder.getOrCreate().range(3)
+        stage = TorchModel(lambda x: 10 * x - 15.0, inputs="id", task="classification")
+        [row.prediction for row in stage.transform(numbers).collect()]
+        ```
+        ```text
+        [0.0, 0.0, 1.0]
+        ```
     """
 
     def __init__(self, model: Callable[..., Any] | None = None, inputs: Any = None, **params: Any) -> None:
@@ -38,13 +60,22 @@ class TorchModel(Model, ScoringParams, persistence.Persistent):
         return persistence.unpickle(self._model) if isinstance(self._model, Packed) else self._model
 
     def setModel(self, model: Callable[..., Any]) -> TorchModel:
+        """Replace the stage's model, and return the stage.
+
+        Args:
+            model: A module, or a function of a batch.
+        """
         prediction.check_model(model)
         self._model, self._seen_type = model, None
         return self
 
     @staticmethod
     def loadWeights(path: str) -> dict[str, Any]:
-        """Return the `state_dict` in a saved stage's folder. Unlike `load`, it works on any version of Python."""
+        """Return the `state_dict` of a saved stage. Unlike `load`, it works on any version of Python.
+
+        Args:
+            path: The stage's folder, such as `pipeline/stages/2_TorchModel_...`.
+        """
         weights: dict[str, Any] = persistence.read_first(path, WEIGHTS_NAME)
         return weights
 

@@ -47,15 +47,30 @@ def predict(
     Only the first rows are scored now, to check the model and to learn the column's type.
 
     Args:
-        model: A module, or a function of a batch. It is copied as it is now, and runs in eval mode.
+        model: A module, or a function of a batch. It is copied as it is now, and runs in eval mode without gradients.
         df: A Spark DataFrame, classic or Connect. It may be a stream.
-        inputs: A column; a list, with one argument for each; or a dict of keywords. An inner list is stacked.
+        inputs: A column; a list of columns, with one argument for each; or a dict of keywords. The columns of an inner
+            list are stacked into one tensor.
         output: The new column's name.
-        batch_size: The most rows in one call.
-        dtypes: A torch dtype, or `list`, by column or keyword. Default: as the shard loader.
-        use_gpu: By default the task's GPU, if Spark gives it one.
-        output_type: The new column's Spark type, or its DDL. Default: that of the first rows' output.
+        batch_size: The most rows in one call of the model.
+        dtypes: A torch dtype, or `list`, by column or keyword. Default: the types that `Shard.loader` gives.
+        use_gpu: Default: the task's GPU, if Spark gives it one. True shares out the executor's GPUs even if it does
+            not. The GPU is the current device, and tensors that the model refers to are moved there if it needs that.
+        output_type: The new column's Spark type or its DDL, such as `"map<string,double>"`. Default: the type of the
+            first rows' output.
         pip: Packages for the executors, as for `--pip`: "auto", a requirement, or a list of them.
+
+    Example:
+        ```python
+        from pyspark.sql import SparkSession
+        from spark_torch_magic import predict
+
+        numbers = SparkSession.builder.getOrCreate().range(3)
+        [row.doubled for row in predict(lambda x: 2 * x, numbers, inputs="id", output="doubled").collect()]
+        ```
+        ```text
+        [0, 2, 4]
+        ```
     """
     check_model(model)
     check_rows(df, [output], batch_size, "output=")

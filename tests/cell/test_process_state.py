@@ -178,5 +178,5 @@ def test_reading_the_settings_imports_nothing(fresh_kernel):
 
 
 def test_the_docs_list_every_setting():
-    page = (Path(__file__).parents[2] / "docs" / "variables.md").read_text().replace("`", "").lower()
+    page = (Path(__file__).parents[2] / "docs" / "reference" / "variables.md").read_text().replace("`", "").lower()
     assert [name for name in SETTINGS if re.sub(r"^(the|\S+'s?) ", "", name.lower()) not in page] == []

@@ -140,7 +140,13 @@ def play(place, seed, s3=None):
     place.assert_idle()
     notices += kernel.value("job.notices")
     assert kernel.value("got") == expected, notices
-    expected_starts = ("Restart ", "Resuming from ", "Saved ", "Nothing was left to do", "The loop's turn did not end")
+    expected_starts = (
+        "Restart ",
+        "Resuming from ",
+        "Saved ",
+        "Nothing was left to do",
+        "The loop's iteration did not end",
+    )
     expected_starts += ("Checkpoints go through the notebook",) * (place.name == "connect")
     assert [each for each in notices if not each.startswith(expected_starts)] == []
     counts["resumes in an epoch"] = sum(each.startswith("Resuming") and "inside it" in each for each in notices)

@@ -104,7 +104,7 @@ def test_parts_go_through_the_notebook_from_hosts_that_cannot_reach_its_folder(s
         got = split.to_local()[-1].item(), own
     """)
     assert kernel.value("got") == [(4 * ((1 << 20) - 1 + rank), [rank] * 4) for rank in range(2)]
-    assert kernel.value("job.notices[1:]") == ["Resuming from parts/checkpoint-000001.stm-v2, at turn 3 of 4."]
+    assert kernel.value("job.notices[1:]") == ["Resuming from parts/checkpoint-000001.stm-v2, at iteration 3 of 4."]
     whole = "4.0 * torch.cat([torch.arange(1 << 20) + each for each in range(2)])"
     assert kernel.value(f"torch.equal(load_checkpoint('parts')['split'], {whole})")
 

@@ -16,6 +16,7 @@ from helpers import killed_runs, package_sets
 from helpers.detached import GATE, open_gate, reach
 from helpers.kept import REFERENCE, Kept, training
 from helpers.kernels import Kernel
+from helpers.manual import blocks_in, run_block
 from helpers.packages import install
 from helpers.pipelines import define_pipeline
 from helpers.places import Place
@@ -25,20 +26,9 @@ from helpers.support import assert_gone, require
 from spark_torch_magic.view.panel.live import WIDGET_VIEW
 
 ROOT = Path(__file__).parents[2]
-_, README_CELL, README_USE = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[:3]
-EARLIER_CELL = """
-    from torch.nn.functional import cross_entropy
-    from torch.nn.parallel import DistributedDataParallel
-    from tqdm import tqdm
-    X = torch.randn(200, 4, generator=torch.Generator().manual_seed(0))
-    y = (X[:, 0] > X[:, 1]).long()
-    class Net(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.layers = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2))
-        def forward(self, x):
-            return self.layers(x)
-"""
+README_SET_UP, README_CELL, README_USE = (
+    each for each in blocks_in((ROOT / "README.md").read_text()) if each.language == "python"
+)
 LIST_PACKAGES = "import json, importlib.metadata as m; print(json.dumps({d.name:d.version for d in m.distributions()}))"
 
 pytestmark = pytest.mark.timeout(1800)  # The first test of a set builds it.
@@ -98,13 +88,14 @@ def test_installing_replaces_nothing(package_set, installed):
 
 def test_the_readmes_cell_trains_in_a_panel_and_its_model_comes_back(notebook):
     kernel = notebook.kernel
-    kernel.run(EARLIER_CELL)
-    reply = kernel.finish(kernel.start(README_CELL, in_browser=True))
+    run_block(kernel, README_SET_UP)
+    reply = kernel.finish(kernel.start(README_CELL.code, in_browser=True))
     assert (reply.error, reply.stderr) == ("", ""), reply.traceback
     assert any(WIDGET_VIEW in data for data in reply.displays)
-    assert re.search(rf"500/500.*Cell In\[{reply.count}\] succeeded", reply.displays[-1]["text/plain"], re.DOTALL)
-    kernel.run(README_USE)
-    assert kernel.value("type(model) is Net, (model(X).argmax(1) == y).float().mean().item() > 0.9") == (True, True)
+    assert re.search(
+        rf"trained on 500 rows.*Cell In\[{reply.count}\] succeeded", reply.displays[-1]["text/plain"], re.DOTALL
+    )
+    run_block(kernel, README_USE)
 
 
 def test_a_ranks_error_points_at_its_cells(notebook):
@@ -240,7 +231,9 @@ def test_a_loop_is_resumed_bit_for_bit_and_a_break_finishes_it(notebook):
             same = got == train({kind!r}, plain_loop, epochs=2), seen
         """)
         assert kernel.value("same") == [(True, [0, 1])] * ranks
-        assert kernel.value("'ended with a break' in str(job.notices), 'inside it at turn 4' in str(job.notices)") == (
+        assert kernel.value(
+            "'ended with a break' in str(job.notices), 'inside it at iteration 4' in str(job.notices)"
+        ) == (
             True,
             True,
         )

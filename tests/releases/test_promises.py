@@ -64,9 +64,18 @@ def public_names(options_page):
     return {*magics, *re.findall(r"--[a-z-]+|\b[A-Z][a-z]\w+|\b[a-z_]{2,}\b", code)} - {"None"}
 
 
+def reference_of(tree):
+    """The pages that list the interface. The first releases had it all in one."""
+    if (page := tree / "docs" / "options.md").exists():
+        return page.read_text()
+    options, api = ((tree / "docs" / "reference" / name).read_text() for name in ("options.md", "api.md"))
+    api = re.sub(r"(?m)^\| argument \|.*\n(\|.*\n)*", "", api)
+    return options + re.sub(r"(?m)^##+ (`.*`)$", r"| \1 |", api)
+
+
 def unused_by(programs, tree):
     words = set(re.findall(r"%%?\w+|--[a-z-]+|\w+", " ".join(program.read_text() for program in programs)))
-    names = public_names((tree / "docs" / "options.md").read_text())
+    names = public_names(reference_of(tree))
     assert {"%torch_cancel", "--checkpoint-dir", "restarts", "max_log_bytes", "stacks", "JobTimeout"} <= names
     return names - words
 

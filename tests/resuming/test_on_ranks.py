@@ -49,7 +49,7 @@ def test_a_restart_goes_on_bit_for_bit(local, line, tmp_path, kind, ranks):
         got = train({kind!r}, resumable, 5, at_step=fail_once_at_17)
     """)
     assert kernel.value("got") == expected
-    place = "at turn 2 of 3, and inside it at turn 4"
+    place = "at iteration 2 of 3, and inside it at iteration 4"
     assert f"Resuming from {tmp_path}/checkpoint-000003.stm-v2, {place}." in kernel.value("job.notices")
     kernel.run(f"saved = load_checkpoint({str(tmp_path)!r})")
     weights = {key.removeprefix("module."): each for key, each in expected[0][0].items()}
@@ -119,7 +119,7 @@ def test_a_stop_saves_where_all_ranks_are_and_a_rerun_goes_on(local, line, tmp_p
         steps = kernel.value(f"len(load_checkpoint({str(tmp_path)!r})['losses'])")
         assert (steps % 3, 7 < steps < 36) == (0, True)  # Not between the steps of an accumulation.
         saved, *others = kernel.value("job.notices")
-        assert saved.startswith(f"Saved {tmp_path}/checkpoint-000001.stm-v2 before stopping, at turn ")
+        assert saved.startswith(f"Saved {tmp_path}/checkpoint-000001.stm-v2 before stopping, at iteration ")
         assert others == [f"Stopped early by Stop & keep, after optimizer step {steps // 3}."] * how.endswith("keep")
         (local.meeting_point / "again.pids").touch()
         kernel.run(cell)
@@ -291,7 +291,7 @@ def test_a_shards_loader_goes_on_in_the_middle_of_an_epoch(spark_place, tmp_path
     kernel.run(cell.format(f"--seed 0 --checkpoint-dir {tmp_path}", 11))
     assert kernel.value("seen") == expected
     assert kernel.value("{each['turn'] - each['step'] for each in job.metrics}") == {1}
-    assert kernel.value("job.notices[-1]").endswith("at turn 2 of 3, and inside it at turn 4 of 7.")
+    assert kernel.value("job.notices[-1]").endswith("at iteration 2 of 3, and inside it at iteration 4 of 7.")
 
 
 @pytest.mark.long

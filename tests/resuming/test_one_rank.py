@@ -130,10 +130,10 @@ def test_a_finished_run_is_restored_and_goes_on_with_more_epochs(run, capsys, tm
     first = run(*arguments, 2)
     assert first == run(*arguments, 2, folder=None)
     assert run(*arguments, 2, seed=5) == first
-    assert "Nothing was left to do: the loop had done all its turns. Restored `model`" in capsys.readouterr().err
+    assert "Nothing was left to do: the loop had done all its iterations. Restored `model`" in capsys.readouterr().err
     assert os.listdir(tmp_path / "run") == ["checkpoint-000001.stm-v2"]
     assert run(*arguments, 4) == run(*arguments, 4, folder=None)
-    assert capsys.readouterr().err == f"Resuming from {tmp_path}/run/checkpoint-000001.stm-v2, at turn 3 of 4.\n"
+    assert capsys.readouterr().err == f"Resuming from {tmp_path}/run/checkpoint-000001.stm-v2, at iteration 3 of 4.\n"
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -220,10 +220,13 @@ def changeable(width=8, optimizer="Adam", epochs=range(3), batches=4, keyword="m
         ({"extra": True}, "only this code's `"),
         ({"keyword": "net"}, "only the checkpoint's loop has `model`, and only this code's loop has `net`"),
         ({"optimizer": "SGD"}, "`optimizer` was of the kind Adam, and is now SGD"),
-        ({"batches": 5}, "its inner loop had 4 turns, and this one has 5"),
-        ({"epochs": range(1, 4)}, "the item of turn 1 was 0, and is now 1"),
-        ({"epochs": range(1)}, "it is at turn 2 of 3, and this loop ends before that turn"),
-        ({"is_nested": False}, "at turn 2 of 3, and inside it at turn 3 of 4, and this code did not start that inner"),
+        ({"batches": 5}, "its inner loop had 4 iterations, and this one has 5"),
+        ({"epochs": range(1, 4)}, "the item of iteration 1 was 0, and is now 1"),
+        ({"epochs": range(1)}, "it is at iteration 2 of 3, and this loop ends before that iteration"),
+        (
+            {"is_nested": False},
+            "at iteration 2 of 3, and inside it at iteration 3 of 4, and this code did not start that inner",
+        ),
     ],
 )
 def test_a_checkpoint_of_other_code_is_refused_and_left_alone(run, tmp_path, change, difference):
@@ -258,7 +261,7 @@ def test_an_edited_learning_rate_and_an_unseeded_order_are_pointed_out(run, caps
     [
         ({"step": 0}, "Put it in a dict"),
         ({"log": {"f": lambda: 0}}, "cannot save `log`"),
-        *[({"every": each}, "every is a number of turns") for each in (0, 1.5, True, "5", "soon")],
+        *[({"every": each}, "every is a number of iterations") for each in (0, 1.5, True, "5", "soon")],
     ],
 )
 def test_what_cannot_be_saved_is_refused_before_the_first_turn(run, arguments, message):
@@ -550,7 +553,7 @@ def test_a_forgotten_optimizer_scheduler_average_best_value_or_sum_is_named(run,
     named = sorted(line.partition(" changes in the loop")[0] for line in capsys.readouterr().err.splitlines())
     assert named == ["`average`", "`best`", "`optimizer`", "`scheduler`"]
     run(forgetful, ["model"])
-    assert "they lack the turns before the resume: `total`" in capsys.readouterr().err
+    assert "they lack the iterations before the resume: `total`" in capsys.readouterr().err
 
 
 def test_the_best_is_saved_in_the_middle_of_an_accumulation_but_never_resumed_from(run, tmp_path):

@@ -101,14 +101,19 @@ def test_at_400_px_nothing_is_clipped_and_cancel_stays_in_reach(lab, output, exp
     panel = output.locator(".stm-live")
     expect(panel).to_have_js_property("offsetWidth", 400)
     assert panel.evaluate("panel => panel.scrollWidth <= panel.clientWidth")
-    assert output.locator(".stm-live .stm-title").bounding_box()["height"] < 30
-    logs = output.locator(".stm-log").all()
-    assert [log.bounding_box()["height"] for log in logs] == [14 * 17, 3 * 17, 17]  # The bar's text wraps.
-    expect(logs[2]).to_have_text("No output yet.")
+
+    def sizes(selector, side):
+        """Find and measure in one step, since a redraw replaces the elements."""
+        measure = f"each => each.getBoundingClientRect().{side}"
+        return panel.evaluate(f"panel => [...panel.querySelectorAll('{selector}')].map({measure})")
+
+    assert 0 < sizes(".stm-title", "height")[0] < 30
+    assert sizes(".stm-log", "height") == [14 * 17, 3 * 17, 17]  # The bar's text wraps.
+    expect(output.locator(".stm-log").nth(2)).to_have_text("No output yet.")
 
     plot = output.locator(".stm-plot").first
     plot.evaluate("plot => plot.scrollIntoView({block: 'center'})")
-    assert plot.bounding_box()["width"] > 330
+    assert sizes(".stm-plot", "width")[0] > 330
     plot.hover()
     shown = plot.locator("i:hover").evaluate("strip => getComputedStyle(strip, '::after').content")
     assert " to 1.0" in shown

@@ -14,7 +14,7 @@ from ..record.job_record import JobRecord
 _PATIENCE: dict[Stage, float] = {"running": 2.0, "stopping": 20.0, "saving": 600.0, "over": 0.0}
 # A checkpoint needs every rank, so once one is done, the rest soon are too, or never will be.
 _PATIENCE_WITH_THE_REST = 3.0
-_WAITING = "Saving a last checkpoint, where this turn of the loop ends."
+_WAITING = "Saving a last checkpoint, where this iteration of the loop ends."
 _NO_ANSWER = "The ranks did not answer in time, so they were stopped without waiting for a last checkpoint."
 
 

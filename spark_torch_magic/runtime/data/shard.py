@@ -23,7 +23,25 @@ if TYPE_CHECKING:
 
 
 class Shard(Table):
-    """This rank's rows of a DataFrame named in `--data`, mapped from a local file that lasts as long as the job."""
+    """This rank's rows of a DataFrame that `--data` names. `len(shard)` counts them.
+
+    The rows are mapped from a file on the rank's machine, which lasts as long as the job.
+
+    Example:
+        ```python
+        from pyspark.sql import SparkSession
+
+        numbers = SparkSession.builder.getOrCreate().range(10)
+        ```
+        ```python
+        %%torch_distribute --spark -n 2 --data numbers
+        print(len(numbers), "rows, in batches of", [len(batch["id"]) for batch in numbers.loader(3)])
+        ```
+        ```text
+        [rank 0] 5 rows, in batches of [3, 2]
+        [rank 1] 5 rows, in batches of [3, 2]
+        ```
+    """
 
     def __init__(
         self,
@@ -67,7 +85,7 @@ class Shard(Table):
             )
 
     def to_arrow(self) -> pyarrow.Table:
-        """The rows as a table that points into the mapped file. Vectors keep Spark's struct layout."""
+        """Return the rows as a table that points into the mapped file. Vectors keep Spark's struct layout."""
         import pyarrow as pa
 
         columns = self._select_columns(None)
@@ -79,7 +97,7 @@ class Shard(Table):
         return table.rename_columns([column.name for column in columns]) if columns else table
 
     def to_pandas(self) -> pandas.DataFrame:
-        """A copy of the rows in memory. Vectors become dense numpy arrays."""
+        """Return a copy of the rows in memory. Vectors become dense numpy arrays, and timestamps are in UTC."""
         import pandas as pd
 
         from .readers import dense_vector

@@ -53,18 +53,37 @@ class Table(abc.ABC):
         pad: bool = False,
         **dataloader_options: Any,
     ) -> torch.utils.data.DataLoader[dict[str, Any]]:
-        """A DataLoader of this rank's `{column: tensor}` batches. Strings, binary and ragged arrays come as lists.
+        """Return a DataLoader of this rank's `{column: tensor}` batches. Text, binary and ragged arrays come as lists.
+
+        Each pass over the loader is the next epoch, so make it once, before the loop.
 
         Args:
-            batch_size: Rows in a batch, on this rank.
-            columns: The names to load. Default: all that are not stacked.
-            shuffle: Use a new order in each pass, decided by `seed`, the rank and the number of the pass.
-            even: Give every rank the same number of steps, as DDP needs, by repeating at most one row on each.
-                With False every row is seen exactly once, for evaluation.
+            batch_size: The rows in a batch, on this rank.
+            columns: The names to load, without backticks. Other columns cannot fail the loader. Default: all that are
+                not stacked.
+            shuffle: Whether each epoch has a new order, which depends on `seed`, the rank and the epoch.
+            seed: The seed of the shuffle.
+            even: True gives every rank the same number of steps, as DDP needs, by repeating at most one row on each.
+                False serves every row exactly once, for evaluation.
             dtypes: A torch dtype, or `list`, by column name. Default: torch's default float type, int64 or bool.
-            stack: Columns to join side by side, by the name of their tensor: `{"x": ["a", "b"]}`.
-            pad: Give all ranks batches of the same sizes, each with a boolean "_valid" that is False for a filler row.
-            dataloader_options: For the DataLoader, such as `num_workers`, `drop_last` or `collate_fn`.
+            stack: Columns to join side by side, by the name of their tensor: `{"x": ["a", "b"]}`. Numbers, arrays and
+                vectors can be mixed.
+            pad: True gives all ranks batches of the same sizes, and each row once. A batch's boolean `"_valid"` is
+                False for a filler row.
+            dataloader_options: Passed to the DataLoader: `num_workers`, `drop_last`, `pin_memory`, `collate_fn` and
+                so on, but no sampler.
+
+        Example:
+            ```python
+            import pandas as pd
+            from spark_torch_magic import ParquetData
+
+            pd.DataFrame({"a": [1.0], "b": [2.0], "label": [1]}).to_parquet("row.parquet")
+            next(iter(ParquetData("row.parquet").loader(8, stack={"x": ["a", "b"]})))
+            ```
+            ```text
+            {'x': tensor([[1., 2.]]), 'label': tensor([1])}
+            ```
         """
         from .loader import already_collated
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 PARTS_NAME = "__tables__"  # Among a rank's returned values, its `TablePart` of each table, by name.
 INLINE_LIMIT = 128 << 20  # The most bytes of a table with no URL, over all ranks.
 IN_RESUMABLE_LOOP = (
-    "{name}.write is inside a resumable loop. A restart or a rerun skips the turns that are done, so the table would "
-    "lack their rows. Write it after that loop, in a plain one."
+    "{name}.write is inside a resumable loop. A restart or a rerun skips the iterations that are done, so the table "
+    "would lack their rows. Write it after that loop, in a plain one."
 )
 
 

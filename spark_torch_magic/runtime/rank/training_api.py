@@ -20,9 +20,27 @@ _RESERVED = frozenset({"rank", "time"})
 
 
 def report(step: Any = None, **values: Any) -> None:
-    """Feed the live chart with numbers or one-element tensors. Outside a job it does nothing.
+    """Record metrics for the live chart, `job.metrics`, and an open MLflow or W&B run. Outside a job it does nothing.
 
-    With no `step`, calls are counted from 0.
+    It never blocks. The chart shows the mean over the ranks that report a step.
+
+    Args:
+        step: The value on the chart's x axis. Default: calls are counted from 0.
+        values: Numbers or one-element tensors, by the metric's name, which cannot be `rank` or `time`.
+
+    Example:
+        ```python
+        %%torch_distribute -n 1 --job job
+        from spark_torch_magic import report
+        for epoch in range(3):
+            report(step=epoch, loss=1 / 2**epoch)
+        ```
+        ```python
+        [point["loss"] for point in job.metrics]
+        ```
+        ```text
+        [1.0, 0.5, 0.25]
+        ```
     """
     connection = uplink.current
     if connection is None:
@@ -46,10 +64,28 @@ def report(step: Any = None, **values: Any) -> None:
 
 
 def save_checkpoint(obj: object) -> None:
-    """Store rank 0's object in the job's checkpoint folder, on the notebook's machine.
+    """Store rank 0's object in the job's checkpoint folder, and return once it is safely there.
 
-    Returns once it is safely there. On other ranks it does nothing, unless the object holds sharded tensors: those are
-    stored whole, so every rank must call it.
+    On other ranks it does nothing, unless the object holds sharded tensors. Those are stored whole, so every rank must
+    call it. To save and resume a training loop, `resumable` is simpler.
+
+    Args:
+        obj: Anything that `torch.save` takes, such as a dict of `state_dict`s.
+
+    Example:
+        ```python
+        %%torch_distribute -n 2 --checkpoint-dir runs/counter --out step
+        from spark_torch_magic import load_checkpoint, save_checkpoint
+        saved = load_checkpoint() or {"step": 0}
+        step = saved["step"] + 100
+        save_checkpoint({"step": step})
+        ```
+        ```python
+        step  # A second run of the cell gives 200.
+        ```
+        ```text
+        100
+        ```
     """
     from .checkpointing import saving  # Not at the top: the kernel imports this module, and needs none of it.
 
@@ -80,13 +116,29 @@ def save_checkpoint(obj: object) -> None:
 def resumable(iterable: Iterable[Item], /, *, every: int | str | None = None, **state: Any) -> Iterable[Item]:
     """Yield the items that are not done yet, so that a rerun or a restart goes on where the loop was.
 
-    It saves `state`, the random streams and the place in every enclosing `resumable` loop to the job's checkpoint
+    It saves `state`, the random streams and the position of every enclosing `resumable` loop to the job's checkpoint
     folder, and restores them. With no folder it only iterates.
 
     Args:
         iterable: What the loop iterates over. Put `enumerate` inside, and not around `resumable`.
-        every: How often to save: a duration such as "5m", or a number of the innermost loop's turns. Default: "10m".
+        every: How often to save: a duration such as "5m", or a number of the innermost loop's iterations. Default:
+            "10m".
         state: Whatever has `state_dict`, and tensors, dicts and lists. All are restored in place.
+
+    Example:
+        ```python
+        %%torch_distribute -n 1 --checkpoint-dir runs/sum --restarts 1
+        import os
+        from spark_torch_magic import resumable
+        progress = {"total": 0}
+        for number in resumable(range(10), every=2, progress=progress):
+            progress["total"] += number
+            assert number < 7 or os.environ["TORCHELASTIC_RESTART_COUNT"] == "1"  # The first attempt fails.
+        print(progress)
+        ```
+        ```text
+        [rank 0] {'total': 45}
+        ```
     """
     from .resuming.iterable import Resumable
 
@@ -94,14 +146,31 @@ def resumable(iterable: Iterable[Item], /, *, every: int | str | None = None, **
 
 
 def load_checkpoint(folder: str | os.PathLike[str] | None = None, *, best: bool = False) -> Any:
-    """The newest checkpoint, with its tensors on the CPU, or None if there is none yet.
+    """Return the newest checkpoint, with its tensors on the CPU, or None if there is none yet.
 
-    Of `resumable` it gives a dict by keyword, with whole tensors. Tensors that `save_checkpoint` got sharded are
-    sharded again, over this job's ranks and on their mesh's device.
+    It works on a rank and in the notebook. A checkpoint of `resumable` comes as a dict by keyword, with whole tensors.
+    Tensors that were sharded when `save_checkpoint` stored them are sharded again, over this job's ranks.
 
     Args:
         folder: A path or URL. Default: the job's `--checkpoint-dir`, or in the notebook that of `%config`.
-        best: Give the one with the best value of `--minimize` or `--maximize` instead.
+        best: Whether to return the checkpoint with the best value of `--minimize` or `--maximize` instead.
+
+    Example:
+        ```python
+        from spark_torch_magic import load_checkpoint, report, save_checkpoint
+        ```
+        ```python
+        %%torch_distribute -n 1 --checkpoint-dir runs/scored --minimize loss
+        for epoch, loss in enumerate([0.9, 0.2, 0.5]):
+            report(loss=loss)
+            save_checkpoint({"epoch": epoch})
+        ```
+        ```python
+        load_checkpoint("runs/scored"), load_checkpoint("runs/scored", best=True)
+        ```
+        ```text
+        ({'epoch': 2}, {'epoch': 1})
+        ```
     """
     from .resuming import loading
 

@@ -1,4 +1,4 @@
-"""Reads the settings of the notebook's process, and writes them on ranks. `docs/variables.md` lists them.
+"""Reads the settings of the notebook's process, and writes them on ranks. `docs/reference/variables.md` lists them.
 
 A setting is read only if its library is loaded, so reading imports nothing. It is sent only if it has been changed.
 """

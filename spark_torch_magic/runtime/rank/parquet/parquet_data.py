@@ -25,11 +25,30 @@ _FORMAT = 1  # Of its pickle, which a saved script holds.
 
 
 class ParquetData(Table):
-    """A Parquet folder or file, at a path or a URL. It holds no rows, so a cell can use it like any variable.
+    """A Parquet table that each rank streams its part of. It holds no rows, so a cell can use it like any variable.
+
+    `len()` counts all its rows. Outside a job, its loader serves them all.
 
     Args:
-        url: Where the table is. Every rank must be able to read it there.
+        url: A folder or a file, at a path or a URL. Every rank must be able to read it there.
         columns: The names that its loaders may load. Default: all.
+
+    Example:
+        ```python
+        import pandas as pd
+        from spark_torch_magic import ParquetData
+
+        pd.DataFrame({"x": range(100)}).to_parquet("numbers.parquet")
+        numbers = ParquetData("numbers.parquet")
+        ```
+        ```python
+        %%torch_distribute -n 2
+        print(sum(len(batch["x"]) for batch in numbers.loader(10, shuffle=True)), "of", len(numbers))
+        ```
+        ```text
+        [rank 0] 50 of 100
+        [rank 1] 50 of 100
+        ```
     """
 
     def __init__(self, url: str | os.PathLike[str], columns: str | Iterable[str] | None = None) -> None:

@@ -31,7 +31,9 @@ def _parse_every(every: Any) -> int | float | None:
     with contextlib.suppress(ValueError):
         if is_duration and (seconds := parse_duration(every if isinstance(every, str) else every.total_seconds())) > 0:
             return seconds
-    raise ValueError(f'every is a number of turns, such as 500, or a duration, such as "90s" or "10m", not {every!r}.')
+    raise ValueError(
+        f'every is a number of iterations, such as 500, or a duration, such as "90s" or "10m", not {every!r}.'
+    )
 
 
 class Resumable(Generic[Item]):
@@ -80,7 +82,7 @@ class Resumable(Generic[Item]):
             while item is not END:
                 yield item
                 if not nest.is_open or loop not in nest.loops:
-                    raise RuntimeError("A resumable loop cannot go on after its cell or its outer turn has ended.")
+                    raise RuntimeError("A resumable loop cannot go on after its cell or its outer iteration has ended.")
                 nest.end_turn(loop)
                 item = nest.next_item(loop)
             ending = "end"

@@ -60,8 +60,10 @@ def is_digest(text: str | None) -> bool:
 
 
 def describe(places: list[Place]) -> str:
-    """Such as "at turn 3 of 10, and inside it at turn 41 of 100"."""
-    turns = (f"at turn {each['done'] + 1:,}" + (f" of {each['length']:,}" if each["length"] else "") for each in places)
+    """Such as "at iteration 3 of 10, and inside it at iteration 41 of 100"."""
+    turns = (
+        f"at iteration {each['done'] + 1:,}" + (f" of {each['length']:,}" if each["length"] else "") for each in places
+    )
     return ", and inside it ".join(turns)
 
 
@@ -194,7 +196,7 @@ class Loop:
             if found == 1 and not is_digest(place["first"]) and (first := label(item)) != place["first"]:
                 self.first_label = first
         if found < skipped:
-            raise Mismatch(checkpoint, f"its loop had done {skipped:,} turns, and this one has only {found:,}")
+            raise Mismatch(checkpoint, f"its loop had done {skipped:,} iterations, and this one has only {found:,}")
         self.has_inner_loop = place["has_inner_loop"]
         self.done, self.first_label = place["done"], self.first_label or place["first"]
         self.streams.restore(place["before_item"])

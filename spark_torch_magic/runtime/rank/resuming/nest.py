@@ -167,7 +167,7 @@ class Nest:
         counts = self._peers.agree(topic, turns, while_waiting=warn_of_long_wait)
         if (other := next((rank for rank, each in enumerate(counts) if each != counts[0]), None)) is not None:
             raise ValueError(
-                f"Ranks save together, so resumable needs the same number of turns on each, and rank 0 has "
+                f"Ranks save together, so resumable needs the same number of iterations on each, and rank 0 has "
                 f"{counts[0]} where rank {other} has {counts[other]}. Even them out, as a shard's loader does."
             )
 
@@ -207,7 +207,7 @@ class Nest:
         is_saved = is_innermost and (is_best or (is_due and is_whole))
         if (item := loop.fetch(is_noted=is_noted or is_saved)) is END:
             if loop.length is None and len(self.loops) > 1:
-                self._require_equal("turns", loop.done)
+                self._require_equal("iterations", loop.done)
             return END
         if is_innermost and is_whole:
             stops.note_chance_to_save()

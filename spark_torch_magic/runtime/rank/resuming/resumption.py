@@ -98,16 +98,18 @@ class Resumption:
         may_grow = is_outermost and (must_match or not loops.is_digest(place["first"]))
         if None not in (loop.length, place["length"]) and loop.length != place["length"] and not may_grow:
             which = "loop" if is_outermost else "inner loop"
-            raise Mismatch(self.label, f"its {which} had {place['length']:,} turns, and this one has {loop.length:,}")
+            raise Mismatch(
+                self.label, f"its {which} had {place['length']:,} iterations, and this one has {loop.length:,}"
+            )
         item = loop.go_to(place, self.label)
         if item is END and not self.record["ending"] and not (may_grow and len(self.places) == 1):
-            raise Mismatch(self.label, f"it is {loops.describe([place])}, and this loop ends before that turn")
+            raise Mismatch(self.label, f"it is {loops.describe([place])}, and this loop ends before that iteration")
         for turn, saved, now in ((0, place["first"], loop.first_label), (loop.done, place["item"], loop.item_label)):
             if None in (saved, now) or saved == now:
                 continue
             if must_match:
                 change = "is another one now" if loops.is_digest(saved) else f"was {saved:.60}, and is now {now:.60}"
-                raise Mismatch(self.label, f"the item of turn {turn + 1:,} {change}")
+                raise Mismatch(self.label, f"the item of iteration {turn + 1:,} {change}")
             uplink.notify_or_print(
                 "The first batch after the resume is not the one that was due, so this pass may repeat some rows and "
                 "miss others. Either the data or the batch size has changed, or something that orders, splits or "
@@ -117,7 +119,7 @@ class Resumption:
 
     def _tell(self, nest: list[Loop], begins_again: bool) -> None:
         if self.has_nothing_left:
-            how = "had ended with a break" if self.record["ending"] == "break" else "had done all its turns"
+            how = "had ended with a break" if self.record["ending"] == "break" else "had done all its iterations"
             restored = f"Restored {list_some(self._state.values)} from" if self._state.values else "See"
             uplink.notify_or_print(
                 f"Nothing was left to do: the loop {how}. {restored} {self.label}. To start afresh, use a new "

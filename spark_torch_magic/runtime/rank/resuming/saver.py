@@ -25,7 +25,7 @@ _LONG_WAIT = 60.0
 def warn_of_long_wait(rank: int, seconds: float) -> None:
     if seconds > _LONG_WAIT:
         uplink.notify_once(
-            f"resumable has waited a minute for rank {rank}. Every rank must run the loop, and take the same turns."
+            f"resumable has waited a minute for rank {rank}. Every rank must run the loop, for the same iterations."
         )
 
 

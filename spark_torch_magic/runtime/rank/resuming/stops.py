@@ -121,7 +121,7 @@ class StopHandler:
             return
         if self._rank == 0 and self._gives_up_at:
             uplink.notify_or_print(
-                "The loop's turn did not end in time, so no last checkpoint was saved. If the turn has an inner "
+                "The loop's iteration did not end in time, so no last checkpoint was saved. If it has an inner "
                 "loop, wrap that in resumable too. " + saver.last_good
             )
         self._gives_up_at = math.inf

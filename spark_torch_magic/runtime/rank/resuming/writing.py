@@ -130,7 +130,7 @@ class CheckpointWrite:
         for rank, (place, held) in enumerate(offers):
             if place != offers[0][0]:
                 raise RuntimeError(
-                    f"rank 0 is {offers[0][0]}, and rank {rank} is {place}. All ranks must take the same turns"
+                    f"rank 0 is {offers[0][0]}, and rank {rank} is {place}. All ranks must run the same iterations"
                 )
             self._held_by_rank.append(held)
             for box, shape in (item for tensor in held.values() for item in tensor.boxes.items()):

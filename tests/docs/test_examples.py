@@ -1,0 +1,55 @@
+"""Each code block of the manual and of the docstrings runs, and gives the result that it states."""
+
+import pytest
+from helpers.kernels import Kernel
+from helpers.manual import Block, examples, run_block, run_example
+from helpers.sparks import QUIET, spark_env
+
+pytestmark = pytest.mark.slow
+
+
+def each_example(needs):
+    return pytest.mark.parametrize("example", examples(needs), ids=lambda example: example.name)
+
+
+@pytest.fixture(scope="module")
+def reader(tmp_path_factory, s3):
+    s3.files.mkdirs("bucket", exist_ok=True)
+    with Kernel(tmp_path_factory.mktemp("reader"), s3.env) as kernel:
+        yield kernel
+
+
+@pytest.fixture(scope="module")
+def reader_with_spark(tmp_path_factory):
+    """The first example starts the session, as a reader's would, and the others find it."""
+    settings = "".join(f"--conf '{key}={value}' " for key, value in {**QUIET, "spark.master": "local[2]"}.items())
+    env = {**spark_env(), "PYSPARK_SUBMIT_ARGS": f"{settings}pyspark-shell"}
+    with Kernel(tmp_path_factory.mktemp("reader"), env) as kernel:
+        yield kernel
+
+
+@each_example("torch")
+def test_an_example_gives_its_result(reader, example):
+    run_example(reader, example)
+
+
+@each_example("spark")
+@pytest.mark.spark
+@pytest.mark.long
+def test_an_example_on_spark_gives_its_result(reader_with_spark, example):
+    run_example(reader_with_spark, example)
+
+
+@pytest.mark.parametrize(
+    ("language", "code", "result"),
+    [
+        ("python", "6 * 7", "4"),
+        ("python", "print('loss 0.5')", "loss 0.5\nloss 1..."),
+        ("python", "1 / 0", ""),
+        ("python", "print('KeyError: 1')", "KeyError: 1"),
+        ("sh", "false\ntrue", ""),
+    ],
+)
+def test_a_block_with_another_result_fails(reader, language, code, result):
+    with pytest.raises(AssertionError):
+        run_block(reader, Block(language, code, result))
