@@ -151,7 +151,8 @@ class Capture(payload.Writer):
             ) from None
         except payload.Unsendable as error:
             problem = unpicklable.explain(shown_as, value, error)
-            raise LaunchError(f"Cannot send `{shown_as}` to the ranks: {problem}. {_remedy(error, shown_as)}") from None
+            remedy = _remedy(error, problem, shown_as)
+            raise LaunchError(f"Cannot send `{shown_as}` to the ranks: {problem}. {remedy}") from None
 
     def reducer_override(self, item: Any) -> Any:
         """Pickle's hook: replace objects that only work in the kernel, and record the modules and code sent."""
@@ -290,10 +291,11 @@ def _submodules_used(modules: list[types.ModuleType], codes: list[types.CodeType
     return found[roots:]
 
 
-def _remedy(error: payload.Unsendable, name: str) -> str:
+def _remedy(error: payload.Unsendable, problem: str, name: str) -> str:
     if "torch.compile" in str(error):
         return "Define it without the decorator, and call torch.compile on it in the code that the ranks run."
-    if not type(error.culprit).__module__.startswith("pyspark."):
+    is_spark_ml_stage = "._java_obj" in problem  # Its culprit is the socket to the JVM.
+    if not (is_spark_ml_stage or type(error.culprit).__module__.startswith("pyspark.")):
         return "Create it in the code that the ranks run, or remove it from what that code uses."
     if type(error.culprit).__name__ == "DataFrame":
         return (

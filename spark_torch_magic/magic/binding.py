@@ -66,8 +66,8 @@ def _stale_holder_notices(namespace: dict[str, Any], bound: dict[str, Any], on_r
         f"The notebook's `{name}` still holds the parameters of the old `{model}`. The ranks' own is not affected, and "
         f"`--out {model},{name}` fetches both."
         if name in on_ranks
-        else f"`{name}` still holds the parameters of the old `{model}`, and would not train the new one. "
-        f"Make it again, and next time use `--out {model},{name}`."
+        else f"The notebook's `{name}` still holds the parameters of the old `{model}`, and would not train the new "
+        f"one. Before you use it, make it again, or next time pass `--out {model},{name}`."
         for model, holders in find_stale_holders(namespace, bound).items()
         for name in holders
     ]

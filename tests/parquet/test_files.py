@@ -69,6 +69,17 @@ def test_the_types_of_other_writers_become_a_shards(tmp_path):
     assert stacked == {"x": (torch.float32, [[1, 1, 2, 1.5, 250], [0, 3, 4, 2, 1]]), "price": columns["price"]}
 
 
+def test_a_stack_has_the_dtype_that_all_its_columns_are_given(tmp_path):
+    table = ParquetData(write(tmp_path / "t.parquet", {"plan": [1.0], "region": [2.0], "spend": [0.5]}))
+    stacks = {"ids": ["plan", "region"], "mixed": ["plan", "spend"]}
+    dtypes = {"plan": torch.int64, "region": torch.int64}
+    assert whole(table, stack=stacks, dtypes=dtypes) == {
+        "ids": (torch.int64, [[1, 2]]),
+        "mixed": (torch.float32, [[1, 0.5]]),
+    }
+    assert whole(table, stack=stacks, dtypes=dtypes | {"ids": torch.int32})["ids"][0] == torch.int32
+
+
 def test_partition_folders_markers_and_empty_files(tmp_path):
     write(tmp_path / "n=1/day=2026-01-02/city=S%C3%A3o%20Paulo%2F1/a.snappy.parquet", {"v": [1, 2]})
     write(tmp_path / "n=-20/day=1970-01-02/city=__HIVE_DEFAULT_PARTITION__/000000_0", {"v": [3]})

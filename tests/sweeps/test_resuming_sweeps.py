@@ -184,6 +184,15 @@ def test_a_sampled_sweep_goes_on_with_new_values_and_tells_the_study_each_trial_
     assert kernel.value("[each.value for each in study.trials[1:]], study.trials[0].state.name") == (values, "FAIL")
 
 
+def test_a_low_trials_drops_no_finished_trial_and_keeps_the_best_of_them(kernel, tmp_path):
+    cell = f"{SWEEP} -n 1 --checkpoint-dir {tmp_path} --out kept {{}}\nkept = x; report(loss=-x)"
+    kernel.run("space = {'x': [0.1, 0.2, 0.3]}")
+    kernel.run(cell.format(""))
+    kernel.run("import optuna; space = {'x': optuna.distributions.FloatDistribution(0, 1)}; del kept")
+    assert "For new trials, pass --trials above 3" in kernel.run(cell.format("--trials 2")).text
+    assert kernel.value("kept, list(sweep.table().x), '3 of 3' in repr(sweep)") == (0.3, [0.1, 0.2, 0.3], True)
+
+
 @pytest.mark.long
 def test_a_detached_sweep_outlives_its_kernel(tmp_path):
     earlier = f"{GATE}{NET}space = {{'x': [3, 2, 9, 1]}}"

@@ -27,8 +27,8 @@ _LINES_SEARCHED = 300
 DOCTOR_HINT = "\nTo check your setup, run %torch_doctor with the same options."
 _AFTER_USER_CODE = "in an async collective or on the GPU, after the end of your code"
 SAME_CALLS = (
-    "Every rank must make the same collective calls, so put none under `if rank == 0`, and give each the same number "
-    "of steps."
+    "Every rank must make the same collective calls, and a DDP or sharded model makes them in each step. So put none "
+    "under `if rank == 0`, give each rank the same number of batches, and `break` on all ranks or none."
 )
 _RED, _GREEN, _PLAIN = "\x1b[31m", "\x1b[32m", "\x1b[0m"
 _SIGNAL_HINTS = {

@@ -80,6 +80,7 @@ class SweepRecord:
         }
 
     def load(self, exported: dict[str, Any]) -> None:
+        self.total = exported["goal"][-1]  # It grows if the checkpoint folder has more finished trials.
         self.best = exported["best"] and Trial.load(exported["best"])
         for trial in map(Trial.load, exported["running"]):
             known = self.find(trial.number)

@@ -135,6 +135,7 @@ class SweepRunner(Runner):
             # With the same seed, a resumed sweep would sample its first trials again.
             self._study = Study(plan, sweep, None if seed is None else (int(seed) + len(stored)) % 2**32)
         queue = TrialQueue(plan, self._study, stored, folders.next_number if folders else 0)
+        sweep.total = queue.total
         if self._study:
             self._study.close_abandoned({each.key for each in stored})
         if folders and queue.unused_count:
@@ -143,6 +144,8 @@ class SweepRunner(Runner):
             self.record.notify(
                 f"{len(queue.finished):,} of {sweep.total:,} trials had finished in {folders.given}, and are skipped. "
                 "Later edits to code or variables do not apply to them. To run all anew, choose another folder."
+                + f" For new trials, pass --trials above {sweep.total}."
+                * (queue.is_empty and not plan.points)
             )
             if self._study:
                 self._study.add_finished(queue.finished)

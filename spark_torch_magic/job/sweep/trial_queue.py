@@ -31,11 +31,14 @@ class TrialQueue:
             matches = ((point, known.get(_identity(point))) for point in plan.points)
             trials = [same.popleft() if same else self._new(point) for point, same in matches]
         else:
-            trials = [trial for trial in stored if study.could_sample(trial.row.params)][: plan.total]
+            usable = [trial for trial in stored if study.could_sample(trial.row.params)]
+            # A finished trial past the total costs nothing, and may be the best.
+            trials = [trial for at, trial in enumerate(usable) if at < plan.total or trial.row.status in FINISHED]
+        self.total = max(plan.total, len(trials))
         self.finished = [trial for trial in trials if trial.row.status in FINISHED]
         self.unused_count = len(stored) - sum(trial.row.number < first_number for trial in trials)
         self._waiting = deque(trial for trial in trials if trial.row.status not in FINISHED)
-        self._to_sample = plan.total - len(trials)
+        self._to_sample = self.total - len(trials)
         # What the first trials have all failed with. None once one has got through, or has failed otherwise.
         self._failures: list[object] | None = None if self.finished else []
         self._has_tried_last = False

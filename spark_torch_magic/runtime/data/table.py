@@ -65,7 +65,8 @@ class Table(abc.ABC):
             seed: The seed of the shuffle.
             even: True gives every rank the same number of steps, as DDP needs, by repeating at most one row on each.
                 False serves every row exactly once, for evaluation.
-            dtypes: A torch dtype, or `list`, by column name. Default: torch's default float type, int64 or bool.
+            dtypes: A torch dtype, or `list`, by the name of a column or a stack. A stack also takes a dtype that all
+                its columns are given. Default: torch's default float type, int64 or bool.
             stack: Columns to join side by side, by the name of their tensor: `{"x": ["a", "b"]}`. Numbers, arrays and
                 vectors can be mixed.
             pad: True gives all ranks batches of the same sizes, and each row once. A batch's boolean `"_valid"` is
@@ -128,7 +129,9 @@ class Table(abc.ABC):
         for name in stacks.keys() & {column.name for column in chosen}:
             raise DataError(f"{name!r} is both a stack and a column of {self._spec.name}. Give the stack another name.")
         types = self._column_types()
-        outputs = {name: types.stack(name, members, dtypes.get(name)) for name, members in stacks.items()}
+        outputs = {
+            name: types.stack(name, members, _stack_dtype(name, members, dtypes)) for name, members in stacks.items()
+        }
         return outputs | {column.name: types.column(column, dtypes.get(column.name)) for column in chosen}
 
     def _select_columns(self, names: str | Iterable[str] | None) -> Sequence[ColumnSpec]:
@@ -151,6 +154,12 @@ class Table(abc.ABC):
                 f"{_CAST_REMEDY}"
             )
         raise DataError(no_such_column(spec.name, name, list(self._by_name)))
+
+
+def _stack_dtype(name: str, members: Sequence[ColumnSpec], dtypes: Mapping[str, Any]) -> Any:
+    """Return the dtype that is given for a stack, or else the one that is given for each of its columns, or None."""
+    given = {dtypes.get(column.name) for column in members}
+    return dtypes.get(name, given.pop() if len(given) == 1 and list not in given else None)
 
 
 def point_out_unevenness(

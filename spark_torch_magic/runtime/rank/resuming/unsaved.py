@@ -110,8 +110,8 @@ class UnsavedValues:
         variables = self._variables()
         if totals := sorted(name for name in self._sums if type(variables.get(name)) in (int, float)):
             yield (
-                f"These sums are not saved, so they lack the iterations before the resume: `{'`, `'.join(totals)}`. If "
-                "more than a log depends on one, keep it in a dict, and pass that."
+                f"These sums are not saved, so they lack the iterations before the resume: `{'`, `'.join(totals)}`. To "
+                "save one, keep it in a dict, and pass that to resumable."
             )
 
 
