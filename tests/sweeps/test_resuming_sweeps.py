@@ -69,7 +69,7 @@ def test_a_rerun_runs_only_what_is_new_or_failed_and_binds_the_stored_best(reque
     kernel.run(f"{line}\n{QUICK}; assert x != 1")
     kernel.run(f"first = model; {RAN}\nspace = {{'x': [1, 2, 4]}}\ndef another(): pass")
     reply = kernel.run(f"{line}\nanother(); {QUICK}")  # The classes now have other places in the payload.
-    assert ("not among this sweep's: 1" in reply.text, kernel.value(RAN)[0]) == (True, ["1", "4"])
+    assert ("leaves out 1 of the trials" in reply.text, kernel.value(RAN)[0]) == (True, ["1", "4"])
     assert kernel.value("sweep.table().x.to_dict()") == {1: 2, 2: 1, 3: 4}
     assert (
         kernel.value("type(model) is Net, model is not first, torch.equal(model.weight, first.weight)") == (True,) * 3

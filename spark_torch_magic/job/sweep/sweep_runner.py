@@ -139,7 +139,7 @@ class SweepRunner(Runner):
         if self._study:
             self._study.close_abandoned({each.key for each in stored})
         if folders and queue.unused_count:
-            self.record.notify(f"Trials in {folders.given} that are not among this sweep's: {queue.unused_count:,}.")
+            self.record.notify(f"This sweep leaves out {queue.unused_count:,} of the trials in {folders.given}.")
         if folders and queue.finished:
             self.record.notify(
                 f"{len(queue.finished):,} of {sweep.total:,} trials had finished in {folders.given}, and are skipped. "
