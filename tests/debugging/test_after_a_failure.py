@@ -46,6 +46,17 @@ def test_the_failing_line_lists_its_tensors_and_runs_none_of_the_users_code(kern
     ]
 
 
+@pytest.mark.parametrize("option", ["", "--on live"])
+def test_debug_starts_at_the_users_line_and_down_enters_torch(kernel, option):
+    kernel.run("def apply(batch):\n    return nn.Sequential(nn.Linear(3, 1))(batch)")
+    try:
+        kernel.fail(f"%%torch_distribute {option}\napply(torch.ones(2, 3 + rank))", "RankError")
+        text = debug(kernel, "p batch.numel() * 111", "down", "p type(self).__name__ * 2", "q")[1].plain
+    finally:
+        kernel.run("%torch_ranks stop --all")
+    assert ("888" in text, "'SequentialSequential'" in text) == (True, True), text
+
+
 @pytest.mark.parametrize("is_kept", [False, True], ids=["copy", "live"])
 @pytest.mark.repeat("connect-direct")
 def test_debug_opens_the_failed_ranks_frames(live_place, is_kept):

@@ -79,6 +79,11 @@ def is_users_file(filename: str) -> bool:
     return StackFrame(filename, 0, "").is_users and not is_ours(filename)
 
 
+def innermost_of_users(stack: list[Any], default: int) -> int:
+    """Return the index of the innermost frame of the user's own code, in pdb's list of frames and line numbers."""
+    return max((at for at, (frame, _) in enumerate(stack) if is_users_file(frame.f_code.co_filename)), default=default)
+
+
 def is_ours(filename: str) -> bool:
     return filename in (HIDDEN, "<string>") or "spark_torch_magic/runtime/" in filename
 

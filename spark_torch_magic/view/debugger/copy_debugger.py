@@ -10,6 +10,7 @@ from typing import Any
 
 from ...runtime.protocol.prompts import DEBUGGER_PROMPT
 from ...runtime.rank.debugging.interact import interact
+from ...runtime.system import stacks
 from . import commands
 
 
@@ -26,6 +27,10 @@ def open_on(traceback: TracebackType, rank: int, labels: Mapping[str, str], shel
             if for_all or chosen not in (None, rank):
                 self.message(only_one)
             return super().precmd("!pass" if chosen is not None else for_all or line)
+
+        def get_stack(self, *args: Any) -> tuple[list[Any], int]:
+            stack, index = super().get_stack(*args)
+            return stack, stacks.innermost_of_users(stack, default=index)
 
         def error(self, message: str) -> None:
             super().error(commands.with_hint(str(message)))

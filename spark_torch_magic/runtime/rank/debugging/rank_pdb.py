@@ -13,7 +13,6 @@ from typing import Any
 from ...protocol.prompts import DEBUGGER_PROMPT, PASSED_OVER, Prompt
 from ...system import stacks
 from ..uplink import uplink
-from . import failure
 from .interact import interact
 
 _MOST_CHARACTERS = 200_000
@@ -103,9 +102,7 @@ class RankPdb(pdb.Pdb):
         if not kept:
             return stack, index
         if self.starts_in_users_code:
-            index = max(
-                (each for each in kept if stacks.is_users_file(stack[each][0].f_code.co_filename)), default=index
-            )
+            index = stacks.innermost_of_users(stack, default=index)
         return [stack[number] for number in kept], max(0, sum(number <= index for number in kept) - 1)
 
     def canonic(self, filename: str) -> str:
@@ -128,7 +125,6 @@ def post_mortem(connection: uplink.Uplink, error: BaseException | None) -> None:
             error = stand_in
     assert error is not None
     debugger = RankPdb(connection)
-    # If this rank was only stopped because of another, torch's frames are of no interest.
-    debugger.starts_in_users_code = not isinstance(error, Exception) or failure.is_about_a_lost_peer(error)
+    debugger.starts_in_users_code = True
     debugger.reset()
     debugger.interaction(None, error.__traceback__)

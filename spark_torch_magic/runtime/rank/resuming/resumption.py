@@ -119,11 +119,13 @@ class Resumption:
 
     def _tell(self, nest: list[Loop], begins_again: bool) -> None:
         if self.has_nothing_left:
-            how = "had ended with a break" if self.record["ending"] == "break" else "had done all its iterations"
+            was_cut = self.record["ending"] == "break"
+            how = "had ended with a break" if was_cut else "had done all its iterations"
+            go_on = " To train on, use a new one too, and first restore load_checkpoint(OLD_FOLDER)." * was_cut
             restored = f"Restored {list_some(self._state.values)} from" if self._state.values else "See"
             uplink.notify_or_print(
                 f"Nothing was left to do: the loop {how}. {restored} {self.label}. To start afresh, use a new "
-                "--checkpoint-dir."
+                f"--checkpoint-dir.{go_on}"
             )
         else:
             uplink.notify_or_print(f"Resuming from {self.label}, {loops.describe([each.place() for each in nest])}.")
