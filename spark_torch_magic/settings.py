@@ -73,7 +73,8 @@ class Settings:
     num_processes: int | RankRange | None = _setting(  # noqa: RUF009
         None,
         "ranks",
-        "Ranks in total. Default: one for each visible GPU, else 2. More ranks [share GPUs](gpus.md#sharing-a-gpu). "
+        "The number of ranks. Default: one for each visible GPU, else 2. "
+        "More ranks than GPUs [share them](gpus.md#sharing-a-gpu). "
         "With `MIN:MAX`, each attempt takes [as many as there is room for](spark.md#a-range-of-ranks).",
         "-n --num-processes --num_processes N",
         least=1,
@@ -89,7 +90,7 @@ class Settings:
     use_gpu: bool | None = _setting(
         None,
         "switch",
-        "Default: GPUs where the chosen place has them. CPU ranks share out the cores.",
+        "Run on GPUs, or on CPUs, whose cores the ranks share out. Default: GPUs if there are any.",
         "--gpu --cpu",
         is_fixed=True,
     )
@@ -104,7 +105,11 @@ class Settings:
         None, "count", "Cores for each of this job's Spark tasks.", "--cpus-per-task N", least=1, is_fixed=True
     )
     timeout: float | None = _setting(
-        None, "duration", "Cancel T after the cell starts: `90`, `90s`, `10m`, `1.5h`.", "--timeout T", least=1
+        None,
+        "duration",
+        "Cancel the job this long after the cell starts: `90`, `90s`, `10m`, `1.5h`.",
+        "--timeout T",
+        least=1,
     )
     grace: float = _setting(
         3.0,
@@ -115,7 +120,7 @@ class Settings:
     env: Mapping[str, str] = _setting(
         {},
         "env",
-        "Set or forward a variable. Repeatable. Values reach no script, command line or message.",
+        "Set or forward an environment variable. Repeatable. Values reach no script, command line or message.",
         "--env NAME[=VALUE]",
         is_fixed=True,
     )
@@ -135,13 +140,14 @@ class Settings:
     backend: str | None = _setting(
         None,
         "text",
-        "Default: [NCCL for GPU tensors](gpus.md#the-process-group), gloo for others. With `none`, no group is made.",
+        "The process group's backend. Default: [NCCL for GPU tensors](gpus.md#the-process-group), gloo for others. "
+        "With `none`, no group is made.",
         "--backend B",
         is_fixed=True,
     )
     display: str = _choice(
         "auto widgets text",
-        "[Widgets](view.md) in a browser, else text with rank prefixes.",
+        "How output is shown. Default: [widgets](view.md) in a browser, else text with rank prefixes.",
         "--display",
         is_fixed=False,
     )
@@ -177,7 +183,7 @@ class Settings:
         "The reported metric whose lowest value makes a checkpoint, or a trial, the best.",
         "--minimize NAME",
     )
-    maximize: str | None = _setting(None, "text", "The same, for its highest value.", "--maximize NAME")
+    maximize: str | None = _setting(None, "text", "Like `--minimize`, for the highest value.", "--maximize NAME")
     name: str | None = _setting(
         None,
         "text",
@@ -226,7 +232,7 @@ class Settings:
     max_cache_bytes: int = _setting(
         8 * GIB, "bytes", "What the kernel and each executor [keep for reruns](performance.md#nothing-is-sent-twice)."
     )
-    keep_checkpoints: int = _setting(3, "count", "Older checkpoints are deleted.", least=1)
+    keep_checkpoints: int = _setting(3, "count", "How many of the newest checkpoints are kept.", least=1)
     startup_timeout: float = _setting(
         300.0,
         "duration",

@@ -123,8 +123,10 @@ def parser() -> Parser:
         if option.usage:
             table.option(option.usage, option.text, dest=name, **_reading_of(option))
     names: dict[str, Any] = {"type": name_list, "action": "extend"}
-    table.option("--out a,b", "Bind rank 0's values in the notebook: on success only, all or none.", **names)
-    table.option("--gather a,b", "The same, each as a list in rank order.", **names)
+    table.option(
+        "--out a,b", "Bind rank 0's variables in the notebook if the job succeeds: all of them, or none.", **names
+    )
+    table.option("--gather a,b", "Like `--out`, but bind a list of every rank's value, in rank order.", **names)
     table.option("--in a,b", "Also send names that [reading the code](variables.md) misses.", dest="inputs", **names)
     table.option("--data df1,df2", "These Spark DataFrames become each rank's [`Shard`](data.md).", **names)
     writing = "Ranks call `NAME.write(columns)`, and NAME becomes [a Spark DataFrame](out-tables.md). Repeatable."
