@@ -9,7 +9,7 @@ IN_TEST := not (in_long or in_repeats)
 # Outputs are compared, so a first download must not draw bars.
 NBVAL := SPARK_TORCH_MAGIC_HOME=$(CURDIR)/.venv/home \
 	MLFLOW_DISABLE_TELEMETRY=true HF_HUB_DISABLE_PROGRESS_BARS=1 \
-	JAVA_TOOL_OPTIONS="-XX:TieredStopAtLevel=1 -Xlog:disable -XX:SharedArchiveFile=$(CURDIR)/.venv/spark.jsa" \
+	JAVA_TOOL_OPTIONS="-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -Xlog:disable -XX:SharedArchiveFile=$(CURDIR)/.venv/spark.jsa" \
 	pytest --nbval --nbval-current-env --nbval-sanitize-with example_notebooks/sanitize.cfg
 export PATH := $(BIN):$(PATH)
 # pip compiles nothing here, so without a cache every kernel and rank would compile torch again.
@@ -32,10 +32,11 @@ docs: .venv/docs.stamp
 	@echo "Open $(CURDIR)/build/site/index.html"
 
 test: lint
-	$(NBVAL) --numprocesses 2 --dist loadscope $(wildcard example_notebooks/0[1-59]*.ipynb example_notebooks/1[023]*.ipynb)
+	$(NBVAL) --numprocesses 2 --dist loadscope $(wildcard example_notebooks/0[1-59]*.ipynb example_notebooks/12*.ipynb)
 	$(PYTEST) -m "$(IN_TEST)"
 
 test-long: .venv/peers.stamp
+	$(NBVAL) --numprocesses 2 --dist loadscope $(wildcard example_notebooks/1[03]*.ipynb)
 	$(PYTEST) -m in_long
 
 test-repeats: .venv/peers.stamp .venv-frameworks/stamp

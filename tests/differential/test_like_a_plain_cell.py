@@ -5,7 +5,15 @@ from pathlib import Path
 import pytest
 from helpers.differential import assert_same_or_told, read_notebooks
 
-NOTEBOOKS = read_notebooks(*sorted(Path(__file__).parent.glob("*.ipy")), a_training_loop=pytest.mark.also_in("cold"))
+HERE = Path(__file__).parent
+NOTEBOOKS = [
+    *read_notebooks(HERE / "plain_python.ipy", HERE / "plain_torch.ipy", a_training_loop=pytest.mark.also_in("cold")),
+    # Arrays reach Spark's ranks as tensors do.
+    *(
+        pytest.param(*each.values, id=each.id, marks=pytest.mark.repeat("spark-cluster"))
+        for each in read_notebooks(HERE / "numpy_and_pandas.ipy")
+    ),
+]
 PLACES = [
     pytest.param("local", marks=pytest.mark.slow),
     pytest.param("cold", marks=pytest.mark.slow),

@@ -5,7 +5,7 @@ from helpers.kernels import Kernel
 from helpers.manual import Block, examples, run_block, run_example
 from helpers.sparks import QUIET, spark_env
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
 def each_example(needs):
@@ -35,7 +35,6 @@ def test_an_example_gives_its_result(reader, example):
 
 @each_example("spark")
 @pytest.mark.spark
-@pytest.mark.long
 def test_an_example_on_spark_gives_its_result(reader_with_spark, example):
     run_example(reader_with_spark, example)
 

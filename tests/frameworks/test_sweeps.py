@@ -33,6 +33,7 @@ Trainer(Model(1, 1), arguments, train_dataset=[{"x": torch.ones(1)}] * 100).trai
 
 
 @pytest.mark.parametrize(("cell", "metric"), [(LIGHTNING, "score"), (TRANSFORMERS, "loss")], ids=["lightning", "hf"])
+@pytest.mark.repeat(TRANSFORMERS)
 def test_a_trainers_logs_rank_and_prune_trials(kernel, cell, metric):
     kernel.run("""
         import optuna

@@ -1,6 +1,7 @@
 """`python class_archive.py FILE` saves the classes that Spark loads. With them a JVM starts in half the time."""
 
 import sys
+import tempfile
 
 from pyspark.sql import SparkSession
 
@@ -16,6 +17,9 @@ if __name__ == "__main__":
     spark = SparkSession.builder.master("local[2]").config(map=conf).getOrCreate()
     spark.range(10).repartition(2).mapInArrow(lambda batches: batches, "id long", barrier=True).toArrow()
     spark.sparkContext.parallelize([1]).collect()
+    with tempfile.TemporaryDirectory() as folder:
+        spark.range(10).selectExpr("id % 2 as key", "array(id / 2) as x").write.parquet(f"{folder}/table")
+        spark.read.parquet(f"{folder}/table").groupBy("key").count().orderBy("key").collect()
     jvm = spark.sparkContext._gateway.proc
     spark.stop()
     jvm.stdin.close()  # Which makes it exit.

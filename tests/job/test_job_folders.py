@@ -173,6 +173,7 @@ def notices_of_two_floods(kernel, seconds=1):
 @pytest.mark.long
 @pytest.mark.namespaces
 @pytest.mark.parametrize(("state", "why"), [("read-only", "Read-only file system"), ("full", "too little space")])
+@pytest.mark.repeat("read-only")
 def test_an_unusable_home_costs_one_notice(tmp_path, state, why):
     (home := tmp_path / ".home").mkdir()
     with Kernel(tmp_path, prefix=with_small_disks(home, megabytes=1)) as kernel:

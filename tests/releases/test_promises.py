@@ -101,6 +101,7 @@ def test_a_program_runs(place, program):
 
 @pytest.mark.spark
 @pytest.mark.long
+@pytest.mark.repeat(*RELEASES[:-1])
 def test_the_releases_example_notebooks_run(tree):
     assert_notebooks_run(tree, "0[1-59]*.ipynb", "1*.ipynb")
 

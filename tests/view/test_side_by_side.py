@@ -78,6 +78,7 @@ def assert_reads_as(read_plain, output, page, where):
 
 
 @pytest.mark.parametrize("kernel_name", ["python3", "frameworks"])
+@pytest.mark.repeat("frameworks")
 def test_ranks_read_as_a_plain_cell(lab, expect, kernel_name, tmp_path):
     has_libraries = kernel_name == "frameworks"
     require(not has_libraries or FRAMEWORKS_PYTHON.exists(), "`make test-frameworks` has not made its environment")
