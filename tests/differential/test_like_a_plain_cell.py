@@ -5,13 +5,13 @@ from pathlib import Path
 import pytest
 from helpers.differential import assert_same_or_told, read_notebooks
 
-HERE = Path(__file__).parent
+ARRAYS = Path(__file__).with_name("numpy_and_pandas.ipy")
 NOTEBOOKS = [
-    *read_notebooks(HERE / "plain_python.ipy", HERE / "plain_torch.ipy", a_training_loop=pytest.mark.also_in("cold")),
+    *read_notebooks(*sorted(set(ARRAYS.parent.glob("*.ipy")) - {ARRAYS}), a_training_loop=pytest.mark.also_in("cold")),
     # Arrays reach Spark's ranks as tensors do.
     *(
         pytest.param(*each.values, id=each.id, marks=pytest.mark.repeat("spark-cluster"))
-        for each in read_notebooks(HERE / "numpy_and_pandas.ipy")
+        for each in read_notebooks(ARRAYS)
     ),
 ]
 PLACES = [

@@ -58,9 +58,9 @@ def test_a_seeded_loader_repeats_whatever_order_the_rows_come_in(kernel, where):
 def test_refusals_name_the_remedy(kernel):
     assert "add --data train_df" in kernel.fail("%%torch_distribute\nlen(train_df)", "LaunchError").message
     kernel.run("from pyspark.ml.feature import Binarizer; stage = Binarizer()")
-    refusal = kernel.finish(kernel.start("%%torch_distribute --dry-run\nstage.uid"))
-    # On Connect it is plain data, and can be sent.
-    assert not refusal.error or "Do the Spark work in an ordinary cell" in refusal.message
+    if kernel.value("'connect' not in type(spark).__module__"):  # On Connect it is plain data, and can be sent.
+        refusal = kernel.fail("%%torch_distribute --dry-run\nstage.uid", "LaunchError")
+        assert "Do the Spark work in an ordinary cell" in refusal.message
     assert "Did you mean `val_df`" in kernel.fail("%%torch_distribute --data val_fd\npass", "LaunchError").message
     kernel.run("WHY = 'bad row. Consider\\ndropping it'")
     kernel.run("tiny = spark.range(1); broken = spark.range(4).select(F.raise_error(WHY).cast('int').alias('x'))")
