@@ -1,4 +1,4 @@
-"""What `resumable` costs: a save's pause and memory, and each turn between saves."""
+"""What `resumable` costs: a save's pause and memory, and each iteration between saves."""
 
 import os
 
@@ -26,8 +26,8 @@ set_up, before = 0, peak()
 if {is_ours}:
     # The loop is left by an error, once its one save is complete, so that it does not save again at its end.
     try:
-        for turn in resumable(range(2), model=model, every=1):
-            if turn:
+        for iteration in resumable(range(2), model=model, every=1):
+            if iteration:
                 pause = time.perf_counter() - began
                 while any(each.name == "checkpoint" for each in __import__("threading").enumerate()):
                     time.sleep(0.1)
@@ -43,20 +43,20 @@ else:
     pause = time.perf_counter() - began
 extra = peak() - before
 """
-TURNS = """
+ITERATIONS = """
 %%torch_distribute -n 2 --checkpoint-dir {folder} --out speeds {options}
 model = DDP(nn.Linear(4, 1)); optimizer = torch.optim.SGD(model.parameters(), 0.1)
 work = torch.rand(16, 16)
-def time_turns(turns):
-    # Each turn is timed from its start to the next one's, and is 5 ms of work.
+def time_iterations(iterations):
+    # Each iteration is timed from its start to the next one's, and is 5 ms of work.
     starts = []
-    for _ in turns:
+    for _ in iterations:
         starts.append(now := time.perf_counter())
         optimizer.step()
         while time.perf_counter() < now + 0.005:
             work.mm(work)
-    return (len(starts) - 41) / (starts[-1] - starts[40])  # A loop's first turns cost more, once.
-speeds = time_turns(range(1000)), time_turns(resumable(range(1000), model=model, optimizer=optimizer))
+    return (len(starts) - 41) / (starts[-1] - starts[40])  # A loop's first iterations cost more, once.
+speeds = time_iterations(range(1000)), time_iterations(resumable(range(1000), model=model, optimizer=optimizer))
 """
 
 
@@ -88,12 +88,12 @@ def saving(stack, folder, rounds):
     target("the kernel's extra memory, in MiB", max(kernel_growth), at_most=20)
 
 
-def turns(stack, folder, rounds):
+def iterations(stack, folder, rounds):
     place = stack.enter_context(open_place("local", folder))
     place.reset()
 
     def share(options):
-        place.kernel.run(TURNS.format(folder=os.urandom(4).hex(), options=options))
+        place.kernel.run(ITERATIONS.format(folder=os.urandom(4).hex(), options=options))
         return 100 * place.kernel.value("speeds[1] / speeds[0]")
 
     samples = take_turns(2 * rounds, plain=lambda: share(""), with_minimize=lambda: share("--minimize loss"))
@@ -101,4 +101,4 @@ def turns(stack, folder, rounds):
 
 
 if __name__ == "__main__":
-    main(__doc__, [saving, turns])
+    main(__doc__, [saving, iterations])

@@ -39,7 +39,7 @@ class Halt(Control):
 
 @dataclass(frozen=True)
 class SaveAndStop(Control):
-    """Have a `resumable` loop save a last checkpoint between two turns. "peer" says that there can be none."""
+    """Have a `resumable` loop save a last checkpoint between two iterations. "peer" says that there can be none."""
 
     why: Why
 

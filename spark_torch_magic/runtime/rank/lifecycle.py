@@ -150,7 +150,7 @@ class _Rank:
         """Run one task and report how it ended. Returns the exit code that a script would have had."""
         log.debug(f"task {run.id} begins")
         stopper = self._stopper = TaskStopper(self._spec.rank, guards_steps=_may_be_halted(run))
-        current.task.stop_between_turns = stopper.stop_between_iterations
+        current.task.stop_between_iterations = stopper.stop_between_iterations
         self._tracker, self._wanted, code = (
             NamespaceTracker(self._synced),
             collect.wanted_names(run.task, self._spec.rank),

@@ -22,7 +22,7 @@ _checked_sites: set[object] = set()
 
 
 def _parse_every(every: Any) -> int | float | None:
-    """Return a number of turns as an int, and a duration as a float of seconds."""
+    """Return a number of iterations as an int, and a duration as a float of seconds."""
     if every is None:
         return None
     if isinstance(every, numbers.Integral) and not isinstance(every, bool) and int(every) > 0:
@@ -83,7 +83,7 @@ class Resumable(Generic[Item]):
                 yield item
                 if not nest.is_open or loop not in nest.loops:
                     raise RuntimeError("A resumable loop cannot go on after its cell or its outer iteration has ended.")
-                nest.end_turn(loop)
+                nest.end_iteration(loop)
                 item = nest.next_item(loop)
             ending = "end"
             if is_outermost:
@@ -93,7 +93,7 @@ class Resumable(Generic[Item]):
                 ending = call_sites.how_closed(sys._getframe(), began_in)
             try:
                 if ending == "break" and loop is not None:
-                    nest.finish(ending) if is_outermost else nest.end_turn(loop)
+                    nest.finish(ending) if is_outermost else nest.end_iteration(loop)
                 elif ending == "handler" and is_outermost:
                     nest.say_unfinished("from an `except` block")
             except BaseException as error:  # Python would only print it, so it is raised as the task ends.

@@ -61,10 +61,10 @@ def is_digest(text: str | None) -> bool:
 
 def describe(places: list[Place]) -> str:
     """Such as "at iteration 3 of 10, and inside it at iteration 41 of 100"."""
-    turns = (
+    iterations = (
         f"at iteration {each['done'] + 1:,}" + (f" of {each['length']:,}" if each["length"] else "") for each in places
     )
-    return ", and inside it ".join(turns)
+    return ", and inside it ".join(iterations)
 
 
 def _parquet_loader_within(iterable: Any) -> Any:
@@ -84,7 +84,7 @@ def _parquet_loader_within(iterable: Any) -> Any:
 
 
 class Loop:
-    """One pass over an iterable. `ordinal` counts the loops that came before it in the same turn of the outer loop."""
+    """One pass over an iterable. `ordinal` counts the earlier loops in the same iteration of the outer loop."""
 
     def __init__(self, iterable: Any, ordinal: int, streams: Streams, every: int | float | None) -> None:
         self.iterable, self.ordinal, self.streams, self.every = iterable, ordinal, streams, every
@@ -95,12 +95,13 @@ class Loop:
         with contextlib.suppress(TypeError):
             self.length = len(iterable if self._loader is None else self._loader)
         self.done = 0
-        self.inner_loops = 0  # In this turn.
+        self.inner_loops = 0  # In this iteration.
         self.inner_names: list[str] = []  # The state that those were given.
-        self.has_inner_loop = False  # One that trains, in any turn so far.
-        self.saves = self.has_saving_inner_loop = False  # Checkpoints are taken in it; in an inner loop of this turn.
+        self.has_inner_loop = False  # One that trains, in any iteration so far.
+        self.saves = False  # Checkpoints are taken in it.
+        self.has_saving_inner_loop = False  # In this iteration.
         self.site: object = None
-        self.progress: Any = None  # Of the training, as this turn began.
+        self.progress: Any = None  # Of the training, as this iteration began.
         self.item: Any = END
         self.first_label: str | None = None
         self._item_label: str | None = None
@@ -139,7 +140,7 @@ class Loop:
 
     @property
     def item_label(self) -> str | None:
-        """The item's label when this was first asked, which should be before the turn can have changed the item."""
+        """The item's label when this was first asked, which should be before the loop's body can change the item."""
         if self._item_label is None and self.item is not END:
             self._item_label = label(self.item)
         return self._item_label
@@ -176,7 +177,7 @@ class Loop:
         return place["loader_state"] is not None and is_parquet_loader(self._loader)
 
     def share_out(self, place: Place, checkpoint: str) -> Any:
-        """Go to this rank's first item of that rest. The turns are counted so that the pass ends at its length."""
+        """Go to this rank's first item of that rest. The iterations are counted so that the pass ends at its length."""
         self._loader.load_state_dict(pickle.loads(place["loader_state"]))
         return self.go_to(place | {"done": self._loader._steps_done()}, checkpoint)
 

@@ -1,4 +1,4 @@
-"""An outermost `resumable` loop with the loops inside it: counts their turns, and takes their checkpoints."""
+"""An outermost `resumable` loop with the loops inside it: counts their iterations, and takes their checkpoints."""
 
 from __future__ import annotations
 
@@ -31,12 +31,12 @@ from .writing import Snapshot
 
 _DEFAULT_INTERVAL = 600.0
 _WAIT_AFTER_AN_ERROR = 30.0  # For the checkpoint that is being written.
-_TURNS_BEFORE_NOTICES = 8
-_FIRST_TURNS_NOTED = 32  # Of the outermost loop, in case an inner loop first comes in one of them.
+_ITERATIONS_BEFORE_NOTICES = 8  # The first save may be long in coming.
+_FIRST_ITERATIONS_NOTED = 32  # Of the outermost loop, in case an inner loop first comes in one of them.
 
 
 class Nest:
-    """The loops that are running, outermost first. Checkpoints are taken once a new turn's item is fetched.
+    """The loops that are running, outermost first. Checkpoints are taken once a new iteration's item is fetched.
 
     If the state has an optimizer, an inner loop takes checkpoints only once it has made a step. So there is none in a
     validation loop, whose resume would skip the training before it.
@@ -54,10 +54,10 @@ class Nest:
         self._state = State(self._peers.size)
         self._ownership = Ownership(self._state, variables)
         self._training_sites: set[object] = set()
-        self._turns = self._saved_turns = self._resumed_turns = 0
-        self._turns_between_saves = math.inf
+        self._iterations = self._saved_iterations = self._resumed_iterations = 0
+        self._iterations_between_saves = math.inf
         self._run_id = os.urandom(4).hex()
-        self._has_nothing_left = self._has_half_a_turn = False
+        self._has_nothing_left = self._has_half_an_iteration = False
         self._resumption: Resumption | None = None
         self._scores: ScoreWatch | None = None
         self._stops: StopHandler | None = None
@@ -98,7 +98,7 @@ class Nest:
             names += self._start()
         else:
             outer.inner_loops, outer.inner_names = outer.inner_loops + 1, outer.inner_names + names
-            outer.item_label  # noqa: B018  Taken now, before the turn can change the item.
+            outer.item_label  # noqa: B018  Taken now, before the iteration can change the item.
         self._accumulation.watch(self._state.optimizers)
         if (resumption := self._resumption) is not None and resumption.leads_through(self.loops):
             self._begin_saving(loop)
@@ -136,7 +136,7 @@ class Nest:
             raise Mismatch(resumption.label, "the resumable loop before this one has trained differently since")
         resumption.is_from_other_code = manifest["code"] != self._code
         self._run_id = manifest["run"]
-        self._turns = self._saved_turns = self._resumed_turns = resumption.record["turns"]
+        self._iterations = self._saved_iterations = self._resumed_iterations = resumption.record["turns"]
         return self._ownership.adopt_again(resumption.record["adopted"])
 
     def _find_shared_streams(self) -> set[str]:
@@ -150,28 +150,28 @@ class Nest:
             outer.has_inner_loop = True
         if self._resumption is None and all(each.is_noted for each in self.loops[:-1]):
             self._begin_saving(loop)
-            self._turns += loop.done
+            self._iterations += loop.done
 
     def _begin_saving(self, loop: Loop) -> None:
         assert self._stops is not None
         for each in self.loops:
             each.saves, each.has_saving_inner_loop = True, each is not loop
         if (every := loop.every) is not None or len(self.loops) == 1:
-            self._turns_between_saves = every if type(every) is int else math.inf
+            self._iterations_between_saves = every if type(every) is int else math.inf
             self._stops.interval = math.inf if type(every) is int else every or _DEFAULT_INTERVAL
         if loop.site not in self._training_sites:
             self._training_sites.add(loop.site)
             self._require_equal("lengths", loop.length)
 
-    def _require_equal(self, topic: str, turns: int | None) -> None:
-        counts = self._peers.agree(topic, turns, while_waiting=warn_of_long_wait)
+    def _require_equal(self, topic: str, iterations: int | None) -> None:
+        counts = self._peers.agree(topic, iterations, while_waiting=warn_of_long_wait)
         if (other := next((rank for rank, each in enumerate(counts) if each != counts[0]), None)) is not None:
             raise ValueError(
                 f"Ranks save together, so resumable needs the same number of iterations on each, and rank 0 has "
                 f"{counts[0]} where rank {other} has {counts[other]}. Even them out, as a shard's loader does."
             )
 
-    def end_turn(self, loop: Loop) -> None:
+    def end_iteration(self, loop: Loop) -> None:
         del self.loops[self.loops.index(loop) + 1 :]  # Inner loops whose iterators are still held.
         if self._resumption is not None and loop.saves:
             self._resumption.refuse_missing_loop()
@@ -179,20 +179,20 @@ class Nest:
             self._begin_saving_if_possible(loop)
         loop.done += 1
         if loop.saves and not loop.has_saving_inner_loop:
-            self._turns += 1
-            self._accumulation.end_turn(loop.progress)
-            if self._turns == self._resumed_turns + _TURNS_BEFORE_NOTICES:  # The first save may be long in coming.
+            self._iterations += 1
+            self._accumulation.end_iteration(loop.progress)
+            if self._iterations == self._resumed_iterations + _ITERATIONS_BEFORE_NOTICES:
                 self._point_out_unsaved()
         if self._state.gradient_orders:
             self._state.stop_recording()
 
     def next_item(self, loop: Loop) -> Any:
         """Fetch a loop's next item, or END, and take a checkpoint if one is due."""
-        self._has_half_a_turn = self._has_half_a_turn and loop is not self.loops[0]
+        self._has_half_an_iteration = self._has_half_an_iteration and loop is not self.loops[0]
         if loop.inner_names:
             self._drop_inner_state(loop)
-        first_turns = _FIRST_TURNS_NOTED if loop is self.loops[0] else 1
-        is_noted = loop.has_inner_loop or loop.done < first_turns
+        first_iterations = _FIRST_ITERATIONS_NOTED if loop is self.loops[0] else 1
+        is_noted = loop.has_inner_loop or loop.done < first_iterations
         item = self._pass_boundary(loop, is_noted) if loop.saves else loop.fetch(is_noted=is_noted)
         loop.progress = self._accumulation.progress()
         return item
@@ -200,7 +200,8 @@ class Nest:
     def _pass_boundary(self, loop: Loop, is_noted: bool) -> Any:
         stops, scores = self._stops, self._scores
         assert stops is not None
-        is_due = stops.requests.pass_boundary() or self._turns - self._saved_turns >= self._turns_between_saves
+        unsaved_iterations = self._iterations - self._saved_iterations
+        is_due = stops.requests.pass_boundary() or unsaved_iterations >= self._iterations_between_saves
         is_best = scores is not None and scores.pass_boundary(stops.requests.boundaries)
         # An outer loop leaves it to the next inner one, whose state and first item are then in the checkpoint.
         is_innermost, is_whole = not loop.has_saving_inner_loop, not self._accumulation.is_accumulating
@@ -212,14 +213,14 @@ class Nest:
         if is_innermost and is_whole:
             stops.note_chance_to_save()
         if is_saved:
-            self._save_between_turns(stops, is_whole=is_whole)
+            self._save_between_iterations(stops, is_whole=is_whole)
         if scores is not None and is_innermost:
-            scores.begin_turn()
+            scores.begin_iteration()
         return item
 
     def _point_out_unsaved(self) -> None:
         if self._unsaved is not None and self._peers.rank == 0:
-            for notice in self._unsaved.notices(self._turns - self._resumed_turns):
+            for notice in self._unsaved.notices(self._iterations - self._resumed_iterations):
                 uplink.notify_or_print(notice)
 
     def _drop_inner_state(self, loop: Loop) -> None:
@@ -228,14 +229,14 @@ class Nest:
             self._scores.take()  # It was that model's.
 
     def leave(self, loop: Loop, *, is_cut_short: bool) -> None:
-        """End an inner loop. Its state stays until its outer loop's turn ends."""
-        self._has_half_a_turn = self._has_half_a_turn or (is_cut_short and loop.saves)
+        """End an inner loop. Its state stays until its outer loop's iteration ends."""
+        self._has_half_an_iteration = self._has_half_an_iteration or (is_cut_short and loop.saves)
         if loop in self.loops[1:]:
             del self.loops[self.loops.index(loop) :]
             if loop.inner_names:
                 self._drop_inner_state(loop)
 
-    def _save_between_turns(self, stops: StopHandler, *, is_whole: bool) -> None:
+    def _save_between_iterations(self, stops: StopHandler, *, is_whole: bool) -> None:
         """Without `is_whole`, gradients are waiting for a step, so the checkpoint is kept only for its score."""
         assert self._saver is not None
         saver, reasons = self._saver, stops.requests.take_reasons() - {"", "timer"} if is_whole else set()
@@ -254,10 +255,10 @@ class Nest:
     def _save(self, places: list[loops.Place], where: str, ending: str | None, *, is_for_resuming: bool = True) -> None:
         assert self._saver is not None
         self._saver.make_way()
-        self._saved_turns = self._turns if is_for_resuming else self._saved_turns
+        self._saved_iterations = self._iterations if is_for_resuming else self._saved_iterations
         self._point_out_unsaved()
         pickles, traits, tensors = self._state.capture(self._state.values)
-        record = {"state": pickles, "traits": traits, "places": places, "turns": self._turns, "ending": ending}
+        record = {"state": pickles, "traits": traits, "places": places, "turns": self._iterations, "ending": ending}
         record["owners"] = {name: self._ownership.owners[name] for name in pickles}
         record["reports"] = reports = next(current.task.counters["reports"])
         current.task.counters["reports"] = itertools.count(reports)
@@ -274,11 +275,11 @@ class Nest:
         assert stops is not None
         if ending == "break" and stops.was_terminated:  # For the user's SIGTERM handler, so there is more to do.
             return None
-        if ending == "break" and self._has_half_a_turn:
+        if ending == "break" and self._has_half_an_iteration:
             return self.say_unfinished("after an exception")
         if not self._has_nothing_left:
             if ending == "break":
-                self.end_turn(loop)
+                self.end_iteration(loop)
             if loop.inner_names:
                 self._drop_inner_state(loop)
             stops.begin_last_save()
@@ -289,7 +290,7 @@ class Nest:
                 if not current.task.returns_values:  # Otherwise an error would lose the trained model as well.
                     raise (PeerGone if isinstance(error, PeerGone) else OSError)(f"{failure} {saver.last_good}")
                 uplink.notify_or_print(f"{failure} Keep what the job brings back.")
-        current.task.last_finished_loop = f"{self._run_id} {self._turns}"
+        current.task.last_finished_loop = f"{self._run_id} {self._iterations}"
         return None
 
     def say_unfinished(self, how: str) -> None:

@@ -12,7 +12,7 @@ from .streams import is_generator
 
 
 class Ownership:
-    """An inner loop's value lasts for one turn of its outer loop, unless a variable held it before the nest began.
+    """An inner loop's value lasts for one iteration of its outer loop, unless a variable held it before the nest began.
 
     Then the nest adopts it, since a finished run must restore it without starting that inner loop.
     """

@@ -207,5 +207,5 @@ def _load_optimizer(optimizer: Any, saved: Any) -> None:
                 old.detach().copy_(table[key])
                 table[key] = old
     for parameter in parameters:
-        if parameter.grad is not None:  # From half a turn of an earlier cell.
+        if parameter.grad is not None:  # From half an iteration of an earlier cell.
             parameter.grad.detach().zero_()

@@ -20,8 +20,8 @@ _STREAM_KEYS = ("at_start", "before_item", "after_item")
 class Resumption:
     """One rank's way back to a checkpoint.
 
-    Each outer loop goes to its turn with the random streams that the turn began with, so the code up to the inner loop
-    does what it did then. The state is restored before that code, and again after it.
+    Each outer loop goes to its iteration with the random streams that it began with, so the code up to the inner
+    loop does what it did then. The state is restored before that code, and again after it.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class Resumption:
         raise Mismatch(self.label, f"it is {loops.describe(self.places)}, and this code did not start that inner loop")
 
     def leads_through(self, nest: list[Loop]) -> bool:
-        """Whether the checkpoint is in this loop. An earlier loop of the same turn runs again, like any code there."""
+        """Whether the checkpoint is in this loop. An earlier loop of that iteration runs again, like other code."""
         return [each.ordinal for each in nest] == [each["ordinal"] for each in self.places[: len(nest)]]
 
     def enter(self, nest: list[Loop], names: Collection[str]) -> Any:
@@ -104,12 +104,15 @@ class Resumption:
         item = loop.go_to(place, self.label)
         if item is END and not self.record["ending"] and not (may_grow and len(self.places) == 1):
             raise Mismatch(self.label, f"it is {loops.describe([place])}, and this loop ends before that iteration")
-        for turn, saved, now in ((0, place["first"], loop.first_label), (loop.done, place["item"], loop.item_label)):
+        for iteration, saved, now in (
+            (0, place["first"], loop.first_label),
+            (loop.done, place["item"], loop.item_label),
+        ):
             if None in (saved, now) or saved == now:
                 continue
             if must_match:
                 change = "is another one now" if loops.is_digest(saved) else f"was {saved:.60}, and is now {now:.60}"
-                raise Mismatch(self.label, f"the item of iteration {turn + 1:,} {change}")
+                raise Mismatch(self.label, f"the item of iteration {iteration + 1:,} {change}")
             uplink.notify_or_print(
                 "The first batch after the resume is not the one that was due, so this pass may repeat some rows and "
                 "miss others. Either the data or the batch size has changed, or something that orders, splits or "

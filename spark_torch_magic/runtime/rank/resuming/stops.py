@@ -15,7 +15,7 @@ from ..uplink import current, uplink
 from .saver import Saver
 from .timing import SaveRequests
 
-# A stop waits for the turn to end for twice as long as the longest turn so far, within these limits.
+# A stop waits for the iteration to end for twice as long as the longest iteration so far, within these limits.
 _SHORTEST_WAIT, _LONGEST_WAIT = 2.0, 15.0
 _OUTAGE_PATIENCE = 10.0
 _TIME_FOR_SIGTERM = 1.0
@@ -30,7 +30,7 @@ class StopHandler:
         self._rank, self._saver = peers.rank, saver
         self._stage: Stage = "running"
         self._passed_at = time.monotonic()
-        self._last_turn = self._longest_turn = 0.0
+        self._last_iteration = self._longest_iteration = 0.0
         self._gives_up_at = math.inf
         self._asked_after = -math.inf  # When the save began that the timer has last asked to follow.
         self._has_sigterm = False
@@ -49,8 +49,8 @@ class StopHandler:
 
     def note_chance_to_save(self) -> None:
         now = time.monotonic()
-        self._last_turn, self._passed_at = now - self._passed_at, now
-        self._longest_turn = max(self._longest_turn, self._last_turn)
+        self._last_iteration, self._passed_at = now - self._passed_at, now
+        self._longest_iteration = max(self._longest_iteration, self._last_iteration)
 
     def stop(self, why: str) -> None:
         """Ask for a last checkpoint. Any thread may call this, and so may a signal handler."""
@@ -61,8 +61,8 @@ class StopHandler:
             self._gives_up_at = 0.0
             self._saver.abandon()
         elif self._stage == "running":
-            now, patience = time.monotonic(), min(max(2 * self._longest_turn, _SHORTEST_WAIT), _LONGEST_WAIT)
-            is_hopeless = self._passed_at + self._last_turn > now + _LONGEST_WAIT
+            now, patience = time.monotonic(), min(max(2 * self._longest_iteration, _SHORTEST_WAIT), _LONGEST_WAIT)
+            is_hopeless = self._passed_at + self._last_iteration > now + _LONGEST_WAIT
             self.announce("stopping")
             self._gives_up_at = now if is_hopeless else now + patience
             self.requests.ask(why)
@@ -75,17 +75,17 @@ class StopHandler:
         self.announce("saving")
 
     def carry_out(self, reasons: set[str]) -> None:
-        """On the main thread, between two turns, after the last save: stop as was asked."""
+        """On the main thread, between two iterations, after the last save: stop as was asked."""
         self.was_terminated, task = True, current.task
         try:
             if "cancel" in reasons and task.is_kept:
-                task.stop_between_turns("cancel")
+                task.stop_between_iterations("cancel")
             if "keep" in reasons:
-                task.stop_between_turns("keep")
+                task.stop_between_iterations("keep")
         finally:
             self.close()
         if "cancel" in reasons:
-            time.sleep(_TIME_FOR_SIGTERM)  # Rather than begin a turn that would be lost.
+            time.sleep(_TIME_FOR_SIGTERM)  # Rather than begin an iteration that would be lost.
 
     def close(self) -> None:
         """Give SIGTERM back to its earlier handler, and pass on one that has come."""
@@ -109,7 +109,7 @@ class StopHandler:
             self.stop("signal")
 
     def _look_around(self) -> None:
-        """On the requests' thread: ask for a save that is due, and give up a stop whose turn does not end."""
+        """On the requests' thread: ask for a save that is due, and give up a stop whose iteration does not end."""
         now, saver = time.monotonic(), self._saver
         is_due = not saver.is_busy and now >= saver.began_at + self.interval and self._asked_after < saver.began_at
         if is_due and self._rank == 0:

@@ -1,4 +1,4 @@
-"""Decides, in the same way on every rank, between which two turns of a loop a checkpoint is taken."""
+"""Decides, in the same way on every rank, between which two iterations of a loop a checkpoint is taken."""
 
 from __future__ import annotations
 
@@ -19,15 +19,15 @@ from .state import parameters_of
 
 _LOOK_INTERVAL = 0.1
 _HOLD_PAUSE = 0.0005
-_MOST_TURNS_ACCUMULATED = 1024
+_MOST_ITERATIONS_ACCUMULATED = 1024
 _IMPROVEMENTS_POSTED = 64
 
 
 class SaveRequests:
-    """Turns one rank's wish to save into an order for all ranks to save at the same boundary between turns.
+    """Turns one rank's wish to save into an order for all ranks to save at the same boundary between iterations.
 
-    A turn costs no communication. When any rank asks, a thread on each holds its loop at the next boundary, until all
-    have said how far they are. The boundary that the furthest has yet to reach is chosen.
+    An iteration costs no communication. When any rank asks, a thread on each holds its loop at the next boundary,
+    until all have said how far they are. The boundary that the furthest has yet to reach is chosen.
     """
 
     def __init__(self, peers: Peers, look_around: Callable[[], None]) -> None:
@@ -96,17 +96,17 @@ class AccumulationWatch:
     """Tells whether gradients are waiting for an optimizer step. A checkpoint would lose them, so it waits too."""
 
     def __init__(self) -> None:
-        self._waiting_turns = self._lone_steps = 0
+        self._waiting_iterations = self._lone_steps = 0
         self._was_usual = False
         self._steps = Counter[int]()
         self._parameters: dict[int, Any] = {}  # One that each optimizer trains.
-        self._applied: dict[int, object] = {}  # Its gradient's mark after that optimizer's last turn with a step.
+        self._applied: dict[int, object] = {}  # Its gradient's mark after that optimizer's last iteration with a step.
         torch_optimizers.install()
         torch_optimizers.listeners.append(self)
 
     @property
     def is_accumulating(self) -> bool:
-        return 0 < self._waiting_turns < _MOST_TURNS_ACCUMULATED
+        return 0 < self._waiting_iterations < _MOST_ITERATIONS_ACCUMULATED
 
     def watch(self, optimizers: list[Any]) -> None:
         self._was_usual = False
@@ -122,10 +122,10 @@ class AccumulationWatch:
     def after_step(self, optimizer: Any) -> None:
         self._steps[key := _key(optimizer)] += 1
         if len(self._parameters) == 1 and key in self._parameters:  # Also after the inner loop, for what is left.
-            self._waiting_turns, self._lone_steps = 0, self._lone_steps + 1
+            self._waiting_iterations, self._lone_steps = 0, self._lone_steps + 1
 
     def progress(self) -> Progress:
-        """After a turn whose step was seen, this leaves out the writes, which cost most of a turn's time here."""
+        """After an iteration whose step was seen, this leaves out the writes, which take most of its time."""
         return core.autograd_node_count(), self._lone_steps, None if self._was_usual else self._count_steps()
 
     def _count_steps(self) -> dict[int, int]:
@@ -134,21 +134,21 @@ class AccumulationWatch:
     def has_stepped_since(self, before: Progress) -> bool:
         return before[1] != self._lone_steps or before[2] not in (None, self._count_steps())
 
-    def end_turn(self, before: Progress) -> None:
+    def end_iteration(self, before: Progress) -> None:
         nodes, lone_steps, steps = before
         self._was_usual = lone_steps != self._lone_steps
         if self._was_usual or not self._parameters:
             return
         idle = [key for key, count in self._count_steps().items() if steps is None or steps.get(key) == count]
         if len(idle) == len(self._parameters):
-            self._waiting_turns += core.autograd_node_count() != nodes
+            self._waiting_iterations += core.autograd_node_count() != nodes
             return
         is_waiting = False
         for key, parameter in self._parameters.items() if len(self._parameters) > 1 else ():
             mark = None if (grad := parameter.grad) is None else (id(grad), _count_writes(grad))
             is_waiting = is_waiting or (key in idle and mark not in (None, self._applied.get(key)))
             self._applied[key] = self._applied.get(key) if key in idle else mark
-        self._waiting_turns = self._waiting_turns + 1 if is_waiting else 0
+        self._waiting_iterations = self._waiting_iterations + 1 if is_waiting else 0
 
     def close(self) -> None:
         with contextlib.suppress(ValueError):
@@ -201,7 +201,7 @@ class ScoreWatch:
         self._has_improved = self._has_improved or boundary in self._posted[1]
         return self._has_improved
 
-    def begin_turn(self) -> None:
+    def begin_iteration(self) -> None:
         """Forget a score that no checkpoint has taken, since the weights will change."""
         if not self._has_improved:
             self._score = None

@@ -71,8 +71,8 @@ class UnsavedValues:
         code, scope = self._frame.f_code, {**self._frame.f_globals, **self._frame.f_locals}
         return {name: scope[name] for name in (*code.co_names, *code.co_varnames, *code.co_cellvars) if name in scope}
 
-    def notices(self, turns: int) -> Iterator[str]:
-        """Each notice is given once. `turns` have been taken since the loop began."""
+    def notices(self, iterations: int) -> Iterator[str]:
+        """Each notice is given once. `iterations` have been taken since the loop began."""
         variables = self._variables()
         while self._iterators:
             yield (
@@ -87,7 +87,7 @@ class UnsavedValues:
             )
         for name, first in list(self._numbers.items()):
             now = variables.get(name, first)
-            is_count = type(first) is int and type(now) is int and turns > 1 and now == first + turns
+            is_count = type(first) is int and type(now) is int and iterations > 1 and now == first + iterations
             if is_count or (type(first) is float and type(now) is float and repr(now) != repr(first)):
                 del self._numbers[name]
                 yield f"`{name}` changes in the loop and is not saved, so a resume sets it back. Pass it in a dict."

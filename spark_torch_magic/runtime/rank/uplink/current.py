@@ -35,7 +35,7 @@ class RunningTask:
     last_loop: tuple[object, int, list[Any]] | None = None  # The last such nest's line, number and models.
     last_finished_loop: str | None = None  # Identifies how far the last one has trained.
     loop_error: BaseException | None = None  # From a `break`, where it could not be raised.
-    stop_between_turns: Callable[[Why], object] = lambda _: None  # Raises as a halt does.
+    stop_between_iterations: Callable[[Why], object] = lambda _: None  # Raises as a halt does.
     on_success: list[Callable[[], None]] = field(default_factory=list)  # Called if the code runs to its end.
     tables: dict[str, Any] = field(default_factory=dict)  # The `TableWriter` of each `--out-table`.
     variables: dict[str, Any] = field(default_factory=dict)  # The values of a sweep's trial.
