@@ -36,7 +36,9 @@ class DistributeError(RuntimeError):
 
 
 class LaunchError(DistributeError):
-    """The job was refused or could not start: none of your code ran.
+    """The job was refused or could not start: none of your code ran on a rank.
+
+    `predict` also raises it if the model fails on the first rows, which it tries before it returns.
 
     Example:
         ```python

@@ -5,6 +5,8 @@ from helpers.kernels import Kernel
 from helpers.manual import Block, examples, run_block, run_example
 from helpers.sparks import QUIET, spark_env
 
+from spark_torch_magic.magic.magics import LINE_MAGICS
+
 pytestmark = pytest.mark.long
 
 
@@ -16,6 +18,8 @@ def each_example(needs):
 def reader(tmp_path_factory, s3):
     s3.files.mkdirs("bucket", exist_ok=True)
     with Kernel(tmp_path_factory.mktemp("reader"), s3.env) as kernel:
+        # A reader takes seconds to type at a prompt, and by then all ranks have paused. These tests type at once.
+        kernel.run("from spark_torch_magic.view.debugger import console; console._TIME_TO_GATHER = None")
         yield kernel
 
 
@@ -37,6 +41,14 @@ def test_an_example_gives_its_result(reader, example):
 @pytest.mark.spark
 def test_an_example_on_spark_gives_its_result(reader_with_spark, example):
     run_example(reader_with_spark, example)
+
+
+def test_a_question_mark_shows_each_public_names_example(reader):
+    reader.run("import spark_torch_magic.ml\nfrom spark_torch_magic import *\nfrom spark_torch_magic.ml import *")
+    names = reader.value("[*spark_torch_magic.__all__, *spark_torch_magic.ml.__all__]")
+    for name in [*names, *(f"%{magic}" for magic in LINE_MAGICS), "%%torch_distribute"]:
+        (page,) = reader.client.execute(f"{name}?", reply=True, timeout=60)["content"]["payload"]
+        assert "\nExample:\n" in page["data"]["text/plain"], name
 
 
 @pytest.mark.parametrize(

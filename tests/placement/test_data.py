@@ -101,7 +101,7 @@ def test_ids_that_collide_and_labels_that_are_doubles_point_to_dtypes(kernel):
         ids.loader(10, dtypes={"key": torch.int64})
         nn.functional.cross_entropy(torch.ones(10, 2), next(iter(ids.loader(10)))["label"])
     """
-    assert "dtypes={'COLUMN': torch.int64} to ids.loader" in kernel.fail(cell, "RankError").traceback
+    assert "dtypes={'COLUMN': torch.int64} to its loader" in kernel.fail(cell, "RankError").traceback
     (notice,) = kernel.value("job.notices")
     assert "pass dtypes={'key': torch.int64}" in notice
 

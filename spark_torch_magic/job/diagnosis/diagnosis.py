@@ -137,7 +137,7 @@ def explain(
         error = RankError(f"{sentence}\n\n{frames}", rank.rank, rank.host, 1)
     else:
         hint = gpu_errors.advice(fault.summary, _printed(rank), settings.env)
-        hint = hint or hints.for_error(cause, fault, rank.host, unsent, settings.data, plan)
+        hint = hint or hints.for_error(cause, fault, rank.host, unsent, plan)
         first_line = fault.summary.partition("\n")[0]
         error = RankError(f"{who} raised {first_line}\n\n{fault.traceback}{hint}", rank.rank, rank.host, 1)
         error._rendered = [f"{_RED}RankError{_PLAIN}: {who} raised", "", _colour(fault), *filter(None, [hint])]

@@ -17,7 +17,6 @@ _MISSING_NAME = re.compile(
     r"(?:name|variable|get attribute) '(\w+)' (?:is not defined|on <module '__main__')"
     r"|__main__(?:[.:]|' has no attribute ')(\w+)|---> .*globals\(\).*\s+KeyError: '(\w+)'"
 )
-_WANTS_INTEGERS = re.compile(r"(?i)expected (scalar type|target dtype to be|.*scalar types?:) Long")
 _OUT_OF_ADDRESSES = re.compile(
     r"(?i)out of memory|allocate memory|unable to allocate|memory allocation|MemoryError|bad_alloc|failed to map"
     r"|unable to mmap|start new thread|pthread_create|thread creation failed|Resource temporarily unavailable"
@@ -31,12 +30,14 @@ _REMEDIES = {
         "That port is taken. Code that starts its own processes, as mp.spawn does, runs once on every rank. Pass -n 1, "
         "or call its function directly with `rank` and `world_size`."
     ),
+    r"(?i)expected (scalar type|target dtype to be|.*scalar types?:) Long": (
+        "Classes and ids must be integers. A table's column of doubles, such as a StringIndexer's labels, loads as "
+        "floats unless you pass dtypes={'COLUMN': torch.int64} to its loader."
+    ),
 }
 
 
-def for_error(
-    cause: object, fault: Raised, host: str, unsent: Collection[str], data: Collection[str], plan: Plan
-) -> str:
+def for_error(cause: object, fault: Raised, host: str, unsent: Collection[str], plan: Plan) -> str:
     """Return advice to add to a rank's traceback, or "". `unsent` are the notebook variables that were not sent."""
     if hint := missing_module(cause, host, on_spark=plan.on_spark) or memory_limit(fault.summary, plan):
         return hint
@@ -48,11 +49,6 @@ def for_error(
     for name in map("".join, _MISSING_NAME.findall(fault.traceback)):
         if name in unsent:
             return f"\nThe notebook has `{name}`, but the cell's code does not name it. Add --in {name}."
-    if data and _WANTS_INTEGERS.search(fault.summary):
-        return (
-            "\nA column of doubles, such as a StringIndexer's labels, loads as floats. For classes or ids, pass "
-            f"dtypes={{'COLUMN': torch.int64}} to {next(iter(data))}.loader."
-        )
     return next((f"\n{remedy}" for pattern, remedy in _REMEDIES.items() if re.search(pattern, fault.summary)), "")
 
 

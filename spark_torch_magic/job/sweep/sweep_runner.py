@@ -141,11 +141,11 @@ class SweepRunner(Runner):
         if folders and queue.unused_count:
             self.record.notify(f"This sweep leaves out {queue.unused_count:,} of the trials in {folders.given}.")
         if folders and queue.finished:
+            can_sample_more = queue.is_empty and not plan.points
+            more = f" For new trials, pass --trials above {sweep.total}." if can_sample_more else ""
             self.record.notify(
                 f"{len(queue.finished):,} of {sweep.total:,} trials had finished in {folders.given}, and are skipped. "
-                "Later edits to code or variables do not apply to them. To run all anew, choose another folder."
-                + f" For new trials, pass --trials above {sweep.total}."
-                * (queue.is_empty and not plan.points)
+                f"Later edits to code or variables do not apply to them. To run all anew, choose another folder.{more}"
             )
             if self._study:
                 self._study.add_finished(queue.finished)

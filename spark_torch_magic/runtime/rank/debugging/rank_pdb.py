@@ -30,7 +30,6 @@ class RankPdb(pdb.Pdb):
 
     def __init__(self, connection: uplink.Uplink) -> None:
         self.refusal = ""  # Why nobody can answer a prompt.
-        self.starts_in_users_code = False
         self._uplink = connection
         self._printed = io.StringIO()
         stdin: Any = self
@@ -101,7 +100,7 @@ class RankPdb(pdb.Pdb):
         kept = [number for number, (each, _) in enumerate(stack) if not stacks.is_ours(each.f_code.co_filename)]
         if not kept:
             return stack, index
-        if self.starts_in_users_code:
+        if frame is None:  # After an error, and not at a breakpoint.
             index = stacks.innermost_of_users(stack, default=index)
         return [stack[number] for number in kept], max(0, sum(number <= index for number in kept) - 1)
 
@@ -125,6 +124,5 @@ def post_mortem(connection: uplink.Uplink, error: BaseException | None) -> None:
             error = stand_in
     assert error is not None
     debugger = RankPdb(connection)
-    debugger.starts_in_users_code = True
     debugger.reset()
     debugger.interaction(None, error.__traceback__)
